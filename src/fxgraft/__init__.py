@@ -1,0 +1,72 @@
+"""Register a kernel as an op, graft it into any model under `torch.compile`, and check that it is right.
+
+Names are imported on first use, so that importing this package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fxgraft import delegates, graph, inductor, patterns, testing
+    from fxgraft.backend import Backend
+    from fxgraft.lower.options import Lowering
+    from fxgraft.offload import Block, Offload
+    from fxgraft.ops import Op, op
+    from fxgraft.patterns.defaults import default_rules
+    from fxgraft.rewrite import Pattern, Rule
+    from fxgraft.split import split_graph
+    from fxgraft.testing import Report, Verdict, check, check_op, check_rule
+
+__all__ = [
+    "Backend",
+    "Block",
+    "Lowering",
+    "Offload",
+    "Op",
+    "Pattern",
+    "Report",
+    "Rule",
+    "Verdict",
+    "check",
+    "check_op",
+    "check_rule",
+    "default_rules",
+    "delegates",
+    "graph",
+    "inductor",
+    "op",
+    "patterns",
+    "split_graph",
+    "testing",
+]
+
+_HOMES = {
+    "Backend": "backend",
+    "Block": "offload",
+    "Lowering": "lower.options",
+    "Offload": "offload",
+    "Op": "ops",
+    "Pattern": "rewrite",
+    "Report": "testing",
+    "Rule": "rewrite",
+    "Verdict": "testing",
+    "check": "testing",
+    "check_op": "testing",
+    "check_rule": "testing",
+    "default_rules": "patterns.defaults",
+    "op": "ops",
+    "split_graph": "split",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'fxgraft' has no attribute {name!r}")
+    if name not in _HOMES:
+        return import_module(f"fxgraft.{name}")
+    value = globals()[name] = getattr(import_module(f"fxgraft.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
