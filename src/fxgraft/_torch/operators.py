@@ -1,0 +1,92 @@
+"""Dispatcher ops as objects: their types, schemas and names, and the Python functions that stand for them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
+
+_FUNCTION_HOMES = ("torch", "torch.nn.functional", "torch.functional", "torch._tensor")
+_BUILTIN_HOMES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+
+def schema_of(overload: OpOverload) -> torch.FunctionSchema:
+    return overload._schema
+
+
+def written_arguments(overload: OpOverload) -> list[torch.Argument]:
+    """The arguments that the schema marks as written."""
+    return [each for each in overload._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
+
+
+def packet_name(op: OpOverload | OpOverloadPacket) -> str:
+    """`namespace::name`, with no overload."""
+    return op._schema.name if isinstance(op, OpOverload) else op._qualified_op_name
+
+
+def overload_name(overload: OpOverload) -> str:
+    return overload._overloadname
+
+
+def find_packet(name: str) -> OpOverloadPacket | HigherOrderOperator | None:
+    """The op called `namespace::name`, if there is one."""
+    namespace, _, base = name.partition("::")
+    found = getattr(getattr(torch.ops, namespace, None), base, None) if namespace and base else None
+    return found if isinstance(found, (OpOverloadPacket, HigherOrderOperator)) else None
+
+
+def overloads_of(packet: OpOverloadPacket) -> list[OpOverload]:
+    return [getattr(packet, name) for name in packet.overloads()]
+
+
+def all_op_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
+
+
+def custom_op_overload(value: object) -> OpOverload | None:
+    """The overload behind what `torch.library.custom_op` returns."""
+    return value._opoverload if isinstance(value, CustomOpDef) else None
+
+
+def torch_function_name(function: object) -> str | None:
+    """The name of one of torch's own tensor functions or methods, and None for any other callable."""
+    is_method = getattr(function, "__objclass__", None) is torch._C.TensorBase
+    if is_method or getattr(function, "__module__", None) in _FUNCTION_HOMES + _BUILTIN_HOMES:
+        return getattr(function, "__name__", None)
+    return None
+
+
+@functools.cache
+def takes_numbers_as_tensors(name: str) -> bool:
+    """Whether the Python function for this ATen op hands a number to its Tensor overload, as `x + 1` does."""
+    return torch._C._should_allow_numbers_as_tensors(name.partition("::")[2])
+
+
+def is_list(argument: torch.Argument) -> bool:
+    kind: Any = argument.type
+    return isinstance(kind.getElementType() if isinstance(kind, torch.OptionalType) else kind, torch.ListType)
+
+
+def bind(overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A call's arguments by schema name with defaults filled in, or None if they do not fit the schema."""
+    arguments = overload._schema.arguments
+    positional = [each.name for each in arguments if not each.kwarg_only]
+    given = dict(zip(positional, args, strict=False))
+    if len(args) > len(positional) or given.keys() & kwargs.keys():
+        return None
+    given.update(kwargs)
+    bound = {}
+    for each in arguments:
+        if each.name in given:
+            bound[each.name] = given.pop(each.name)
+        elif each.has_default_value():
+            bound[each.name] = each.default_value
+        else:
+            return None
+    return None if given else bound

@@ -1,0 +1,142 @@
+"""Which ATen op a call in a captured graph stands for: `torch.add(x, y)`, `x.add(y)` and `x + y` are `aten::add`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxgraft._torch import operators
+from fxgraft._torch.operators import OpOverload, OpOverloadPacket
+
+_SAME = ("add", "sub", "mul", "pow", "matmul", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
+_RENAMED = {
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "invert": "bitwise_not",
+}
+_PLAIN = {**{name: name for name in _SAME}, **_RENAMED}
+_IN_PLACE = {f"i{name}": f"{op}_" for name, op in _PLAIN.items() if hasattr(operator, f"i{name}")}
+_OPERATORS = {getattr(operator, f"__{name}__"): f"aten::{op}" for name, op in {**_PLAIN, **_IN_PLACE}.items()}
+_DUNDERS = {
+    **{f"__{name}__": op for name, op in {**_PLAIN, **_IN_PLACE}.items()},
+    **{f"__r{name}__": _PLAIN[name] for name in ("add", "mul")},
+}
+_PYTHON_KEYWORDS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
+_UNKNOWN = object()
+
+
+def aten_name(function: Callable[..., Any]) -> str | None:
+    """The op that one of torch's Python functions or methods stands for."""
+    name = operators.torch_function_name(function)
+    return None if name is None else _aten(name)
+
+
+def packet_called(node: Node) -> str | None:
+    """`namespace::name` of the op behind a call whose target is not an overload."""
+    target = node.target
+    if isinstance(target, str):
+        return _aten(target) if node.op == "call_method" and _may_be_tensor(node.args[0]) else None
+    if isinstance(target, OpOverloadPacket):
+        return operators.packet_name(target)
+    if inspect.isbuiltin(target) and target in _OPERATORS:
+        return _OPERATORS[target] if any(map(_may_be_tensor, node.args)) else None
+    name = aten_name(target)
+    if name is not None and inspect.isfunction(target) and _by_signature(node).get("inplace") is True:
+        return _aten(f"{target.__name__}_") or name
+    return name
+
+
+def resolve(node: Node) -> tuple[OpOverload | None, dict[str, Any] | None]:
+    """The overload that a captured call reaches, and its arguments by name; None for what cannot be told."""
+    name = packet_called(node)
+    packet = None if name is None else operators.find_packet(name)
+    named = _by_signature(node) if inspect.isfunction(node.target) else None
+    if name is None or not isinstance(packet, OpOverloadPacket):
+        return None, named
+    overloads = operators.overloads_of(packet)
+    numbers = not isinstance(node.target, OpOverloadPacket) and operators.takes_numbers_as_tensors(name)
+    for overload in sorted(overloads, key=lambda each: operators.overload_name(each) not in ("default", "Tensor")):
+        bound = _bind(overload, node, named)
+        schema = operators.schema_of(overload)
+        if bound is not None and all(_fits(each.type, bound[each.name], numbers) for each in schema.arguments):
+            return overload, bound
+    plain = [each for each in overloads if operators.overload_name(each) == "default"]
+    if plain and (named is not None or len(overloads) == 1):
+        return plain[0], named or _bind(plain[0], node, None)
+    return None, named
+
+
+@functools.cache
+def _aten(name: str) -> str | None:
+    qualified = f"aten::{_DUNDERS.get(name, name)}"
+    return qualified if operators.find_packet(qualified) is not None else None
+
+
+def _by_signature(node: Node) -> dict[str, Any]:
+    try:
+        bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return dict(node.kwargs)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _bind(overload: OpOverload, node: Node, named: dict[str, Any] | None) -> dict[str, Any] | None:
+    arguments = operators.schema_of(overload).arguments
+    names = {each.name for each in arguments}
+    given = node.kwargs if named is None else named
+    kwargs = {key if key in names else _PYTHON_KEYWORDS.get(key, key): value for key, value in given.items()}
+    if named is not None:  # A Python wrapper has parameters of its own, such as `inplace`.
+        return operators.bind(overload, (), {key: value for key, value in kwargs.items() if key in names})
+    args = node.args
+    positional = [each for each in arguments if not each.kwarg_only]
+    last = len(positional) - 1
+    if 0 <= last < len(args) and operators.is_list(positional[last]) and _is_number(_value(args[last])):
+        args = (*args[:last], list(args[last:]))  # x.view(2, 3)
+    return operators.bind(overload, args, kwargs)
+
+
+def _value(argument: Any) -> Any:
+    if not isinstance(argument, Node):
+        return argument
+    return argument.meta.get("example_value", argument.meta.get("val", _UNKNOWN))
+
+
+def _may_be_tensor(argument: Any) -> bool:
+    value = _value(argument)
+    return value is _UNKNOWN or isinstance(value, torch.Tensor)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool))
+
+
+def _fits(kind: Any, argument: Any, numbers_as_tensors: bool) -> bool:
+    value = _value(argument)
+    if value is _UNKNOWN:
+        return True
+    if isinstance(kind, torch.OptionalType):
+        return value is None or _fits(kind.getElementType(), argument, numbers_as_tensors)
+    if isinstance(kind, torch.ListType):
+        if isinstance(value, (list, tuple)):
+            return all(_fits(kind.getElementType(), each, False) for each in value)
+        return _is_number(value) and _fits(kind.getElementType(), value, False)
+    if isinstance(kind, torch.TensorType):
+        return isinstance(value, torch.Tensor) or (numbers_as_tensors and _is_number(value))
+    if isinstance(kind, torch.StringType):
+        return isinstance(value, str)
+    if isinstance(kind, torch.BoolType):
+        return isinstance(value, (bool, torch.SymBool))
+    if kind.kind() == "DeviceObjType":
+        return isinstance(value, (str, int, torch.device))
+    return value is not None and not isinstance(value, (torch.Tensor, list, tuple, str, torch.device))
