@@ -1,0 +1,246 @@
+"""One op's entries in the dispatcher, with a short way to its kernel for calls that need no gradient."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch._C import DispatchKey
+from torch._library.utils import RegistrationHandle
+from torch.autograd import forward_ad
+from torch.library import Library
+from torch.utils._pytree import tree_leaves
+
+from fxgraft._torch.operators import OpOverload, OpOverloadPacket, find_packet
+
+ANY_BACKEND = "CompositeExplicitAutograd"
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
+_AUTOCAST_KEYS |= {"hpu": "AutocastHPU", "privateuseone": "AutocastPrivateUse1"}
+_NO_BACKEND = ("Autograd", "Autocast", "Composite", "Python", "Func", "ADInplace", "Backend", "Meta", "Undefined")
+_LAYOUT_TAGS = ("needs_exact_strides", "needs_fixed_stride_order", "needs_contiguous_strides", "flexible_layout")
+
+_bits = torch.DispatchKeySet.raw_repr
+bump_versions: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
+
+
+class Behaviour(Protocol):
+    """What an op does at each level of the dispatcher. Arguments come as the dispatcher passes them."""
+
+    def runner(self, key: str) -> Callable[..., Any]:
+        """The function that computes the op on the backend `key`."""
+
+    def fake(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def with_gradient(self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that autograd must record. `below` runs the op without autograd."""
+
+    def with_autocast(self, dtype: torch.dtype, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call under autocast, which is already switched off."""
+
+
+class Registration:
+    """An op in the dispatcher. Its behaviour can be swapped while its schema and tags stay."""
+
+    def __init__(self, name: str, schema: str, tags: Sequence[torch.Tag], behaviour: Behaviour) -> None:
+        namespace, _, self._base = name.partition("::")
+        self.name, self.schema, self.tags = name, schema, tuple(tags)
+        self.alive = True
+        self._behaviour = behaviour
+        self._keys: set[str] = set()
+        self._runners: dict[str | int, Callable[..., Any]] = {}  # By a key's name, and by a key set's bits.
+        self._short_ways: dict[int, Callable[..., Any]] = {}
+        self._library = Library(namespace, "FRAGMENT")
+        self._library.define(self._base + schema, tags=_with_default_tags(tags))
+        self.overload = _find_overload(name)
+        self.call: Callable[..., Any] = self.overload._op
+        self._library.impl(self._base, self._any_backend_kernel(), ANY_BACKEND, with_keyset=True)
+        self._library.impl(self._base, self._autograd_kernel(), "Autograd", with_keyset=True)
+        for device, key in _AUTOCAST_KEYS.items():
+            if torch._C._parse_dispatch_key(key) is not None:
+                self._library.impl(self._base, functools.partial(self._autocast, device), key)
+        torch.library.register_fake(name, self._fake, lib=self._library)
+
+    def update(self, behaviour: Behaviour) -> None:
+        """Takes up a new behaviour, or a change in the present one's kernels."""
+        self._behaviour = behaviour
+        self._runners.clear()
+        self._short_ways.clear()
+
+    def serve(self, key: str) -> None:
+        """Gives a backend its own entry, which a key outside `ANY_BACKEND` needs."""
+        if key != ANY_BACKEND and key not in self._keys:
+            self._keys.add(key)
+            runners = self._runners
+
+            def kernel(*args: Any, **kwargs: Any) -> Any:
+                run = runners.get(key) or self._runner(key)
+                return run(*args, **kwargs) if kwargs else run(*args)
+
+            self._library.impl(self._base, kernel, key)
+
+    def remove_with(self, library: Library) -> None:
+        library._registration_handles.append(RegistrationHandle(self.remove))
+
+    def remove(self) -> None:
+        """Takes the op out. Handles to it would point at freed memory, so they are made to look the name up."""
+        if not self.alive:
+            return
+        self.alive = False
+        name = self.name
+        packet: Any = self.overload.overloadpacket
+        self.overload._op = self.call = lambda *args, **kwargs: _find_overload(name)(*args, **kwargs)
+        packet._op = lambda *args, **kwargs: _find_overload(name).overloadpacket(*args, **kwargs)
+        self.overload._op_dk = lambda *args, **kwargs: _find_overload(name)._op_dk(*args, **kwargs)
+        vars(self.overload).pop("_handle", None)
+        self._library._destroy()
+        _forget_signature(name)
+
+    def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._behaviour.fake(*args, **kwargs)
+
+    def _runner(self, key: str) -> Callable[..., Any]:
+        if key not in self._runners:
+            self._runners[key] = self._behaviour.runner(key)
+        return self._runners[key]
+
+    def _any_backend_kernel(self) -> Callable[..., Any]:
+        runners = self._runners
+
+        def kernel(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            run = runners.get(_bits(keyset))
+            if run is None:
+                run = runners[_bits(keyset)] = self._runner(keyset.highestPriorityTypeId().name)
+            return run(*args, **kwargs) if kwargs else run(*args)
+
+        return kernel
+
+    def _autocast(self, device: str, /, *args: Any, **kwargs: Any) -> Any:
+        dtype = torch.get_autocast_dtype(device)
+        with torch._C._DisableAutocast():
+            return self._behaviour.with_autocast(dtype, device, args, kwargs)
+
+    def _below_autograd(self, keyset: Any) -> Callable[..., Any]:
+        """What runs after autograd: the kernel itself, if the dispatcher has nothing else to do on the way."""
+        rest = keyset & torch._C._after_autograd_keyset
+        key = rest.remove(DispatchKey.ADInplaceOrView).remove(DispatchKey.BackendSelect).highestPriorityTypeId()
+        foreign = key.name not in self._keys and self.overload.has_kernel_for_dispatch_key(key)
+        if key.name in ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1") and not foreign:
+            return self._runner(key.name)
+
+        def redispatch(*args: Any, **kwargs: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return self.overload.redispatch(rest, *args, **kwargs)
+
+        return redispatch
+
+    def _autograd_kernel(self) -> Callable[..., Any]:
+        # Every call outside inference mode passes through here, so each step counts.
+        short_ways, bits = self._short_ways, _bits
+        grad_enabled = torch.is_grad_enabled
+        any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+
+        def general(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+            below = short_ways.get(bits(keyset)) or short_ways.setdefault(bits(keyset), self._below_autograd(keyset))
+            dual = forward_ad._current_level >= 0 and has_tangent((args, kwargs))
+            if dual or (grad_enabled() and any_requires_grad(*args, **kwargs)):
+                return self._behaviour.with_gradient(below, args, kwargs)
+            return below(*args, **kwargs)
+
+        def positional(keyset: Any, /, *args: Any) -> Any:
+            below = short_ways.get(bits(keyset))
+            if below is None or forward_ad._current_level >= 0 or (grad_enabled() and any_requires_grad(*args)):
+                return general(keyset, *args)
+            return below(*args)
+
+        return general if any(each.kwarg_only for each in self.overload._schema.arguments) else positional
+
+
+def parse_schema(text: str) -> torch.FunctionSchema:
+    return torch._C.parse_schema(text)
+
+
+def is_defined(name: str) -> bool:
+    packet = find_packet(name.partition(".")[0])
+    return isinstance(packet, OpOverloadPacket) and (name.partition(".")[2] or "default") in packet.overloads()
+
+
+@functools.cache
+def backend_key(device: str) -> str:
+    """The dispatch key for a device type such as `cuda`, or a key's own name."""
+    if device == ANY_BACKEND:
+        return device
+    key = device
+    if torch._C._parse_dispatch_key(device) is None:
+        try:
+            key = torch._C._dispatch_key_for_device(device)
+        except RuntimeError:
+            raise ValueError(
+                f"{device!r} is neither a device type, such as 'cpu' or 'cuda', nor a dispatch key"
+            ) from None
+    if key.startswith(_NO_BACKEND):
+        raise ValueError(f"{device!r} is no backend that a kernel can run on; a shape rule goes in fake=")
+    return key
+
+
+def key_of_tensors(tensors: Sequence[torch.Tensor]) -> str:
+    """The backend key that a call on these tensors, real or fake, would run on."""
+    device = next((each.device for each in tensors if each.device.type != "cpu"), tensors[0].device)
+    key = torch._C._dispatch_key_for_device(device.type)
+    if any(each.is_quantized for each in tensors):
+        return f"Quantized{key}"
+    layouts = {each.layout for each in tensors} - {torch.strided}
+    return key if not layouts else f"Sparse{key}" if torch.sparse_coo in layouts else f"SparseCsr{key}"
+
+
+def has_tangent(values: Any) -> bool:
+    """Whether forward-mode differentiation follows any tensor in `values`."""
+    return forward_ad._current_level >= 0 and any(
+        isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None
+        for each in tree_leaves(values)
+    )
+
+
+def in_functional_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.layout == second.layout == torch.strided and torch._C._is_alias_of(first, second)
+
+
+@contextlib.contextmanager
+def recording_gradients() -> Iterator[None]:
+    """Autograd on and autocast off, also inside a kernel, where the dispatcher has switched autograd off."""
+    with contextlib.ExitStack() as stack:
+        for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(DispatchKey, key), False))
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
+    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in tree_leaves((args, kwargs)))
+
+
+def _find_overload(name: str) -> OpOverload:
+    if not is_defined(name):
+        raise RuntimeError(f"{name} is no longer registered: its library was destroyed")
+    packet, _, overload = name.partition(".")
+    return getattr(find_packet(packet), overload or "default")
+
+
+def _forget_signature(name: str) -> None:
+    packet, _, overload = name.partition(".")
+    torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((packet, overload), None)
+
+
+def _with_default_tags(tags: Sequence[torch.Tag]) -> tuple[torch.Tag, ...]:
+    """Older Inductors feel free to restride the inputs of an op that has no layout tag."""
+    added = [torch.Tag.pt2_compliant_tag]
+    if not hasattr(torch.Tag, "needs_exact_strides") and not any(tag.name in _LAYOUT_TAGS for tag in tags):
+        added.append(torch.Tag.needs_fixed_stride_order)
+    return tuple(dict.fromkeys([*tags, *added]))

@@ -1,0 +1,131 @@
+"""What an op does at each level of the dispatcher: autocast, autograd, the shape rule and the kernels."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fxgraft._torch import dispatch, shape_rules
+from fxgraft.ops.gradient import Gradient
+from fxgraft.ops.kernels import Kernel, first_that_applies, key_of_call
+from fxgraft.ops.schema import Schema, map_tensors, tensors_in
+
+
+@dataclass
+class Behaviour:
+    name: str
+    schema: Schema
+    reference: Callable[..., Any]
+    shape_rule: Callable[..., Any] | None = None
+    tags: Sequence[torch.Tag] = ()
+    runs_anywhere: bool = True
+    autocast: bool = False
+    kernels: list[Kernel] = field(default_factory=list)
+    pinned: Kernel | None = None
+    was_traced: bool = False
+    call: Callable[..., Any] = field(init=False, repr=False)
+    backward: Callable[..., Any] = field(init=False, repr=False)
+
+    def runner(self, key: str) -> Callable[..., Any]:
+        schema = self.schema
+        if key in ("Undefined", "BackendSelect"):  # No tensor tells the dispatcher the device.
+            return lambda *args, **kwargs: self.runner(key_of_call(schema.values(args, kwargs)))(*args, **kwargs)
+        order = [*([self.pinned] if self.pinned else []), *reversed(self.kernels)]
+        otherwise = self.reference if self.runs_anywhere else self._refusal(key)
+        run = schema.completing(first_that_applies([each for each in order if each.serves(key)], otherwise))
+        return self._bumping_versions(run) if any(each.written for each in schema.parameters) else run
+
+    def fake(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.was_traced = True
+        values = self.schema.values(args, kwargs)
+        if self.shape_rule is not None:
+            result = self.schema.call(self.shape_rule, values)
+        else:
+            result = self._body_on_fakes(values) if self.schema.results else None
+        self._refuse_aliases(values, tensors_in(result))
+        shape_rules.add_to_cache_key(lambda: self._describe(result))
+        return result
+
+    def with_gradient(self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = self.schema.values(args, kwargs)
+        if not dispatch.in_functional_transform() and not dispatch.has_tangent(values):
+            return Gradient(self.name, self.schema, self.reference).record(below, self.backward, values)
+        if self.shape_rule is not None or not self.runs_anywhere:
+            raise NotImplementedError(
+                f"{self.name} has no gradient in forward mode or under torch.func: "
+                "only an op whose body is plain PyTorch, with no fake= or device=, has one"
+            )
+        return self.schema.call(self.reference, values)
+
+    def with_autocast(self, dtype: torch.dtype, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.autocast:
+            return self.call(*args, **kwargs)
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and tensor.device.type == device
+            return tensor.to(dtype) if eligible else tensor
+
+        pairs = zip(self.schema.parameters, self.schema.values(args, kwargs), strict=True)
+        return self.schema.call(
+            self.call, [value if each.written else map_tensors(cast, value) for each, value in pairs]
+        )
+
+    def _bumping_versions(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        parameters = self.schema.parameters
+        places = [index for index, each in enumerate(parameters) if each.written]
+        plain = all(parameters[index].type == "Tensor" for index in places) and not parameters[-1].keyword_only
+        pick = operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
+        bump = dispatch.bump_versions
+
+        def general(*args: Any, **kwargs: Any) -> Any:
+            bump(self.schema.written(self.schema.values(args, kwargs)))
+            return run(*args, **kwargs)
+
+        def positional(*args: Any) -> Any:
+            bump(pick(args))
+            return run(*args)
+
+        return positional if plain else general
+
+    def _refusal(self, key: str) -> Callable[..., Any]:
+        def refuse(*args: Any, **kwargs: Any) -> Any:
+            devices = ", ".join(dict.fromkeys(each.device for each in self.kernels))
+            raise NotImplementedError(f"{self.name} has no kernel for this call on {key}; it has kernels for {devices}")
+
+        return refuse
+
+    def _body_on_fakes(self, values: list[Any]) -> Any:
+        try:
+            return shape_rules.run_body_as_shape_rule(
+                lambda: self.schema.call(self.reference, values), tensors_in(values)
+            )
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise RuntimeError(
+                f"The body of {self.name} failed on fake tensors ({cause}). If the arguments are right and it needs "
+                "real data, give the op fake=, a function that returns empty tensors like its outputs"
+            ) from error
+
+    def _refuse_aliases(self, values: list[Any], outputs: list[torch.Tensor]) -> None:
+        """A compiler takes each output for new memory, and may overwrite it."""
+        named = [(repr(each.name), value) for each, value in zip(self.schema.parameters, values, strict=True)]
+        for index, output in enumerate(outputs):
+            for name, value in [*named, ("an earlier output", outputs[:index])]:
+                if any(dispatch.shares_memory(output, each) for each in tensors_in(value)):
+                    source = "body" if self.shape_rule is None else "fake"
+                    raise RuntimeError(
+                        f"Output {index} of the {source} of {self.name} aliases {name}; an op must return new "
+                        "tensors, so clone it"
+                    )
+
+    def _describe(self, result: Any) -> str:
+        layouts = map_tensors(lambda each: (each.dtype, each.device, each.shape, _strides(each)), result)
+        return f"{self.name}{self.schema}{self.tags}{self.autocast}{layouts}"
+
+
+def _strides(tensor: torch.Tensor) -> Any:
+    return tensor.stride() if tensor.layout == torch.strided else tensor.layout

@@ -1,0 +1,255 @@
+"""`fg.op`, and the callable that it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import re
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.library import Library
+
+from fxgraft._torch import dispatch, shape_rules
+from fxgraft._torch.dispatch import Registration
+from fxgraft._torch.operators import OpOverload
+from fxgraft.ops.behaviour import Behaviour
+from fxgraft.ops.gradient import Gradient
+from fxgraft.ops.kernels import Kernel, key_of_call
+from fxgraft.ops.schema import Schema, infer_schema
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ops: dict[str, Op] = {}
+_registrations: dict[str, Registration] = {}
+_lock = threading.RLock()
+
+
+class Op:
+    """A registered op. Calling it is calling `overload`.
+
+    There is one `Op` for each name: registering the name again gives this object the new definition.
+    """
+
+    __name__: str
+    overload: OpOverload
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._twins: dict[Kernel, tuple[Registration, Behaviour]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or is_dynamo_compiling():
+            return self.overload(*args, **kwargs)
+        return self._registration.call(*args)
+
+    @property
+    def reference(self) -> Callable[..., Any]:
+        """The decorated function."""
+        return self._behaviour.reference
+
+    @property
+    def fake(self) -> Callable[..., Any] | None:
+        """The shape rule given as `fake=`; None where the body serves as one."""
+        return self._behaviour.shape_rule
+
+    @property
+    def schema(self) -> Schema:
+        return self._behaviour.schema
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """The kernels in order of registration. With `device=`, the body is the first."""
+        return tuple(self._behaviour.kernels)
+
+    def kernel(
+        self, device: str | torch.device, *, when: Callable[..., Any] | None = None, name: str | None = None
+    ) -> Callable[[Function], Function]:
+        """Decorates an implementation for a device type or dispatch key. The latest whose `when` holds runs.
+
+        The function and `when` take the op's parameters, with defaults filled in.
+        """
+        device = _device_name(device)
+
+        def register(function: Function) -> Function:
+            for role, each in (("a kernel", function), ("when=", when)):
+                if each is not None:
+                    _check_parameters(self.name, self.schema, role, each)
+            with _lock:
+                self._add(Kernel(name or self._kernel_name(function, device), device, when, function))
+            return function
+
+        return register
+
+    def applicable(self, /, *args: Any, **kwargs: Any) -> list[Kernel]:
+        """The kernels that may run a call with these arguments, latest first."""
+        bound = inspect.signature(self).bind(*args, **kwargs)
+        values = self.schema.values((), bound.arguments)
+        key = key_of_call(values)
+        serving = [each for each in reversed(self.kernels) if each.serves(key)]
+        return [each for each in serving if each.when is None or self.schema.call(each.when, values)]
+
+    def pinned(self, kernel: Kernel) -> OpOverload:
+        """A twin op that runs `kernel` wherever its `when` holds, and this op's usual choice elsewhere."""
+        if kernel not in self.kernels:
+            raise ValueError(f"{kernel.name} is not a kernel of {self.name}")
+        with _lock:
+            if kernel not in self._twins:
+                name = _twin_name("pinned", f"{self.name}__{self.kernels.index(kernel)}")
+                behaviour = dataclasses.replace(self._behaviour, pinned=kernel)
+                behaviour.backward = self._behaviour.backward
+                self._twins[kernel] = _register(name, behaviour), behaviour
+            return self._twins[kernel][0].overload
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}{self.schema}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _by_name, (self.name,)
+
+    def _define(self, behaviour: Behaviour, library: Library | None) -> None:
+        if hasattr(self, "_behaviour") and self._behaviour.was_traced:
+            shape_rules.drop_compiled_functions()
+        for twin, _ in self._twins.values():
+            twin.remove()
+        self._twins = {}
+        self._behaviour, self._library = behaviour, library
+        self._registration = _register(self.name, behaviour)
+        self.overload = self._registration.overload
+        if library is not None:
+            self._registration.remove_with(library)
+
+        gradient = Gradient(self.name, behaviour.schema, behaviour.reference)
+        name = _twin_name("backward", self.name)
+        backward = Behaviour(name, gradient.backward_schema, gradient.backward, gradient.backward_fake)
+        behaviour.backward = _register(name, backward).overload
+
+        functools.update_wrapper(self, behaviour.reference, updated=())
+        if not getattr(behaviour.reference, "__name__", "").strip("_").isidentifier():
+            self.__name__ = self.__qualname__ = self.name.partition("::")[2]
+
+    def _add(self, kernel: Kernel) -> None:
+        self._behaviour.kernels.append(kernel)
+        for registration, behaviour in [(self._registration, self._behaviour), *self._twins.values()]:
+            registration.serve(kernel.key)
+            registration.update(behaviour)
+
+    def _kernel_name(self, function: Callable[..., Any], device: str) -> str:
+        name = getattr(function, "__name__", "_")
+        unique = name.strip("_").isidentifier() and all(each.name != name for each in self.kernels)
+        return name if unique else f"{device}_{len(self.kernels)}"
+
+
+def op(
+    name: str,
+    *,
+    mutates: str | Iterable[str] = (),
+    fake: Callable[..., Any] | None = None,
+    device: str | torch.device | None = None,
+    tags: torch.Tag | Iterable[torch.Tag] = (),
+    library: Library | None = None,
+    autocast: bool = False,
+) -> Callable[[Callable[..., Any]], Op]:
+    """Decorates an annotated function and registers it as the op `namespace::name`.
+
+    Args:
+        name: `namespace::name`, or a bare name in `library`'s namespace.
+        mutates: The parameters whose tensors the op writes.
+        fake: The shape rule, for a body that cannot run on fake tensors.
+        device: Makes the body a kernel for this device type or dispatch key alone.
+        tags: The op's `torch.Tag`s.
+        library: Destroying it removes the op.
+        autocast: Under autocast, cast floating arguments to its dtype first, as `matmul` does.
+    """
+    qualified = _qualified(name, library)
+    device = None if device is None else _device_name(device)
+    all_tags = (tags,) if isinstance(tags, torch.Tag) else tuple(tags)
+    if not all(isinstance(each, torch.Tag) for each in all_tags):
+        raise TypeError(f"{qualified}: tags must be torch.Tag values, not {tags!r}")
+
+    def register(function: Callable[..., Any]) -> Op:
+        schema = infer_schema(qualified, function, mutates)
+        if fake is not None:
+            _check_parameters(qualified, schema, "fake=", fake)
+        with _lock:
+            if dispatch.is_defined(qualified) and lookup(qualified) is None:
+                raise ValueError(f"{qualified} already exists, and was not made by fg.op, so it cannot be replaced")
+            result = _ops.get(qualified) or Op(qualified)
+            result._define(Behaviour(qualified, schema, function, fake, all_tags, device is None, autocast), library)
+            _ops[qualified] = result
+            if device is not None:
+                result.kernel(device)(function)
+        return result
+
+    return register
+
+
+def lookup(overload: object) -> Op | None:
+    """The `Op` behind an overload or its name, if `fg.op` made it."""
+    name = overload.name() if isinstance(overload, OpOverload) else overload
+    found = _ops.get(name) if isinstance(name, str) else None
+    return found if found is not None and found._registration.alive else None
+
+
+def _by_name(name: str) -> Op:
+    found = lookup(name)
+    if found is None:
+        raise LookupError(f"{name} is not registered: import the module that defines it first")
+    return found
+
+
+def _register(name: str, behaviour: Behaviour) -> Registration:
+    """With the schema and tags unchanged, the dispatcher's entry stays, and so does every handle to it."""
+    schema, present = str(behaviour.schema), _registrations.get(name)
+    if present is not None and present.alive and (present.schema, present.tags) == (schema, behaviour.tags):
+        present.update(behaviour)
+    else:
+        if present is not None:
+            present.remove()
+        present = _registrations[name] = Registration(name, schema, behaviour.tags, behaviour)
+    behaviour.call = present.overload
+    for kernel in behaviour.kernels:
+        present.serve(kernel.key)
+    return present
+
+
+def _twin_name(role: str, name: str) -> str:
+    return f"fxgraft_{role}::{name.replace('::', '__').replace('.', '__')}"
+
+
+def _qualified(name: object, library: Library | None) -> str:
+    if not isinstance(name, str):
+        raise TypeError('fg.op needs a name: write @fg.op("namespace::name")')
+    if "::" not in name and library is not None:
+        name = f"{library.ns}::{name}"
+    if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*(\.[A-Za-z_]\w*)?", name, re.ASCII):
+        raise ValueError(f"{name!r} is no op name: write 'namespace::name', or a bare name with library=")
+    if library is not None and name.partition("::")[0] != library.ns:
+        raise ValueError(f"{name} is outside the namespace of its library, {library.ns!r}")
+    return name.removesuffix(".default")
+
+
+def _device_name(device: object) -> str:
+    name = device.type if isinstance(device, torch.device) else device
+    if not isinstance(name, str):
+        raise TypeError(f"A kernel needs a device, such as 'cpu' or 'cuda', not {device!r}")
+    dispatch.backend_key(name)
+    return name
+
+
+def _check_parameters(name: str, schema: Schema, role: str, function: Callable[..., Any]) -> None:
+    if not callable(function):
+        raise TypeError(f"{name}: {role} must be a function, not {function!r}")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # A function from an extension may have none.
+        return
+    try:
+        schema.call(signature.bind, [None] * len(schema.parameters))
+    except TypeError as error:
+        expected = ", ".join(each.name for each in schema.parameters)
+        raise TypeError(f"{name}: {role} must take the op's parameters ({expected}): {error}") from None

@@ -1,0 +1,246 @@
+"""From a function's annotations to a dispatcher schema, with the same result on every supported torch."""
+
+from __future__ import annotations
+
+import collections.abc
+import inspect
+import json
+import numbers
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxgraft._torch.dispatch import parse_schema
+
+_SIMPLE = {
+    torch.Tensor: "Tensor",
+    torch.nn.Parameter: "Tensor",
+    int: "SymInt",
+    torch.SymInt: "SymInt",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    complex: "Scalar",
+    numbers.Number: "Scalar",
+    torch.dtype: "ScalarType",
+    torch.device: "Device",
+    torch.layout: "Layout",
+    torch.memory_format: "MemoryFormat",
+    torch.Size: "SymInt[]",
+}
+_ELEMENTS = ("Tensor", "Tensor?", "SymInt", "float", "bool", "str", "Scalar")
+_RESULTS = ("Tensor", "Tensor?", "Tensor[]", "SymInt", "float", "bool", "Scalar")
+_DTYPE_CODES = {torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4, torch.float16: 5}
+_DTYPE_CODES |= {torch.float32: 6, torch.float64: 7, torch.complex64: 9, torch.complex128: 10, torch.bool: 11}
+_DTYPE_CODES |= {torch.bfloat16: 15, torch.float8_e5m2: 23, torch.float8_e4m3fn: 24}
+_ENUM_CODES: dict[Any, int] = {**_DTYPE_CODES, torch.strided: 0, torch.contiguous_format: 0, torch.preserve_format: 1}
+_ENUM_CODES |= {torch.channels_last: 2, torch.channels_last_3d: 3}
+# For annotations kept as strings, whose names were imported inside a function or only for a type checker.
+_USUAL_NAMES = {**{name: getattr(typing, name) for name in typing.__all__}, "torch": torch, "Tensor": torch.Tensor}
+_NO_DEFAULT = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    default: Any
+    keyword_only: bool
+    written: bool
+    sequence: Callable[[Any], Any] | None  # What the function expects in place of the dispatcher's list.
+
+    @property
+    def holds_tensors(self) -> bool:
+        return self.type.startswith("Tensor")
+
+
+@dataclass(frozen=True)
+class Schema:
+    parameters: tuple[Parameter, ...]
+    results: tuple[str, ...]
+
+    def __str__(self) -> str:
+        parts = []
+        for index, each in enumerate(self.parameters):
+            if each.keyword_only and "*" not in parts:
+                parts.append("*")
+            kind = each.type.replace("Tensor", f"Tensor(a{index}!)") if each.written else each.type
+            default = "" if each.default is _NO_DEFAULT else f"={_default_text(each.default, each.type)}"
+            parts.append(f"{kind} {each.name}{default}")
+        results = self.results[0] if len(self.results) == 1 else f"({', '.join(self.results)})"
+        return f"({', '.join(parts)}) -> {results}"
+
+    @property
+    def needs_completing(self) -> bool:
+        """Whether what the dispatcher passes may differ from what the function expects."""
+        return any(each.default is not _NO_DEFAULT or each.sequence for each in self.parameters)
+
+    def values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """One value for each parameter, with the defaults that the dispatcher leaves out."""
+        return [*args, *(kwargs.get(each.name, each.default) for each in self.parameters[len(args) :])]
+
+    def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """Calls `function` with one value for each parameter."""
+        args, kwargs = [], {}
+        for each, value in zip(self.parameters, values, strict=True):
+            if each.sequence is not None and value is not None:
+                value = each.sequence(value)
+            if each.keyword_only:
+                kwargs[each.name] = value
+            else:
+                args.append(value)
+        return function(*args, **kwargs)
+
+    def completing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` as the dispatcher may call it: with defaults left out, and lists for tuples."""
+        if not self.needs_completing:
+            return function
+        if any(each.sequence for each in self.parameters):
+            return lambda *args, **kwargs: self.call(function, self.values(args, kwargs))
+        defaults = tuple(each.default for each in self.parameters if not each.keyword_only)
+        keywords = {each.name: each.default for each in self.parameters if each.keyword_only}
+        if keywords:
+            return lambda *args, **kwargs: function(*args, *defaults[len(args) :], **(keywords | kwargs))
+        return lambda *args: function(*(args + defaults[len(args) :]))
+
+    def written(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        """The tensors among `values` that the op declares it writes."""
+        return tensors_in([value for each, value in zip(self.parameters, values, strict=True) if each.written])
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors in an op's arguments or result, in order."""
+    if isinstance(value, (list, tuple)):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """An op's arguments or result with each tensor replaced, in the order of `tensors_in`."""
+    if isinstance(value, (list, tuple)):
+        mapped = [map_tensors(function, each) for each in value]
+        return mapped if isinstance(value, list) else tuple(mapped)
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def infer_schema(name: str, function: Callable[..., Any], mutates: str | Iterable[str] = ()) -> Schema:
+    """The schema that `function`'s annotations describe. `name` is the op's, for errors."""
+    signature = inspect.signature(function)
+    written = {mutates} if isinstance(mutates, str) else set(mutates)
+    if unknown := written - signature.parameters.keys():
+        raise ValueError(f"{name}: mutates names {sorted(unknown)}, but the parameters are {[*signature.parameters]}")
+    scope = _scope(function)
+    parameters = []
+    for each in signature.parameters.values():
+        try:
+            parameters.append(_parameter(each, scope, each.name in written))
+        except TypeError as error:
+            raise TypeError(f"{name}: parameter {each.name!r} {error}") from None
+    try:
+        return Schema(tuple(parameters), _results(_resolve(signature.return_annotation, scope)))
+    except TypeError as error:
+        raise TypeError(f"{name}: the return value {error}") from None
+
+
+def _scope(function: Callable[..., Any]) -> dict[str, Any]:
+    inner = inspect.unwrap(getattr(function, "func", function))
+    return {**_USUAL_NAMES, **getattr(inner, "__globals__", {})}
+
+
+def _resolve(annotation: Any, scope: dict[str, Any]) -> Any:
+    if annotation is inspect.Parameter.empty:
+        raise TypeError("has no type annotation")
+    holder = types.SimpleNamespace(__annotations__={"value": annotation})
+    try:
+        return typing.get_type_hints(holder, scope, {})["value"]
+    except Exception as error:
+        raise TypeError(f"has the annotation {annotation!r}, which cannot be evaluated: {error}") from None
+
+
+def _parameter(parameter: inspect.Parameter, scope: dict[str, Any], written: bool) -> Parameter:
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise TypeError("is variadic, which no schema can hold; take a list")
+    hint = _resolve(parameter.annotation, scope)
+    kind = _type_text(hint)
+    if kind is None:
+        raise TypeError(
+            f"has the type {hint}, which no schema can hold. Use Tensor, int, float, bool, str, torch.dtype or "
+            "torch.device, a list of one of the first five, or any of these | None"
+        )
+    if parameter.default is None and not kind.endswith("?"):
+        kind += "?"
+    if written and not kind.startswith("Tensor"):
+        raise TypeError(f"is named in mutates, but it is a {kind}, and only tensors can be written")
+    keyword_only = parameter.kind is parameter.KEYWORD_ONLY
+    default = torch.device(parameter.default) if _is_device_name(parameter.default, kind) else parameter.default
+    result = Parameter(parameter.name, kind, default, keyword_only, written, _sequence(hint))
+    try:
+        parse_schema(f"probe::probe{Schema((result,), ())}")
+    except (RuntimeError, IndexError, ValueError):
+        what = "a name" if default is _NO_DEFAULT else f"a name or a default ({default!r})"
+        raise TypeError(f"has {what} that no schema can hold") from None
+    return result
+
+
+def _is_device_name(default: Any, kind: str) -> bool:
+    return kind.startswith("Device") and isinstance(default, str)
+
+
+def _members(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def _sequence(hint: Any) -> Callable[[Any], Any] | None:
+    kinds = {typing.get_origin(each) or each for each in _members(hint)} - {types.NoneType}
+    return kinds.pop() if kinds in ({tuple}, {torch.Size}) else None
+
+
+def _type_text(hint: Any) -> str | None:
+    members = _members(hint)
+    if len(members) > 1:
+        kinds = {_type_text(each) for each in members if each is not types.NoneType}
+        kind = kinds.pop() if len(kinds) == 1 else "Scalar" if kinds <= {"SymInt", "float", "bool", "Scalar"} else None
+        return kind and kind + "?" * (types.NoneType in members)
+    origin, args = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        kinds = {_SIMPLE.get(type(each)) for each in args}
+        return kinds.pop() if len(kinds) == 1 else None
+    if origin in (list, tuple, collections.abc.Sequence):
+        kinds = {_type_text(each) for each in args if each is not Ellipsis}
+        return f"{kinds.pop()}[]" if len(kinds) == 1 and kinds <= set(_ELEMENTS) else None
+    return _SIMPLE.get(hint) if isinstance(hint, type) else None
+
+
+def _results(hint: Any) -> tuple[str, ...]:
+    if hint is types.NoneType:
+        return ()
+    args = typing.get_args(hint)
+    several = typing.get_origin(hint) is tuple and Ellipsis not in args
+    kinds = tuple(_type_text(each) or "" for each in (args if several else (hint,)))
+    if not set(kinds) <= set(_RESULTS) or (several and len(kinds) < 2):
+        raise TypeError(
+            f"has the type {hint}, which no schema can hold. Return None, a Tensor, a list of tensors, a number, "
+            "or a tuple of two or more of these"
+        )
+    return kinds
+
+
+def _default_text(value: Any, kind: str) -> str:
+    base = kind.removesuffix("?")
+    if value is None:
+        return "None"
+    if base.endswith("[]") and isinstance(value, (list, tuple)):
+        return f"[{', '.join(_default_text(each, base[:-2]) for each in value)}]"
+    if base in ("ScalarType", "Layout", "MemoryFormat") and value in _ENUM_CODES:
+        return str(_ENUM_CODES[value])
+    if (base == "str" and isinstance(value, str)) or (base == "Device" and isinstance(value, torch.device)):
+        return json.dumps(str(value))
+    if base == "float" and isinstance(value, (int, float)):
+        return repr(float(value))
+    if type(value) in {"SymInt": (int,), "bool": (bool,), "Scalar": (int, float, bool)}.get(base, ()):
+        return repr(value)
+    raise ValueError(value)
