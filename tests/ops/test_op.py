@@ -149,8 +149,8 @@ def test_writes_bump_versions_and_survive_compiling(name):
         made_there = torch.ones(2)
         zero(made_there)
     assert not made_there.any()
-    torch.compile(lambda x: fill(x[1:], 7.0), backend="aot_eager", fullgraph=True)(x)
-    assert x.tolist() == [0, 7]
+    torch.compile(lambda x: zero(x.add_(7)[1:]), backend="aot_eager", fullgraph=True)(x)
+    assert x.tolist() == [7, 0]
 
 
 @pytest.mark.parametrize(("autocast", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])

@@ -1,4 +1,4 @@
-# ruff: noqa: UP006, UP007, UP035, UP045, B006, RUF013
+# ruff: noqa: UP006, UP007, UP035, UP045, B006
 import collections.abc
 import copy
 import inspect
@@ -50,7 +50,6 @@ def test_every_spelling_gives_one_schema(name, kind):
     [
         (list[int], [1, -2]),
         (list[int], []),
-        (list[int] | None, [3]),
         (tuple[int, ...], (1, 2)),
         (list[float], [0.5, 1]),
         (list[bool], [True, False]),
@@ -76,6 +75,18 @@ def test_defaults_reach_the_schema_and_a_kernel_that_has_none(name, annotation, 
     assert seen == [default, default]
 
 
+def test_the_op_fills_in_defaults_that_a_schema_cannot_spell(name):
+    @fg.op(name)
+    def capped(x: Tensor, by: float = 2.0, cap: float = float("inf"), *, dims: list[int] | None = [0]) -> Tensor:
+        return (x * by).clamp(max=cap).sum(dims)
+
+    def calls(x):
+        return [capped(x), capped(x, 3.0), capped(x, cap=1.0), capped(x, 2.0, 3.0, dims=None)]
+
+    for function in (calls, torch.compile(calls, backend="aot_eager", fullgraph=True)):
+        assert [each.tolist() for each in function(torch.ones(2, 1))] == [[4], [6], [2], 4]
+
+
 def test_keyword_only_parameters_and_tuples(name):
     @fg.op(name)
     def tile(x: Tensor, reps: tuple[int, ...] = (2,), *, bias: Tensor, scale: float = 2.0) -> tuple[Tensor, Tensor]:
@@ -95,7 +106,7 @@ def test_a_type_that_no_schema_holds_is_refused_by_name(name, annotation):
 
 
 def test_other_refusals(name):
-    with pytest.raises(TypeError, match=r"'value' has a name or a default \(1.5\)"):
+    with pytest.raises(TypeError, match=r"'value' has the default 1.5"):
         schema_for(name, int, 1.5)
     with pytest.raises(TypeError, match="return value"):
         schema_for(name, int, returns=dict)

@@ -37,12 +37,15 @@ class Op:
 
     __name__: str
     overload: OpOverload
+    _behaviour: Behaviour
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._twins: dict[Kernel, tuple[Registration, Behaviour]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._unspelled_defaults:
+            kwargs = {name: value for at, name, value in self._unspelled_defaults if at >= len(args)} | kwargs
         if kwargs or is_dynamo_compiling():
             return self.overload(*args, **kwargs)
         return self._registration.call(*args)
@@ -120,6 +123,7 @@ class Op:
         self._behaviour, self._library = behaviour, library
         self._registration = _register(self.name, behaviour)
         self.overload = self._registration.overload
+        self._unspelled_defaults = behaviour.schema.unspelled_defaults()
         if library is not None:
             self._registration.remove_with(library)
 

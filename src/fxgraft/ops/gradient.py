@@ -177,8 +177,10 @@ def _reached(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
         if step in seen:
             continue
         seen.add(step)
-        if step in stops or hasattr(step, "variable"):
-            reached.add(id(stops[step] if step in stops else step.variable))
+        if step in stops:
+            reached.add(id(stops[step]))
+        elif hasattr(step, "variable"):
+            reached.add(id(step.variable))
         else:
             pending += [earlier for earlier, _ in step.next_functions]
     return reached

@@ -9,7 +9,7 @@ import numbers
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,10 +34,10 @@ _SIMPLE = {
 }
 _ELEMENTS = ("Tensor", "Tensor?", "SymInt", "float", "bool", "str", "Scalar")
 _RESULTS = ("Tensor", "Tensor?", "Tensor[]", "SymInt", "float", "bool", "Scalar")
-_DTYPE_CODES = {torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4, torch.float16: 5}
-_DTYPE_CODES |= {torch.float32: 6, torch.float64: 7, torch.complex64: 9, torch.complex128: 10, torch.bool: 11}
-_DTYPE_CODES |= {torch.bfloat16: 15, torch.float8_e5m2: 23, torch.float8_e4m3fn: 24}
-_ENUM_CODES: dict[Any, int] = {**_DTYPE_CODES, torch.strided: 0, torch.contiguous_format: 0, torch.preserve_format: 1}
+_ENUM_CODES: dict[Any, int] = {torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4}
+_ENUM_CODES |= {torch.float32: 6, torch.float64: 7, torch.complex64: 9, torch.complex128: 10, torch.bool: 11}
+_ENUM_CODES |= {torch.float16: 5, torch.bfloat16: 15, torch.float8_e5m2: 23, torch.float8_e4m3fn: 24}
+_ENUM_CODES |= {torch.strided: 0, torch.contiguous_format: 0, torch.preserve_format: 1}
 _ENUM_CODES |= {torch.channels_last: 2, torch.channels_last_3d: 3}
 # For annotations kept as strings, whose names were imported inside a function or only for a type checker.
 _USUAL_NAMES = {**{name: getattr(typing, name) for name in typing.__all__}, "torch": torch, "Tensor": torch.Tensor}
@@ -52,6 +52,7 @@ class Parameter:
     keyword_only: bool
     written: bool
     sequence: Callable[[Any], Any] | None  # What the function expects in place of the dispatcher's list.
+    default_fits: bool = True  # A schema cannot spell some defaults, such as infinity.
 
     @property
     def holds_tensors(self) -> bool:
@@ -65,14 +66,30 @@ class Schema:
 
     def __str__(self) -> str:
         parts = []
+        unspelled = {name for _, name, _ in self.unspelled_defaults()}
         for index, each in enumerate(self.parameters):
             if each.keyword_only and "*" not in parts:
                 parts.append("*")
             kind = each.type.replace("Tensor", f"Tensor(a{index}!)") if each.written else each.type
-            default = "" if each.default is _NO_DEFAULT else f"={_default_text(each.default, each.type)}"
+            shown = each.default is not _NO_DEFAULT and each.name not in unspelled
+            default = f"={_default_text(each.default, each.type)}" if shown else ""
             parts.append(f"{kind} {each.name}{default}")
         results = self.results[0] if len(self.results) == 1 else f"({', '.join(self.results)})"
         return f"({', '.join(parts)}) -> {results}"
+
+    def unspelled_defaults(self) -> tuple[tuple[int, str, Any], ...]:
+        """Position, name and value of each default that the schema leaves out.
+
+        Those are the ones it cannot spell, and the positional ones before them.
+        """
+        last = max(
+            (at for at, each in enumerate(self.parameters) if not (each.default_fits or each.keyword_only)), default=-1
+        )
+        return tuple(
+            (at, each.name, each.default)
+            for at, each in enumerate(self.parameters)
+            if each.default is not _NO_DEFAULT and (at < last or not each.default_fits)
+        )
 
     @property
     def needs_completing(self) -> bool:
@@ -156,9 +173,13 @@ def _resolve(annotation: Any, scope: dict[str, Any]) -> Any:
         raise TypeError("has no type annotation")
     holder = types.SimpleNamespace(__annotations__={"value": annotation})
     try:
-        return typing.get_type_hints(holder, scope, {})["value"]
+        hint = typing.get_type_hints(holder, scope, {})["value"]
     except Exception as error:
         raise TypeError(f"has the annotation {annotation!r}, which cannot be evaluated: {error}") from None
+    if isinstance(hint, types.GenericAlias):  # Python 3.10 leaves the string in list["Tensor"] as it is.
+        args = tuple(_resolve(each, scope) if isinstance(each, str) else each for each in hint.__args__)
+        return types.GenericAlias(typing.cast(type, hint.__origin__), args)
+    return hint
 
 
 def _parameter(parameter: inspect.Parameter, scope: dict[str, Any], written: bool) -> Parameter:
@@ -178,12 +199,17 @@ def _parameter(parameter: inspect.Parameter, scope: dict[str, Any], written: boo
     keyword_only = parameter.kind is parameter.KEYWORD_ONLY
     default = torch.device(parameter.default) if _is_device_name(parameter.default, kind) else parameter.default
     result = Parameter(parameter.name, kind, default, keyword_only, written, _sequence(hint))
+    if not _parses(replace(result, default=_NO_DEFAULT)):
+        raise TypeError("has a name that no schema can hold")
+    return replace(result, default_fits=_parses(result))
+
+
+def _parses(parameter: Parameter) -> bool:
     try:
-        parse_schema(f"probe::probe{Schema((result,), ())}")
-    except (RuntimeError, IndexError, ValueError):
-        what = "a name" if default is _NO_DEFAULT else f"a name or a default ({default!r})"
-        raise TypeError(f"has {what} that no schema can hold") from None
-    return result
+        parse_schema(f"probe::probe{Schema((parameter,), ())}")
+    except (RuntimeError, IndexError):
+        return False
+    return True
 
 
 def _is_device_name(default: Any, kind: str) -> bool:
@@ -235,12 +261,12 @@ def _default_text(value: Any, kind: str) -> str:
         return "None"
     if base.endswith("[]") and isinstance(value, (list, tuple)):
         return f"[{', '.join(_default_text(each, base[:-2]) for each in value)}]"
-    if base in ("ScalarType", "Layout", "MemoryFormat") and value in _ENUM_CODES:
-        return str(_ENUM_CODES[value])
+    if base in ("ScalarType", "Layout", "MemoryFormat") and _SIMPLE.get(type(value)) == base:
+        return str(_ENUM_CODES.get(value, "unknown"))
     if (base == "str" and isinstance(value, str)) or (base == "Device" and isinstance(value, torch.device)):
         return json.dumps(str(value))
     if base == "float" and isinstance(value, (int, float)):
         return repr(float(value))
     if type(value) in {"SymInt": (int,), "bool": (bool,), "Scalar": (int, float, bool)}.get(base, ()):
         return repr(value)
-    raise ValueError(value)
+    raise TypeError(f"has the default {value!r}, which is not of its type")
