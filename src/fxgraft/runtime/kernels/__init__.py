@@ -1,0 +1,1 @@
+"""Kernels of our own, which the tuner times beside those of torch."""
