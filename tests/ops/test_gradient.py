@@ -69,6 +69,16 @@ def test_writes_carry_gradients(name, run):
     torch.testing.assert_close(gradients(run(program(op)), inputs), gradients(program(body), inputs))
 
 
+def test_inductor_keeps_the_old_value_of_a_written_input(name):
+    def body(x: Tensor, state: Tensor) -> None:
+        state.mul_(x)
+
+    op, (x,) = fg.op(name, mutates="state")(body), leaves(1)
+    state = torch.full_like(x, 3.0)
+    torch.compile(lambda x, state: (op(x, state), state.sum())[1], fullgraph=True)(x, state).backward()
+    torch.testing.assert_close((x.grad, state), (torch.full_like(x, 3.0), x * 3))
+
+
 def test_second_derivatives_and_other_modes(name):
     op, (x, weight) = fg.op(name)(sine), leaves(2)
     assert torch.autograd.gradgradcheck(op, (x, weight))

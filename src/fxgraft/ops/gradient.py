@@ -18,6 +18,16 @@ from fxgraft._torch import dispatch
 from fxgraft.ops.schema import Parameter, Schema, map_tensors, tensors_in
 
 
+@torch.library.custom_op("fxgraft_backward::snapshot", mutates_args=())
+def _snapshot(tensor: Tensor) -> Tensor:
+    """A clone that a compiler keeps: it would drop `clone`, and save for the backward a tensor that is then written."""
+    return tensor.clone()
+
+
+_snapshot.register_fake(torch.empty_like)
+_snapshot.register_autograd(lambda ctx, grad: grad)
+
+
 class Gradient:
     """Differentiates one op. Its results are its output tensors, then the new values of the tensors it writes."""
 
@@ -36,7 +46,7 @@ class Gradient:
         """Runs `forward`, and has autograd call the op `backward` for its gradient."""
         written = self.schema.written(values)
         call = _Call(self, forward, backward, values)
-        results = _Recorded.apply(call, *tensors_in(self._with_written_copied(values)))
+        results = _Recorded.apply(call, *tensors_in(self._with_written_copied(values, _snapshot)))
         outputs, new_values = results[: len(results) - len(written)], results[len(results) - len(written) :]
         for tensor, new in zip(written, new_values, strict=True):
             if new.requires_grad:
@@ -83,12 +93,12 @@ class Gradient:
             found = torch.autograd.grad(outputs, wanted, seeds, allow_unused=True, create_graph=create_graph)
         return [torch.zeros_like(each) if grad is None else grad for each, grad in zip(wanted, found, strict=True)]
 
-    def _with_written_copied(self, values: Sequence[Any]) -> list[Any]:
+    def _with_written_copied(self, values: Sequence[Any], copy: Callable[[Tensor], Tensor]) -> list[Any]:
         pairs = zip(self.schema.parameters, values, strict=True)
-        return [map_tensors(torch.clone, value) if each.written else value for each, value in pairs]
+        return [map_tensors(copy, value) if each.written else value for each, value in pairs]
 
     def _results(self, values: Sequence[Any]) -> list[Tensor]:
-        copies = self._with_written_copied(values)
+        copies = self._with_written_copied(values, torch.clone)
         old, new = self.schema.written(values), self.schema.written(copies)
         histories = [each.grad_fn for each in new]
         state = _random_state(values)
