@@ -5,13 +5,14 @@ Graphs arrive live: later stages go on editing them, so an observer copies what 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from torch import fx
 
+    from fxgraft._torch.aot import Run
     from fxgraft.offload import Block
     from fxgraft.rewrite import Refusal, Site
     from fxgraft.runtime.tune import Choice
@@ -65,9 +66,10 @@ class Observer:
     def tuned(self, choice: Choice) -> None:
         """A kernel was picked for one distinct site."""
 
-    def compiled(self, run: Callable[..., Sequence[Any]], role: Role) -> Callable[..., Sequence[Any]]:
-        """What runs the final graph, from its flat inputs to its flat outputs. The result is run in its place.
+    def compiled(self, run: Run, role: Role) -> Run:
+        """What runs the final graph, from a list of inputs, which it empties, to its outputs.
 
-        The inputs of an inference or forward graph are those of the lowered graph, less the tangents.
+        The result is run in its place. The inputs of an inference or forward graph are those of the lowered graph,
+        less the tangents.
         """
         return run

@@ -1,0 +1,158 @@
+"""Fake tensors, symbolic sizes and the guards on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeAlias
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental import symbolic_shapes
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = ["FakeTensor", "FakeTensorMode", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Size: TypeAlias = Any  # An int, or a sympy expression.
+
+
+class GuardNeeded(Exception):
+    """Code took a decision that holds for only some values of a dynamic size."""
+
+
+def plain(number: Any) -> Any:
+    """A symbolic number as a sympy expression, or as a Python number where it is fixed. Adds no guard."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    expression = number.node.expr
+    return expression if expression.free_symbols else number.node.pytype(expression)
+
+
+def hint(number: Any) -> Any:
+    """The value that a number has in the call being compiled; None if it depends on data."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def symbols_in(value: Any) -> list[sympy.Symbol]:
+    """The symbols in a value's sizes and strides, in a fixed order, with repeats."""
+    if isinstance(value, torch.Tensor):
+        if not value._has_symbolic_sizes_strides:
+            return []
+        value = [*value.shape, *(value.stride() if value.layout == torch.strided else ()), value.storage_offset()]
+    if isinstance(value, (list, tuple)):
+        return [symbol for each in value for symbol in symbols_in(each)]
+    return sorted(value.node.expr.free_symbols, key=str) if isinstance(value, SYMBOLIC) else []
+
+
+def depends_on_data(value: Any) -> bool:
+    return any(str(symbol).startswith(("u", "zuf")) for symbol in symbols_in(value))
+
+
+def storage_of(tensor: torch.Tensor) -> StorageWeakRef | None:
+    return StorageWeakRef(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    return tensor.is_inference() or tensor._version > 0
+
+
+def float_behind(tensor: Any) -> torch.SymFloat | None:
+    """The Python float that Dynamo turned into this input tensor, if it is one."""
+    number = tensor.item_memo if isinstance(tensor, FakeTensor) and tensor.dim() == 0 else None
+    return number if isinstance(number, torch.SymFloat) and number.node.hint is not None else None
+
+
+def specialise(number: torch.SymFloat) -> None:
+    symbolic_shapes.guard_float(number)
+
+
+def mode_of(values: Iterable[Any]) -> FakeTensorMode:
+    """The fake mode that these values live in; the compile's own, or a new one, if none of them is fake."""
+    for value in values:
+        if isinstance(value, FakeTensor):
+            return value.fake_mode
+    return detect_fake_mode() or new_mode()
+
+
+def new_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=symbolic_shapes.ShapeEnv())
+
+
+def fresh(value: Any, mode: FakeTensorMode, *, contiguous: bool = False, offset: bool = False) -> Any:
+    """A fake tensor like `value` that aliases nothing and needs no gradient. Other values pass unchanged."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return value
+    with real_tensors(), mode, torch.inference_mode(False), guards_ignored(mode):
+        if contiguous:
+            return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+        if not offset or plain(value.storage_offset()) == 0:
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+        span = sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
+        whole = torch.empty(value.storage_offset() + span + 1, dtype=value.dtype, device=value.device)
+        return whole.as_strided(value.shape, value.stride(), value.storage_offset()).detach()
+
+
+@contextmanager
+def real_tensors() -> Iterator[None]:
+    """Leave every tracing mode, so that ops run for real."""
+    with unset_fake_temporarily(), _disable_current_modes():
+        yield
+
+
+def guards_ignored(mode: FakeTensorMode) -> AbstractContextManager[None]:
+    return mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+
+
+@contextmanager
+def guards_forbidden(mode: FakeTensorMode) -> Iterator[None]:
+    """Raise `GuardNeeded` in place of adding a guard."""
+    try:
+        with mode.shape_env.error_on_new_guards() if mode.shape_env else nullcontext():
+            yield
+    except symbolic_shapes._ShapeEnvGuardError as error:
+        raise GuardNeeded(str(error).rpartition(": ")[2].rpartition(" == ")[0]) from error
+
+
+def symbol_range(mode: FakeTensorMode, symbol: sympy.Symbol) -> str:
+    return str(mode.shape_env.var_to_range.get(symbol)) if mode.shape_env else ""
+
+
+def carry_guards(mode: FakeTensorMode, compiled_for: Sequence[sympy.Symbol], used_for: Sequence[sympy.Symbol]) -> bool:
+    """Demand of `used_for` all that is known of `compiled_for`, which compiled code may rely on.
+
+    False, with nothing demanded, if this call's own sizes do not meet it.
+    """
+    renaming: Mapping[Any, Any] = {old: new for old, new in zip(compiled_for, used_for, strict=True) if old != new}
+    env = mode.shape_env
+    if not renaming or env is None:
+        return True
+    known = set(compiled_for)
+    demands = [
+        guard.expr.xreplace(renaming)
+        for guard in env.guards
+        if guard.expr.free_symbols <= known and guard.expr.free_symbols & renaming.keys()
+    ]
+    if any(demand.xreplace(env.backed_var_to_val) is not sympy.true for demand in demands):
+        return False
+    for demand in demands:
+        env.evaluate_expr(demand)
+    return True
+
+
+@contextmanager
+def running_fake(mode: FakeTensorMode) -> Iterator[None]:
+    """Run ops on fake tensors as a lowered graph does: with no gradients and no autocast."""
+    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def lazy_module(owner: torch.nn.Module, graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """A `GraphModule` whose Python code is written only when it is first needed."""
+    return _LazyGraphModule(owner, graph)

@@ -1,0 +1,53 @@
+"""Editing the wrappers that carry a writing op through a functional graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Node
+
+from fxgraft._torch import operators, wrappers
+
+_VIEW_FIELDS = ("size", "stride", "storage_offset", "slice_dim", "slice_start", "slice_end", "alias")
+
+
+def bases(node: Node) -> dict[tuple[int, ...], Node]:
+    """Each tensor that a wrapper copies and writes, by the indices that lead to its new value in the result."""
+    op = wrappers.wrapped_op(node)
+    first = max(len(operators.schema_of(op).returns), 1)
+    kwargs: Any = node.kwargs
+    if "_all_bases" in kwargs:
+        return {(first + index,): base for index, base in enumerate(kwargs["_all_bases"])}
+    found: dict[tuple[int, ...], Node] = {}
+    for index, argument in enumerate(operators.written_arguments(op), first):
+        given = kwargs.get(argument.name)
+        if isinstance(given, Node):
+            found[index,] = given
+        elif given is not None:
+            found.update({(index, place): each for place, each in enumerate(given) if each is not None})
+    return found
+
+
+def set_base(node: Node, path: tuple[int, ...], base: Node) -> None:
+    kwargs: Any = node.kwargs
+    op = wrappers.wrapped_op(node)
+    index = path[0] - max(len(operators.schema_of(op).returns), 1)
+    name, rest = (
+        ("_all_bases", (index,)) if "_all_bases" in kwargs else (operators.written_arguments(op)[index].name, path[1:])
+    )
+    node.update_kwarg(
+        name, [base if place == rest[0] else each for place, each in enumerate(kwargs[name])] if rest else base
+    )
+
+
+def is_only_view_of_base(node: Node, name: str) -> bool:
+    """Whether no other written argument lies in the same tensor as `name`."""
+    indices = [value for key, value in node.kwargs.items() if key.endswith("_base_index")]
+    return indices.count(node.kwargs[f"_{name}_base_index"]) == 1
+
+
+def replace_base(node: Node, name: str, tensor: Node) -> None:
+    """Make the written argument `name` the whole of `tensor`."""
+    set_base(node, wrappers.written_path(node, name, None), tensor)  # type: ignore[arg-type]
+    stale = {f"_{name}_{field}" for field in _VIEW_FIELDS}
+    node.kwargs = {key: value for key, value in node.kwargs.items() if key not in stale}

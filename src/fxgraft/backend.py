@@ -1,0 +1,152 @@
+"""The `torch.compile` backend: the stages in order."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from fxgraft import share, split
+from fxgraft._torch import aot, inductor
+from fxgraft.graph import OpSet
+from fxgraft.graph.names import OpName
+from fxgraft.lower.functional import lower
+from fxgraft.lower.in_place import put_writes_in_place
+from fxgraft.lower.options import Lowering
+from fxgraft.lower.regions import inline_regions
+from fxgraft.observer import Observer, Role
+from fxgraft.patterns.defaults import DefaultRule, default_rules
+from fxgraft.rewrite import Pass, name_passes, run_passes
+from fxgraft.runtime.compilers import Compiler, PieceCompiler, link
+from fxgraft.runtime.tune import Tuner
+
+if TYPE_CHECKING:
+    from fxgraft.offload import Offload
+
+
+class Backend:
+    """A `torch.compile` backend. `docs/backend.md` describes the arguments."""
+
+    __name__ = "fxgraft"
+
+    def __init__(
+        self,
+        passes: Iterable[Pass] | None = None,
+        *,
+        compiler: str | Compiler = "inductor",
+        split_at: Iterable[OpName] = (),
+        lowering: Lowering | None = None,
+        offload: Offload | None = None,
+        tune: bool = True,
+        cache: bool | str | os.PathLike[str] = True,
+        post_grad_passes: Iterable[Pass] = (),
+        inductor_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.passes = name_passes(default_rules() if passes is None else passes)
+        self.post_grad_passes = name_passes(post_grad_passes, taken=self.passes)
+        self.compiler, self.tune, self.cache = compiler, tune, cache
+        self.split_at = OpSet(split_at)
+        self.lowering, self.offload = lowering or Lowering(), offload
+        self.inductor_config = inductor.settings(options=inductor_config)
+        self.observer = Observer()
+        if compiler not in ("inductor", "eager") and not callable(compiler):
+            raise ValueError(
+                f"The compiler is 'inductor', 'eager' or a function of (graph module, inputs), not {compiler!r}"
+            )
+        if self.post_grad_passes and compiler != "inductor":
+            raise ValueError("post_grad_passes run inside Inductor, so they need compiler='inductor'")
+
+    def replace(self, **changes: Any) -> Backend:
+        """A copy with other values for some attributes, such as `observer`. Passes are held in dicts, by name."""
+        if unknown := changes.keys() - vars(self).keys():
+            raise TypeError(f"A Backend has no {', '.join(sorted(unknown))}")
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def __call__(
+        self,
+        graph_module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        config = self.inductor_config | inductor.settings(mode, options)
+        return _Compile(self, config, self.observer.captured(graph_module)).run(graph_module, example_inputs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Backend:
+        """A backend holds no state, and Dynamo would compile again for a copy."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"Backend({list(self.passes)}, compiler={self.compiler!r})"
+
+
+class _Compile:
+    """The way of one captured graph."""
+
+    def __init__(self, backend: Backend, inductor_config: Mapping[str, Any], observer: Observer) -> None:
+        self._backend, self._observer = backend, observer
+        self._lowering = ExitStack()
+        tuner = Tuner(observer) if backend.tune and isinstance(backend.compiler, str) else None
+        self._compile_piece = PieceCompiler(
+            backend.compiler, tuner, backend.post_grad_passes, inductor_config, backend.cache is not False, observer
+        )
+
+    def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        backend = self._backend
+        with self._lowering:
+            self._lowering.enter_context(self._observer.stage("lower"))
+            captured = aot.working_copy(captured)
+            inline_regions(captured)
+            split.mark(captured.graph.nodes, backend.split_at)
+            dialect = backend.lowering.dialect()
+            return lower(captured, inputs, replace(dialect, whole=dialect.whole | backend.split_at.overloads), self)
+
+    def rewrite(self, module: fx.GraphModule, joint: bool) -> None:
+        backend = self._backend
+        self._lowering.close()
+        split.mark(module.graph.nodes, backend.split_at)
+        self._observer.lowered(module, joint)
+        passes = {
+            name: each
+            for name, each in backend.passes.items()
+            if not (isinstance(each, DefaultRule) and backend.lowering.opens(each.op))
+        }
+        with self._observer.stage("rewrite"):
+            run_passes(passes, module.graph, self._observer)
+            backend.lowering.after_passes(module)
+            split.mark(module.graph.nodes, backend.split_at)
+
+    def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> aot.Run:
+        backend, observer = self._backend, self._observer
+        with observer.stage("rewrite"):
+            rebuilt = set() if role == "backward" else aot.outputs_rebuilt_from_inputs()
+            put_writes_in_place(module.graph, rebuilt, observer.copied)
+        observer.final(module, role)
+        if backend.offload is not None:
+            with observer.stage("offload"):
+                module = backend.offload.apply(module, weights, observer, role, backend.cache)
+        with observer.stage("share"):
+            outer, pieces = share.cut_into_pieces(module, share=not backend.post_grad_passes)
+        observer.shared(pieces, role)
+        compile_all = map if backend.post_grad_passes else share.compile_once
+        return observer.compiled(link(outer, pieces, list(compile_all(self._compile_piece, pieces))), role)
+
+
+@functools.cache
+def _default() -> Backend:
+    return Backend()
+
+
+def default_backend(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    """What `torch.compile(backend="fxgraft")` runs."""
+    return _default()(graph_module, example_inputs, **options)

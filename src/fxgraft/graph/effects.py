@@ -1,0 +1,74 @@
+"""Which nodes of a lowered graph share storage, write, or must keep their order."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from fxgraft._torch import effects, operators
+from fxgraft._torch.operators import OpOverload
+from fxgraft.graph.names import called_op
+from fxgraft.graph.queries import arguments
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose storage this one's result shares: the base of a view, or what an in-place op returns."""
+    if node.target is operator.getitem:
+        source = node.args[0]
+        return source if isinstance(source, fx.Node) and viewed(source) is not None else None
+    if not isinstance(node.target, OpOverload):
+        return None
+    position = effects.aliased_argument(node.target)
+    if position is None:
+        return None
+    base = node.args[position] if position < len(node.args) else list(arguments(node).values())[position]
+    return base if isinstance(base, fx.Node) else None
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node only looks at another's storage, so that it can be made again anywhere at no cost."""
+    source: Any = node.args[0] if node.target is operator.getitem else node
+    return viewed(node) is not None and not written(source) and not is_ordered(source)
+
+
+def root(node: fx.Node) -> fx.Node:
+    """The node that made the storage which this one's result lives in."""
+    while (base := viewed(node)) is not None:
+        node = base
+    return node
+
+
+def aliases(node: fx.Node) -> list[fx.Node]:
+    """The node, and all that is viewed from it."""
+    found = [node]
+    for each in found:
+        found.extend(user for user in each.users if viewed(user) is each)
+    return found
+
+
+def written(node: fx.Node) -> list[fx.Node]:
+    """The arguments that a node writes in place."""
+    if not isinstance(node.target, OpOverload) or not operators.schema_of(node.target).is_mutable:
+        return []
+    bound = arguments(node)
+    found: list[fx.Node] = []
+    fx.node.map_arg([bound[each.name] for each in operators.written_arguments(node.target)], found.append)
+    return found
+
+
+def is_random(node: fx.Node) -> bool:
+    """Whether the node draws random numbers."""
+    op = called_op(node)
+    return effects.is_random(op) and not (isinstance(op, OpOverload) and arguments(node).get("dropout_p") == 0)
+
+
+def is_ordered(node: fx.Node) -> bool:
+    """Whether the node is a collective or has a declared effect. Such nodes keep their order among themselves."""
+    return effects.is_ordered(node.target)
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Whether anything but its result shows that the node ran, or when."""
+    return node.op == "call_function" and (is_ordered(node) or is_random(node) or node.is_impure(impure_random=False))

@@ -1,0 +1,123 @@
+"""When two graphs are the same computation."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fxgraft._torch import fakes, operators
+from fxgraft._torch.operators import HigherOrderOperator, OpOverload
+from fxgraft.graph.values import attribute, mode_of, value_of
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Graphs with one `key` differ at most in the names of their nodes and of their `symbols`."""
+
+    key: str
+    symbols: tuple[sympy.Symbol, ...]
+
+
+def identify(module: fx.GraphModule) -> Identity:
+    """A digest of a graph's ops, constants, wiring, dtypes, devices, sizes, strides and the ranges of its symbols."""
+    writer = _Writer()
+    writer.module(module)
+    mode = mode_of(module.graph)
+    writer.text.extend(fakes.symbol_range(mode, symbol) for symbol in writer.symbols)
+    return Identity(hashlib.sha256("\0".join(writer.text).encode()).hexdigest(), tuple(writer.symbols))
+
+
+def reads_offsets(module: fx.GraphModule) -> bool:
+    """Whether the graph can tell where in their storage its inputs begin."""
+    return any("as_strided" in str(node.target) or "storage_offset" in str(node.target) for node in module.graph.nodes)
+
+
+def tensor_digest(tensor: torch.Tensor) -> str:
+    """A digest of a real tensor's values."""
+    with fakes.real_tensors():
+        data = tensor.detach().to_dense().cpu().resolve_conj().flatten().contiguous()
+        data = data.clone().view(torch.uint8).numpy() if data.numel() else b""
+    return hashlib.sha256(data).hexdigest()
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.text: list[str] = []
+        self.symbols: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._expressions: dict[Any, str] = {}
+
+    def module(self, module: fx.GraphModule) -> None:
+        positions: dict[fx.Node, int] = {}
+        offsets = reads_offsets(module)
+        for node in module.graph.nodes:
+            positions[node] = len(positions)
+            value = value_of(node)
+            self.text.append(node.op)
+            if node.op in ("get_attr", "call_module"):
+                self._constant(attribute(node))
+            elif node.op != "placeholder":
+                self._write(node.target, positions)
+            elif offsets and isinstance(value, torch.Tensor):
+                self._write(value.storage_offset(), positions)
+            self._write((node.args, node.kwargs, None if node.op == "output" else value), positions)
+
+    def _constant(self, value: Any) -> None:
+        if isinstance(value, fx.GraphModule):
+            self.module(value)
+            return
+        self._write(value, {})
+        if isinstance(value, torch.Tensor):
+            self.text.append(str(id(value)) if isinstance(value, fakes.FakeTensor) else tensor_digest(value))
+
+    def _write(self, value: Any, positions: dict[fx.Node, int]) -> None:
+        if isinstance(value, fx.Node):
+            self.text.append(f"%{positions[value]}")
+        elif isinstance(value, (list, tuple, dict, slice)):
+            self.text.append(f"{type(value).__name__.removeprefix('immutable_')}(")
+            for each in _parts(value):
+                self._write(each, positions)
+            self.text.append(")")
+        elif isinstance(value, torch.Tensor):
+            numbers = (*value.shape, "/", *(value.stride() if value.layout == torch.strided else [value.layout]))
+            self.text.append(f"{value.dtype} {value.device} {value.is_conj()} {' '.join(map(self._number, numbers))}")
+        elif isinstance(value, fakes.SYMBOLIC):
+            self.text.append(self._number(value))
+        else:
+            self.text.append(_name(value))
+
+    def _number(self, number: Any) -> str:
+        expression = fakes.plain(number)
+        if not isinstance(expression, sympy.Basic):
+            return str(expression)
+        if expression not in self._expressions:
+            for symbol in fakes.symbols_in(number):
+                self.symbols.setdefault(symbol, sympy.Symbol(f"n{len(self.symbols)}", **symbol.assumptions0))
+            self._expressions[expression] = str(expression.xreplace(self.symbols))
+        return self._expressions[expression]
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    return value.items() if isinstance(value, dict) else value
+
+
+def _name(value: Any) -> str:
+    """A name that only equal values share, and that is the same in every process where that is possible."""
+    if isinstance(value, OpOverload):
+        return f"{operators.schema_of(value)} {value.tags}"
+    if isinstance(value, HigherOrderOperator):
+        return value.name()
+    plain = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+    if value is None or value is Ellipsis or isinstance(value, plain):
+        return repr(value)
+    home, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
+    if getattr(sys.modules.get(home or ""), name, None) is value:
+        return f"{home}.{name}"
+    return f"{type(value).__name__} at {id(value)}"

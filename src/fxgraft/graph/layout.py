@@ -1,0 +1,197 @@
+"""What a chain of views does to a tensor's elements, in a form that does not depend on how it was spelled.
+
+A value is taken as its elements in row-major order. A reshape then does nothing, and `transpose`, `permute`, `chunk`,
+`slice` and the rest are each a set of strides over the elements before them.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import sympy
+import torch
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft._torch.fakes import Size
+from fxgraft.graph.queries import arguments
+from fxgraft.graph.values import sizes, strides, value_of
+
+aten = torch.ops.aten
+
+RESHAPES = frozenset(
+    {
+        aten.view.default,
+        aten._unsafe_view.default,
+        aten.reshape.default,
+        aten.unsqueeze.default,
+        aten.squeeze.default,
+        aten.squeeze.dim,
+        aten.squeeze.dims,
+        aten.alias.default,
+        aten.detach.default,
+    }
+)
+PERMUTES = frozenset({aten.t.default, aten.transpose.int, aten.permute.default})
+_WINDOWS = frozenset({aten.slice.Tensor, aten.select.int})
+_SPLITS = frozenset({aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int, aten.unsafe_split.Tensor})
+
+
+class Step(NamedTuple):
+    dims: tuple[tuple[Size, Size], ...]
+    """Sizes with their strides; none is of size 1, and no two neighbours could be one."""
+    offset: Size
+
+
+Layout: TypeAlias = tuple[Step, ...]
+"""The last step indexes the elements of the one before it. One step serves until a reshape needs a copy."""
+
+
+def whole(shape: Sequence[Size]) -> Layout:
+    """Every element, in order."""
+    return (_step([numel(shape)], [1], 0),)
+
+
+def numel(shape: Sequence[Size]) -> Size:
+    return _normal(math.prod(shape))
+
+
+def row_major(shape: Sequence[Size]) -> tuple[Size, ...]:
+    """The strides of a contiguous tensor, with 0 for a dimension of size 1."""
+    return tuple(0 if size == 1 else numel(shape[dim + 1 :]) for dim, size in enumerate(shape))
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    """As `Tensor.is_contiguous`, but it adds no guard."""
+    return strides(tensor) == row_major(sizes(tensor.shape))
+
+
+def base_of(node: fx.Node) -> fx.Node | None:
+    """The tensor that `node` is a view of, if `follow` knows that kind of view."""
+    target = node.target
+    if target is operator.getitem and getattr(node.args[0], "target", None) in _SPLITS:
+        return node.args[0].args[0]  # type: ignore[union-attr, return-value]
+    if target in RESHAPES or target in PERMUTES or target in _WINDOWS or target is aten.expand.default:
+        return node.args[0]  # type: ignore[return-value]
+    return None
+
+
+def follow(layout: Layout, node: fx.Node) -> Layout:
+    """The layout of the view `node`, given that of its base."""
+    if node.target in RESHAPES:
+        return layout
+    before, after = sizes(value_of(base_of(node)).shape), sizes(value_of(node).shape)
+    if node.target is aten.expand.default:
+        return broadcast(layout, before, after)
+    if node.target in PERMUTES:
+        return permute(layout, before, _order(node, len(before)))
+    return window(layout, before, after, *_bounds(node, before))
+
+
+def permute(layout: Layout, shape: Sequence[Size], order: Sequence[int]) -> Layout:
+    rest, steps, offset = _open(layout, shape)
+    return _close(rest, [shape[dim] for dim in order], [steps[dim] for dim in order], offset)
+
+
+def broadcast(layout: Layout, shape: Sequence[Size], to: Sequence[Size]) -> Layout:
+    if shape == to or numel(shape) == numel(to):
+        return layout
+    rest, steps, offset = _open(layout, shape)
+    return _close(rest, to, [0] * (len(to) - len(shape)) + steps, offset)
+
+
+def window(layout: Layout, shape: Sequence[Size], result: Sequence[Size], dim: int, start: Size, step: Size) -> Layout:
+    """A slice along `dim`, or a selection from it where `result` has one dimension fewer."""
+    rest, steps, offset = _open(layout, shape)
+    if isinstance(start, int) and isinstance(shape[dim], int):
+        start = min(max(start + shape[dim] if start < 0 else start, 0), shape[dim])
+    elif start.is_negative if isinstance(start, sympy.Expr) else start < 0:
+        start = start + shape[dim]
+    offset = offset + start * steps[dim]
+    steps[dim] = steps[dim] * step
+    if len(result) < len(shape):
+        del steps[dim]
+    return _close(rest, result, steps, offset)
+
+
+def first_of_batch(layout: Layout, shape: Sequence[Size]) -> Layout | None:
+    """The layout of `tensor[0]`, if every `tensor[i]` is the same elements."""
+    rest, steps, offset = _open(layout, shape)
+    return _close(rest, shape[1:], steps[1:], offset) if steps[0] == 0 else None
+
+
+def _order(node: fx.Node, rank: int) -> list[int]:
+    args: Any = node.args
+    if node.target is aten.permute.default:
+        return [dim % rank for dim in args[1]]
+    order = list(range(rank))
+    if rank > 1:
+        first, second = args[1:] or (0, 1)
+        order[first], order[second] = order[second], order[first]
+    return order
+
+
+def _bounds(node: fx.Node, shape: Sequence[Size]) -> tuple[int, Size, Size]:
+    """The dimension, start and step of a slice, a selection or one part of a split."""
+    if node.target is not operator.getitem:
+        given = {name: fakes.plain(value_of(each)) for name, each in arguments(node).items() if name != "self"}
+        start = given.get("index", given.get("start"))
+        return given["dim"], 0 if start is None else start, given.get("step", 1)
+    split: Any = node.args[0]
+    dim, index = arguments(split)["dim"], node.args[1] % len(value_of(split))  # type: ignore[operator]
+    if split.target is aten.unbind.int:
+        return dim, index, 1
+    return dim, sum(fakes.plain(part.shape[dim]) for part in value_of(split)[:index]), 1
+
+
+def _open(layout: Layout, shape: Sequence[Size]) -> tuple[Layout, list[Size], Size]:
+    """The last step as a stride for each dimension of `shape`, after the steps before it; or a new step."""
+    steps = _strides_as(layout[-1], shape)
+    if steps is not None:
+        return layout[:-1], steps, layout[-1].offset
+    return layout, list(row_major(shape)), 0
+
+
+def _strides_as(step: Step, shape: Sequence[Size]) -> list[Size] | None:
+    left = list(step.dims)
+    steps: list[Size] = []
+    taken: Size = 1
+    for size in reversed(shape):
+        if size == 1:
+            steps.append(0)
+            continue
+        if not left:
+            return None
+        steps.append(_normal(left[-1][1] * taken))
+        taken = _normal(taken * size)
+        if taken == left[-1][0]:
+            left.pop()
+            taken = 1
+    return None if left else steps[::-1]
+
+
+def _close(rest: Layout, shape: Sequence[Size], steps: Sequence[Size], offset: Size) -> Layout:
+    last = _step(shape, steps, offset)
+    if rest and (last,) == whole([size for size, _ in rest[-1].dims]):
+        return rest
+    return (*rest, last)
+
+
+def _step(shape: Sequence[Size], steps: Sequence[Size], offset: Size) -> Step:
+    dims: list[tuple[Size, Size]] = []
+    for size, step in zip(shape, steps, strict=True):
+        if size == 1:
+            continue
+        if dims and dims[-1][1] == _normal(size * step):
+            size = size * dims.pop()[0]
+        dims.append((_normal(size), _normal(step)))
+    return Step(tuple(dims), _normal(offset))
+
+
+def _normal(number: Size) -> Size:
+    if type(number) is int:
+        return number
+    return int(number) if number.is_Integer else number.expand()

@@ -1,0 +1,168 @@
+"""Moving runs of nodes into modules of their own."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import fx, nn
+
+from fxgraft._torch import fakes
+from fxgraft.graph import edit, effects
+from fxgraft.graph.values import value_of
+
+
+def is_free(node: fx.Node) -> bool:
+    """Whether a node of a lowered graph is a constant, a view or arithmetic on sizes."""
+    if node.op == "get_attr" or effects.is_view(node):
+        return True
+    numbers = (*fakes.SYMBOLIC, int, float)
+    return (
+        node.op == "call_function"
+        and isinstance(value_of(node), numbers)
+        and all(isinstance(value_of(each), numbers) for each in node.all_input_nodes)
+    )
+
+
+def outline(
+    module: fx.GraphModule,
+    groups: Sequence[Sequence[fx.Node]],
+    free: Callable[[fx.Node], bool] = is_free,
+    prefix: str = "piece",
+) -> fx.GraphModule:
+    """A module that calls a child for each group, `piece_0` and so on, and holds the other nodes itself.
+
+    A group is a run of neighbours, in order. `free` nodes belong to none: each is made again wherever it is used, so
+    that a write through a view reaches its base, and no child takes or returns two values that share storage. An item
+    of a tuple goes with the tuple. Each child also takes every size symbol that it depends on.
+    """
+    home: dict[fx.Node, Hashable] = {node: index for index, group in enumerate(groups) for node in group}
+    loose = {node for node in module.graph.nodes if node.op not in ("placeholder", "output") and free(node)}
+    regions = {index: _Region() for index in range(len(groups))}
+    order: list[fx.Node | _Region] = []
+    for node in _items_after_tuples(module.graph, loose):
+        if _is_item(node, loose):
+            home[node] = home.get(node.args[0])  # type: ignore[arg-type]
+        region = regions.get(home.get(node))  # type: ignore[arg-type]
+        if region is None:
+            order.append(node)
+            continue
+        if not region.nodes:
+            order.append(region)
+        region.add(node, loose)
+    wanted = _used_across(order, loose)
+    return _Top(loose, prefix).build(order, wanted)
+
+
+@dataclass
+class _Region:
+    nodes: dict[fx.Node, None] = field(default_factory=dict)
+    inputs: dict[fx.Node, None] = field(default_factory=dict)
+
+    def add(self, node: fx.Node, loose: set[fx.Node]) -> None:
+        for source in node.all_input_nodes:
+            if source in self.nodes:
+                continue
+            if source in loose:
+                self.add(source, loose)
+            else:
+                self.inputs[source] = None
+        self.nodes[node] = None
+
+
+def _is_item(node: fx.Node, loose: set[fx.Node]) -> bool:
+    source = node.args[0] if node.target is operator.getitem else None
+    return (
+        isinstance(source, fx.Node)
+        and source.op != "placeholder"
+        and source not in loose
+        and isinstance(value_of(source), (tuple, list))
+        and not isinstance(node.args[1], fx.Node)
+    )
+
+
+def _items_after_tuples(graph: fx.Graph, loose: set[fx.Node]) -> list[fx.Node]:
+    def with_items(node: fx.Node) -> list[fx.Node]:
+        items = [user for user in node.users if user not in loose and _is_item(user, loose) and user.args[0] is node]
+        return [node, *(each for item in sorted(items) for each in with_items(item))]
+
+    return [
+        each for node in graph.nodes if node not in loose and not _is_item(node, loose) for each in with_items(node)
+    ]
+
+
+def _used_across(order: Sequence[fx.Node | _Region], loose: set[fx.Node]) -> set[fx.Node]:
+    top = _Region()
+    wanted: set[fx.Node] = set()
+    for each in order:
+        if isinstance(each, _Region):
+            wanted.update(each.inputs)
+        else:
+            top.add(each, loose)
+    return wanted | top.inputs.keys()
+
+
+class _Top:
+    """Builds the outer module."""
+
+    def __init__(self, loose: set[fx.Node], prefix: str) -> None:
+        self._loose, self._prefix = loose, prefix
+        self._graph, self._owner = fx.Graph(), nn.Module()
+        self._copies: dict[fx.Node, fx.Node] = {}
+        self._numbers: dict[sympy.Symbol, fx.Node] = {}
+        self._dims: dict[sympy.Symbol, tuple[fx.Node, int]] = {}
+        self._children = 0
+
+    def build(self, order: Sequence[fx.Node | _Region], wanted: set[fx.Node]) -> fx.GraphModule:
+        for each in order:
+            if isinstance(each, _Region):
+                self._call(each, [node for node in each.nodes if node in wanted and node not in self._loose])
+            else:
+                self._copy(each)
+        return fx.GraphModule(self._owner, self._graph)
+
+    def _copy(self, node: fx.Node) -> fx.Node:
+        if node not in self._copies:
+            self._define(node, edit.copy_node(node, self._graph, self._owner, self._copy))
+        return self._copies[node]
+
+    def _define(self, node: fx.Node, copy: fx.Node) -> None:
+        self._copies[node] = copy
+        value = value_of(node)
+        if isinstance(value, torch.SymInt):
+            self._numbers.setdefault(fakes.plain(value), copy)
+        elif isinstance(value, torch.Tensor) and fakes.symbols_in(value):
+            for dim, size in enumerate(value.shape):
+                self._dims.setdefault(fakes.plain(size), (copy, dim))
+
+    def _call(self, region: _Region, outputs: list[fx.Node]) -> None:
+        child = edit.extract(region.nodes, list(region.inputs), outputs)
+        args = [self._copies[node] for node in region.inputs]
+        given = {fakes.plain(value_of(node)) for node in region.inputs if isinstance(value_of(node), torch.SymInt)}
+        symbols = [each for node in (*region.inputs, *region.nodes) for each in fakes.symbols_in(value_of(node))]
+        with child.graph.inserting_before(next(node for node in child.graph.nodes if node.op != "placeholder")):
+            for symbol in dict.fromkeys(symbols):
+                if symbol not in given and (source := self._number(symbol)) is not None:
+                    child.graph.placeholder(f"arg{len(args)}").meta["val"] = value_of(source)
+                    args.append(source)
+        name = f"{self._prefix}_{self._children}"
+        self._children += 1
+        setattr(self._owner, name, child)
+        call = self._graph.call_module(name, tuple(args))
+        call.meta["val"] = tuple(map(value_of, outputs))
+        for position, node in enumerate(outputs):
+            item = self._graph.call_function(operator.getitem, (call, position))
+            item.meta = edit.provenance(node) | {"val": value_of(node)}
+            self._define(node, item)
+
+    def _number(self, symbol: sympy.Symbol) -> fx.Node | None:
+        if symbol not in self._numbers and symbol in self._dims:
+            tensor, dim = self._dims[symbol]
+            size: Any = self._graph.call_function(torch.ops.aten.sym_size.int, (tensor, dim))
+            size.meta["val"] = value_of(tensor).shape[dim]
+            self._numbers[symbol] = size
+        return self._numbers.get(symbol)

@@ -1,0 +1,54 @@
+"""Where in the user's model a node came from."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import fx
+
+PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack")
+"""The entries of `node.meta` that say so."""
+
+ORIGIN = "fxgraft_origin"
+"""The entry of `node.meta` on a node that a rule added. Its `rule` is that rule's name."""
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?!\s*File ")(.*))?')
+_TORCH = str(Path(torch.__file__).parent) + "/"
+_MEMBER = re.compile(r"""\._modules\[['"]([^'"]*)['"]\]|\[['"]?(\w+)['"]?\]""")
+
+
+@dataclass(frozen=True)
+class Where:
+    """A module's path, such as `model.layers.3.mlp`, and the innermost line of source outside torch."""
+
+    module: str = ""
+    file: str = ""
+    line: int = 0
+    code: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else ""
+        return f"{self.module} ({place})" if self.module and place else self.module or place or "an unknown place"
+
+    def __contains__(self, text: str) -> bool:
+        return text in str(self)
+
+
+def where(node: fx.Node) -> Where:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    file, line, code = ([each for each in frames if not each[0].startswith(_TORCH)] or frames or [("", 0, "")])[-1]
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    return Where(_module_path(stack[-1][0]) if stack else "", file, int(line), code.strip())
+
+
+def _module_path(source: str) -> str:
+    """From Dynamo's way to reach a module, such as `L['self']._modules['layers'][3]`, to `layers.3`."""
+    match = re.fullmatch(r"[LG]\[['\"](\w+)['\"]\](\[\d+\])?(.*)", source)
+    if not match:
+        return source
+    return _MEMBER.sub(lambda member: f".{member[1] or member[2]}", match[3]).lstrip(".") or match[1].removeprefix(
+        "self"
+    )

@@ -1,0 +1,91 @@
+"""Lowering a captured graph through AOTAutograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import fx
+
+from fxgraft._torch import aot, fakes
+from fxgraft._torch.operators import packet_name
+from fxgraft._torch.stand_ins import StandIns
+from fxgraft._torch.tracing import Dialect
+from fxgraft.graph import op_name
+from fxgraft.lower.dialects import set_dialects, with_opened
+from fxgraft.lower.layers import lower_layers_once
+from fxgraft.lower.training import mark_backward
+from fxgraft.observer import Role
+
+
+class LaterStages(Protocol):
+    def rewrite(self, module: fx.GraphModule, joint: bool) -> None: ...
+
+    def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> aot.Run: ...
+
+
+def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, later: LaterStages) -> Callable[..., Any]:
+    """Lower `captured`, which it takes over, and hand the result to the later stages.
+
+    The callable returned has the captured graph's behaviour: its writes to inputs, aliasing and gradients.
+    """
+    stand_ins = StandIns(dialect.whole)
+    placeholders = captured.graph.find_nodes(op="placeholder")
+    weights = {
+        i: value
+        for i, (node, value) in enumerate(zip(placeholders, inputs, strict=False))
+        if aot.is_weight(node, value)
+    }
+    _keep_whole(captured, dialect, stand_ins, lower_layers_once(captured, dialect, stand_ins))
+
+    def rewrite(module: fx.GraphModule, forward_outputs: int | None) -> None:
+        stand_ins.expand(module)
+        module.graph.eliminate_dead_code()
+        if dialect.finish is not None:
+            dialect.finish(module)
+        if forward_outputs is not None:
+            mark_backward(module.graph, forward_outputs)
+        set_dialects(module, [dialect] if forward_outputs is None else with_opened(dialect))
+        later.rewrite(module, joint=forward_outputs is not None)
+
+    def build(module: fx.GraphModule, role: Role) -> aot.Run:
+        if role == "inference":
+            rewrite(module, None)
+        positions = {node: aot.input_position(node) for node in module.graph.find_nodes(op="placeholder")}
+        # Nothing compiled may keep the weights alive, or the backward graph take the forward's positions for its own.
+        found = {} if role == "backward" else {node: weights[i] for node, i in positions.items() if i in weights}
+        weights.clear()
+        return later.build(module, role, found)
+
+    return aot.autograd(
+        captured,
+        inputs,
+        inference=lambda module: build(module, "inference"),
+        joint=rewrite,
+        forward=lambda module: build(module, "forward"),
+        backward=lambda module: build(module, "backward"),
+    )
+
+
+def _keep_whole(
+    captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns, layers: Sequence[fx.GraphModule]
+) -> None:
+    names = {packet_name(op) for op in dialect.whole}
+    for module in dict.fromkeys([*captured.modules(), *layers]):
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            if node.op in ("call_function", "call_method") and op_name(node).partition(".")[0] in names:
+                function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
+                node.op, node.target = "call_function", _unopened(function, stand_ins)
+                module.recompile()
+
+
+def _unopened(function: Callable[..., Any], stand_ins: StandIns) -> Callable[..., Any]:
+    def unopened(*args: Any, **kwargs: Any) -> Any:
+        tensors = [each for each in fakes.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if not all(map(aot.is_plain, tensors)) or aot.needs_gradient(tensors):
+            return function(*args, **kwargs)
+        with stand_ins.catching():
+            return function(*args, **kwargs)
+
+    return unopened

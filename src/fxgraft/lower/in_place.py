@@ -1,0 +1,181 @@
+"""Putting writes back in place, after the last pass.
+
+In a functional graph a write is a changed copy, and a write to an input is copied back at the graph's end. Left so,
+a KV cache would be copied twice a call by any compiler but Inductor, and by Inductor too once a cut lies between the
+two. From here on the order of the nodes matters, and not only their edges.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import effects as schemas
+from fxgraft._torch import fakes, operators, wrappers, writes
+from fxgraft.graph import View, arguments, edit, effects, layout, output
+from fxgraft.graph.source import ORIGIN
+from fxgraft.graph.values import sizes, value_of
+from fxgraft.lower import updates
+from fxgraft.lower.updates import SCATTERED_VIEW, Update
+
+aten = torch.ops.aten
+
+
+def put_writes_in_place(graph: fx.Graph, rebuilt_outputs: Collection[int], copied: Callable[[str], None]) -> None:
+    """`rebuilt_outputs` are the positions of outputs whose values the caller ignores. `copied` gets a rule's name for
+    each value that is copied because its replacement writes to it."""
+    outputs: Any = graph.output_node().args[0]
+    kept = {node for position, node in enumerate(outputs) if position not in rebuilt_outputs}
+    ignorable = {node for node in outputs if node not in kept}
+    granted: set[tuple[fx.Node, Any]] = set()
+    for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        _write_input(copy, ignorable, granted)
+    for node in list(graph.nodes):
+        if updates.is_wrapped_write(node):
+            _unwrap_write(node, granted, copied)
+        elif wrappers.wrapped_op(node) is not None and effects.is_ordered(node):
+            _unwrap_effect(node)
+    graph.eliminate_dead_code(
+        lambda node: node.op in ("placeholder", "output") or effects.has_effect(node) or node.is_impure()
+    )
+
+
+def _write_input(copy: fx.Node, ignorable: set[fx.Node], granted: set[tuple[fx.Node, Any]]) -> None:
+    target: Any
+    value: Any
+    target, value = copy.args[:2]
+    copy.replace_all_uses_with(target)
+    if copy in ignorable:
+        ignorable.add(target)
+    if target.op != "placeholder" or not isinstance(value, fx.Node):
+        return
+    chain = updates.chain_to(value, target)
+    if not chain or sizes(value_of(value).shape) != sizes(value_of(target).shape):
+        return
+    if updates.place(value, chain) == updates.place(target, []) and updates.is_safe(chain, target, [copy], ignorable):
+        copy.graph.erase_node(copy)
+        _run_in_place(chain, granted)
+
+
+def _run_in_place(chain: list[Update], granted: set[tuple[fx.Node, Any]]) -> None:
+    """Each result gives way to its base. A wrapped op is only noted in `granted`: it may be in several chains."""
+    bases: dict[fx.Node | None, fx.Node] = {}
+    for update in chain:
+        writer, base = update.writer, bases.get(update.base, update.base)
+        bases[update.result] = base
+        if update.result is not None:
+            update.result.replace_all_uses_with(base)
+        if update.path is not None:
+            granted.add((writer, update.path))
+        elif writer.target not in SCATTERED_VIEW:
+            writer.target, writer.meta["val"] = schemas.in_place_variant(writer.target), value_of(base)  # type: ignore[assignment, arg-type]
+        else:
+            if not update.done:
+                with writer.graph.inserting_before(writer):
+                    view = edit.call(writer, SCATTERED_VIEW[writer.target], base, *writer.args[2:], **writer.kwargs)
+                    write = writer.graph.call_function(aten.copy_.default, (view, writer.args[1]))
+                write.meta = writer.meta | {"val": value_of(view)}
+            writer.graph.erase_node(writer)
+
+
+def _unwrap_write(node: fx.Node, granted: set[tuple[fx.Node, Any]], copied: Callable[[str], None]) -> None:
+    graph = node.graph
+    for path in writes.bases(node):
+        base, result = writes.bases(node)[path], _item(node, path)
+        if (node, path) in granted or _write_intermediate(Update(node, base, result, path), granted):
+            continue
+        if ORIGIN in node.meta:
+            copied(node.meta[ORIGIN].rule)
+        value = value_of(base)
+        with graph.inserting_before(node):
+            plain = layout.is_contiguous(value) and fakes.plain(value.storage_offset()) == 0
+            # `copy` keeps the strides and the offset, which the views of the result may rely on.
+            by_strides = any(
+                user.target is aten.as_strided.default for user in (result.users if result else ())
+            ) or _takes_views(node)
+            copy = (
+                edit.call(node, aten.copy.default, base, base)
+                if by_strides and not plain
+                else edit.call(node, aten.clone.default, base)
+            )
+        writes.set_base(node, path, copy)
+        if result is not None:
+            result.replace_all_uses_with(copy)
+    op = wrappers.wrapped_op(node)
+    with graph.inserting_before(node):
+        given = {name: _with_views(node, each) for name, each in arguments(node).items()}
+        parameters = operators.schema_of(op).arguments
+        args = tuple(given[each.name] for each in parameters if not each.kwarg_only)
+        _finish(
+            node,
+            graph.call_function(op, args, {each.name: given[each.name] for each in parameters if each.kwarg_only}),
+            0,
+        )
+
+
+def _takes_views(node: fx.Node) -> bool:
+    return any(isinstance(each, View) for each in fakes.tree_leaves(arguments(node)))
+
+
+def _write_intermediate(update: Update, granted: set[tuple[fx.Node, Any]]) -> bool:
+    """Write an intermediate value in place if nothing needs it afterwards; a view of one with its scatter."""
+    root = effects.root(update.base)
+    if root.op != "call_function":
+        return False
+    scatters = [
+        user
+        for each in (effects.aliases(update.result) if update.result else ())
+        for user in each.users
+        if user.target in SCATTERED_VIEW
+    ]
+    chains = [updates.with_scattered_updates(each) for each in map(updates.update_behind, scatters) if each]
+    for chain in [*(each for each in chains if each[0] == update and each[-1].done), [update]]:
+        if updates.is_safe(chain, root, (), None):
+            _run_in_place(chain, granted)
+            return True
+    return False
+
+
+def _with_views(node: fx.Node, argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [_with_views(node, each) for each in argument]
+    return edit.call(node, argument.op, argument.base, *argument.args) if isinstance(argument, View) else argument
+
+
+def _unwrap_effect(node: fx.Node) -> None:
+    if (token := output(node, 0)) is not None:
+        token.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+    with node.graph.inserting_before(node):
+        _finish(node, node.graph.call_function(wrappers.wrapped_op(node), *wrappers.inner_call(node)), 1)
+
+
+def _finish(wrapper: fx.Node, call: fx.Node, first: int) -> None:
+    """Have `call` give the op's own results, which the wrapper has from position `first` on, and erase the wrapper."""
+    count = len(operators.schema_of(call.target).returns) if isinstance(call.target, operators.OpOverload) else 0
+    values = tuple(value_of(wrapper)[first : first + count])
+    call.meta = wrapper.meta | {"val": values[0] if count == 1 else values or None}
+    if bindings := wrapper.meta.get("unbacked_bindings"):
+        call.meta["unbacked_bindings"] = (
+            {symbol: path[1:] for symbol, path in bindings.items()} if count == 1 else bindings
+        )
+    for item in list(wrapper.users):
+        index: Any = item.args[1]
+        if count == 1 and index == first:
+            item.replace_all_uses_with(call)
+        elif first <= index < first + count:
+            item.args = (call, index - first)
+    items = [user for item in wrapper.users for user in (item, *item.users) if user.target is operator.getitem]
+    for item in items:
+        if not count and item.args == (wrapper, first):  # The None that an op with no result returns.
+            item.replace_all_uses_with(None)  # type: ignore[arg-type]
+    edit.erase_unused([wrapper, *items])
+
+
+def _item(node: fx.Node | None, path: tuple[int, ...]) -> fx.Node | None:
+    for index in path:
+        node = node and output(node, index)
+    return node

@@ -1,0 +1,132 @@
+"""Lowering a repeated layer once, and copying its nodes into the flat graph that passes see."""
+
+from __future__ import annotations
+
+import logging
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import aot, fakes
+from fxgraft._torch.effects import CONTEXTS, SET_GRAD_MODE
+from fxgraft._torch.stand_ins import Hidden, StandIns
+from fxgraft._torch.tracing import Dialect, trace
+from fxgraft.graph import edit, effects
+from fxgraft.graph.identity import identify, reads_offsets
+from fxgraft.graph.values import signature, value_of
+from fxgraft.share import find_layers
+from fxgraft.split import is_outside
+
+log = logging.getLogger(__name__)
+
+_MODES = (SET_GRAD_MODE, *CONTEXTS, *CONTEXTS.values())
+
+
+def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns) -> list[fx.GraphModule]:
+    """Hide each repeated layer that is a pure function of its inputs behind a stand-in. Gives the layers' graphs."""
+    calls = [node for node in captured.graph.nodes if node.op not in ("placeholder", "output")]
+    bodies: dict[Hashable, fx.GraphModule | None] = {}
+    hidden = []
+    for stack in find_layers(calls, len(calls), skip=lambda node: False):
+        for nodes in stack:
+            inside = set(nodes)
+            inputs = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside))
+            outputs = [node for node in nodes if not inside.issuperset(node.users)]
+            if not _may_be_pure(nodes, inputs, outputs):
+                continue
+            layer = edit.extract(nodes, inputs, outputs)
+            key = identify(layer), tuple(map(is_outside, nodes))
+            if key not in bodies:
+                bodies[key] = _lowered(layer, dialect)
+            if (body := bodies[key]) is not None:
+                _replace(nodes, inputs, outputs, _Layer(layer, body, stand_ins))
+                hidden.append(layer)
+    captured.recompile()
+    return hidden
+
+
+def _may_be_pure(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> bool:
+    values = [value_of(node) for node in nodes]
+    return (
+        all(type(value_of(node)) in (fakes.FakeTensor, torch.SymInt) for node in inputs)
+        and all(type(value_of(node)) is fakes.FakeTensor for node in outputs)
+        and not any(node.target in _MODES for node in nodes)
+        and not any(isinstance(each, torch.SymFloat) or fakes.depends_on_data(each) for each in values)
+        and not any(getattr(value_of(node), "requires_grad", False) for node in outputs)
+        and not aot.autocast_is_on()
+    )
+
+
+def _lowered(layer: fx.GraphModule, dialect: Dialect) -> fx.GraphModule | None:
+    """The layer in functional ATen; None if AOTAutograd must see it, for its writes, effects or aliasing."""
+    mode = fakes.mode_of([])
+    args = [fakes.fresh(value_of(node), mode) for node in layer.graph.find_nodes(op="placeholder")]
+    try:
+        with fx.traceback.preserve_node_meta():
+            traced = trace(_Numbering(layer).run, args, mode, replace(dialect, finish=None))
+    except Exception:
+        log.debug("A repeated layer could not be lowered alone", exc_info=True)
+        return None
+    roots = [effects.root(node) for node in traced.outputs]
+    own_storage = len(set(roots)) == len(roots) and all(root.op == "call_function" for root in roots)
+    pure = not traced.written and not any(map(effects.has_effect, traced.module.graph.nodes))
+    return traced.module if pure and own_storage and not reads_offsets(traced.module) else None
+
+
+class _Numbering(fx.Interpreter):
+    """Runs a layer so that each traced node tells which of the layer's nodes it came from."""
+
+    def run(self, *args: Any, **options: Any) -> Any:
+        for position, node in enumerate(self.graph.nodes):
+            node.meta["custom"] = node.meta.get("custom", {}) | {"fxgraft_position": position}
+        return super().run(*args, **options)
+
+
+class _Layer:
+    """One occurrence of a layer, as a call in the captured graph."""
+
+    def __init__(self, captured: fx.GraphModule, body: fx.GraphModule, stand_ins: StandIns) -> None:
+        self._captured, self._body, self._stand_ins = captured, body, stand_ins
+        self._inputs = [value_of(node) for node in body.graph.find_nodes(op="placeholder")]
+
+    def call(self, *args: Any) -> Any:
+        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        as_lowered = signature(args) == signature(self._inputs) and all(map(aot.is_plain, tensors))
+        if not as_lowered or aot.autocast_is_on() or aot.needs_gradient(tensors):
+            return fx.Interpreter(self._captured).run(*args)
+        sizes = [each for each in args if not isinstance(each, torch.Tensor)]
+        return self._stand_ins.call(Hidden(self._results, self._emit), tensors, sizes)
+
+    def _results(self, tensors: list[torch.Tensor], sizes: list[Any]) -> list[torch.Tensor]:
+        outputs: Any = self._body.graph.output_node().args[0]
+        return [fakes.fresh(value_of(node), fakes.mode_of(tensors), offset=True) for node in outputs]
+
+    def _emit(self, stand_in: fx.Node, tensors: list[Any], sizes: list[Any]) -> list[fx.Node]:
+        inputs = [(tensors if isinstance(each, torch.Tensor) else sizes).pop(0) for each in self._inputs]
+        outputs, copies = edit.inline(stand_in.graph, self._body, inputs)
+        sources = list(self._captured.graph.nodes)
+        for copy in copies.values():
+            copy.meta["custom"] = custom = dict(copy.meta.get("custom", {}))
+            if "fxgraft_position" in custom:
+                copy.meta.update(edit.provenance(sources[custom.pop("fxgraft_position")]))
+            if "partitioner_tag" in stand_in.meta:
+                copy.meta["partitioner_tag"] = stand_in.meta["partitioner_tag"]
+        return outputs
+
+
+def _replace(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], layer: _Layer) -> None:
+    def repeated_layer(*args: Any) -> Any:
+        return layer.call(*args)
+
+    graph, inside = nodes[0].graph, set(nodes)
+    with graph.inserting_before(nodes[-1].next):
+        call = graph.call_function(repeated_layer, tuple(inputs))
+        for position, node in enumerate(outputs):
+            item = graph.call_function(operator.getitem, (call, position))
+            item.meta = edit.provenance(node) | {"example_value": value_of(node)}
+            node.replace_all_uses_with(item, lambda user: user not in inside)
+    edit.erase_unused(nodes)

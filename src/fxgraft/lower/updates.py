@@ -1,0 +1,209 @@
+"""Chains of functional updates that can run in the storage they start from."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import effects as schemas
+from fxgraft._torch import fakes, wrappers, writes
+from fxgraft._torch.operators import OpOverload
+from fxgraft.graph import arguments, effects, layout
+from fxgraft.graph.source import ORIGIN
+from fxgraft.graph.values import sizes, strides, value_of
+
+aten = torch.ops.aten
+
+SCATTERED_VIEW = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.as_strided_scatter.default: aten.as_strided.default,
+}
+
+
+@dataclass(frozen=True)
+class Update:
+    """`writer` makes `result`, a changed copy of `base`."""
+
+    writer: fx.Node
+    base: fx.Node
+    result: fx.Node | None
+    """None if nothing reads it."""
+    path: tuple[int, ...] | None = None
+    """For a wrapped custom op, where in its result the new value is."""
+    done: bool = False
+    """Whether it is a scatter of a view that the updates before it have changed in place already."""
+
+
+def update_behind(node: fx.Node) -> Update | None:
+    """The update whose result is `node`."""
+    writer, path = node, ()
+    while writer.target is operator.getitem:
+        writer, path = writer.args[0], (writer.args[1], *path)  # type: ignore[assignment]
+    if is_wrapped_write(writer):
+        base = writes.bases(writer).get(path)
+        return base and Update(writer, base, node, path)
+    if path or not isinstance(node.target, OpOverload) or not node.args or not isinstance(node.args[0], fx.Node):
+        return None
+    if node.target not in SCATTERED_VIEW and schemas.in_place_variant(node.target) is None:
+        return None
+    old, new = value_of(node.args[0]), value_of(node)
+    fits = isinstance(old, torch.Tensor) and (old.dtype, old.device, sizes(old.shape)) == (
+        new.dtype,
+        new.device,
+        sizes(new.shape),
+    )
+    return Update(node, node.args[0], node) if fits else None
+
+
+def is_wrapped_write(node: fx.Node) -> bool:
+    return wrappers.has_functional_writes(node) and isinstance(node.args[0], OpOverload) and bool(writes.bases(node))
+
+
+def chain_to(value: fx.Node, origin: fx.Node) -> list[Update] | None:
+    """The updates, in order, that lead to `value` from the storage of `origin`; None if it is not made so."""
+    chain: list[Update] = []
+    while effects.root(value) is not effects.root(origin):
+        if (base := layout.base_of(value)) is not None and _covers(value, base):
+            value = base
+            continue
+        update = update_behind(value)
+        if update is None:
+            return None
+        chain[:0] = with_scattered_updates(update)
+        value = update.base
+    return chain
+
+
+def with_scattered_updates(update: Update) -> list[Update]:
+    """The update; for a scatter, after those that made its source from the very view that it fills."""
+    if update.writer.target not in SCATTERED_VIEW:
+        return [update]
+    source: Any = update.writer.args[1]
+    inner = chain_to(source, update.base)
+    if inner and place(source, inner) == _place_of_view(update.writer, place(update.base, [])):
+        return [*inner, Update(update.writer, update.base, update.result, done=True)]
+    return [update]
+
+
+def place(node: fx.Node, chain: list[Update]) -> Any:
+    """Which elements of which storage `node` would be, if `chain` ran in place."""
+    bases = {update.result: update.base for update in chain}
+    views = []
+    while (base := bases.get(node) or _viewed_tensor(node)) is not None:
+        if node not in bases:
+            views.append(node)
+        node = base
+    found: Any = node, layout.whole(sizes(value_of(node).shape))
+    for view in reversed(views):
+        if layout.base_of(view) is None:
+            found = _opaque_view(
+                found, view.target, arguments(view) if isinstance(view.target, OpOverload) else {"": view}, view
+            )
+        else:
+            found = found[0], layout.follow(found[1], view)
+    return found
+
+
+def _viewed_tensor(node: fx.Node) -> fx.Node | None:
+    base = layout.base_of(node) or effects.viewed(node)
+    return base if base is None or isinstance(value_of(base), torch.Tensor) else effects.viewed(base)
+
+
+def _place_of_view(scatter: fx.Node, base: Any) -> Any:
+    given = {
+        name: fakes.plain(value_of(each)) for name, each in arguments(scatter).items() if name not in ("self", "src")
+    }
+    source: Any = scatter.args[1]
+    if scatter.target not in (aten.slice_scatter.default, aten.select_scatter.default):
+        return _opaque_view(base, SCATTERED_VIEW[scatter.target], arguments(scatter), source)
+    shapes = sizes(value_of(scatter).shape), sizes(value_of(source).shape)
+    start = given.get("index", given.get("start")) or 0
+    return base[0], layout.window(base[1], *shapes, given["dim"], start, given.get("step", 1))
+
+
+def _opaque_view(base: Any, op: Any, given: dict[str, Any], view: fx.Node) -> Any:
+    options = fx.node.map_arg([each for name, each in given.items() if name not in ("self", "src")], _plain)
+    return (base, op, repr(options)), layout.whole(sizes(value_of(view).shape))
+
+
+def _plain(node: fx.Node) -> Any:
+    return fakes.plain(value_of(node)) if isinstance(value_of(node), (int, *fakes.SYMBOLIC)) else node.name
+
+
+def _covers(view: fx.Node, base: fx.Node) -> bool:
+    return layout.numel(sizes(value_of(view).shape)) == layout.numel(sizes(value_of(base).shape))
+
+
+def is_safe(
+    chain: list[Update], root: fx.Node, ignored: Collection[fx.Node], may_be_output: Collection[fx.Node] | None
+) -> bool:
+    """Whether every reader would see the same values if `chain` ran in the storage of `root`.
+
+    `ignored` nodes do not count as readers. If the storage is the caller's, the graph may return only `may_be_output`.
+    """
+    if not all(map(_keeps_layout, chain)):
+        return False
+    writers = sorted(update.writer for update in chain if not update.done)
+    by_writer = {update.writer: update for update in chain}
+    for value, made_at in [(root, None), *((update.result, update.writer) for update in chain if update.result)]:
+        overwriter = next((each for each in writers if made_at is None or each > made_at), None)
+        for alias in effects.aliases(value):
+            for reader in alias.users:
+                if (
+                    reader in ignored
+                    or (effects.viewed(reader) is alias and effects.is_view(reader))
+                    or _reads_no_values(reader)
+                ):
+                    continue
+                if reader.op == "output" and may_be_output is not None:
+                    if alias not in may_be_output:
+                        return False
+                elif reader in by_writer and by_writer[reader].done:
+                    continue
+                elif (overwriter is not None and reader > overwriter) or (
+                    reader is overwriter and not _may_overlap(by_writer[reader], alias)
+                ):
+                    return False
+    return True
+
+
+def _reads_no_values(node: fx.Node) -> bool:
+    return node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+
+
+def _may_overlap(update: Update, operand: fx.Node) -> bool:
+    """Whether the writer may read `operand`, which shares storage with what it writes."""
+    if update.path is not None and ORIGIN not in update.writer.meta:
+        return True  # The program passed it so.
+    uses: list[fx.Node] = []
+    fx.node.map_arg((update.writer.args, update.writer.kwargs), uses.append)
+    elementwise = update.path is None and torch.Tag.pointwise in update.writer.target.tags  # type: ignore[union-attr]
+    return operand is update.base and (elementwise or uses.count(operand) == 1)
+
+
+def _keeps_layout(update: Update) -> bool:
+    """Whether the base can be written, and can be viewed in every way that the result is."""
+    base = value_of(update.base)
+    if base.layout != torch.strided or any(
+        step == 0 and size != 1 for size, step in zip(sizes(base.shape), strides(base), strict=True)
+    ):
+        return False
+    if update.result is None or strides(value_of(update.result)) == strides(base):
+        return True
+    needs_strides = (aten.view.default, aten._unsafe_view.default, aten.as_strided.default, aten.view.dtype)
+    return not any(
+        user.target in needs_strides and _is_read(user)
+        for each in effects.aliases(update.result)
+        for user in each.users
+    )
+
+
+def _is_read(view: fx.Node) -> bool:
+    return any(user.target not in SCATTERED_VIEW or user.args[1] is not view for user in view.users)

@@ -1,0 +1,20 @@
+"""The pattern library. Importing it traces nothing."""
+
+from fxgraft.patterns.activations import geglu, gelu_tanh, swiglu
+from fxgraft.patterns.dot_product import attention
+from fxgraft.patterns.norms import add_rms_norm, layer_norm, rms_norm
+from fxgraft.patterns.products import linear
+from fxgraft.patterns.rotary import rope, rope_interleaved
+
+__all__ = [
+    "add_rms_norm",
+    "attention",
+    "geglu",
+    "gelu_tanh",
+    "layer_norm",
+    "linear",
+    "rms_norm",
+    "rope",
+    "rope_interleaved",
+    "swiglu",
+]

@@ -1,0 +1,231 @@
+"""Attention: `softmax(query @ key.T * scale + mask) @ value`.
+
+`query`, `key` and `value` are `[..., heads, positions, size]`, and `key` and `value` may have fewer heads, each of
+which serves a run of the query's. `mask` is added to the scores, or is None. A row that is masked wholly with `-inf`
+gives NaN.
+
+Models scale and mask in too many orders to list. So the steps before each softmax are read off the graph as a recipe,
+and the spelling for that recipe is then matched like any other.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxgraft._torch import fakes
+from fxgraft.graph.values import sizes
+from fxgraft.rewrite.forms import MATMUL
+from fxgraft.rewrite.numbers import number_in
+from fxgraft.rewrite.pattern import Pattern, Spelling, example_tensor
+from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.terms import Ref
+
+QUERY, KEY, GROUPED_KEY = example_tensor(2, 4, 3, 8), example_tensor(2, 4, 5, 8), example_tensor(2, 2, 5, 8)
+MASK, FLAGS = example_tensor(2, 1, 3, 5), example_tensor(2, 1, 3, 5, dtype=torch.bool)
+
+_SCALINGS = {"aten::mul": "times", "aten::div": "over"}
+_STEP_EXAMPLES: dict[str, tuple[Any, ...]] = {
+    "times": (0.25,),
+    "over": (4.0,),
+    "plus": (MASK,),
+    "filled": (FLAGS, -math.inf),
+    "kept": (FLAGS, -math.inf),
+    "dropped": (FLAGS, -math.inf),
+}
+_SWALLOWS_ANY_SCORE = -1e30
+
+
+class Recipe(NamedTuple):
+    query: tuple[str, ...]
+    key: tuple[str, ...]
+    scores: tuple[str, ...]
+    key_scaled_turned: bool
+    grouped: bool
+
+
+def _spread(shared: Tensor, query: Tensor) -> Tensor:
+    """A key or value with a head for each of the query's."""
+    if shared.dim() < 3 or query.dim() < 3 or sizes(shared.shape)[-3] in (1, sizes(query.shape)[-3]):
+        return shared
+    *batch, heads, length, size = shared.shape
+    return shared.unsqueeze(-3).expand(*batch, heads, query.shape[-3] // heads, length, size).flatten(-4, -3)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    scores = query @ _spread(key, query).mT * scale
+    scores = scores if mask is None else scores + mask
+    wide = torch.promote_types(scores.dtype, torch.float32)
+    return scores.softmax(-1, dtype=wide).to(value.dtype) @ _spread(value, query)
+
+
+def _apply(steps: Sequence[str], tensor: Tensor, given: Iterator[Any]) -> Tensor:
+    for step in steps:
+        first = next(given)
+        if step in ("times", "over"):
+            tensor = tensor * first if step == "times" else tensor / first
+        elif step == "plus":
+            tensor = tensor + first
+        elif step == "filled":
+            tensor = tensor.masked_fill(first, next(given))
+        else:
+            tensor = (
+                torch.where(first, tensor, next(given)) if step == "kept" else torch.where(first, next(given), tensor)
+            )
+    return tensor
+
+
+def _with_parameters(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    names = ["query", "key", "value", *(f"step_{i}" for i in range(count))]
+    function.__signature__ = inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    )  # type: ignore[attr-defined]
+    return function
+
+
+@functools.cache
+def _spelling(recipe: Recipe) -> Spelling:
+    steps = (*recipe.query, *recipe.key, *recipe.scores)
+    example = [each for step in steps for each in _STEP_EXAMPLES[step]]
+
+    def function(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+        given = iter(rest)
+        if recipe.grouped:
+            key, value = _spread(key, query), _spread(value, query)
+        query = _apply(recipe.query, query, given)
+        turned = _apply(recipe.key, key.mT, given) if recipe.key_scaled_turned else _apply(recipe.key, key, given).mT
+        return _apply(recipe.scores, query @ turned.to(query.dtype), given).softmax(-1).to(value.dtype) @ value
+
+    def arguments(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Any, ...]:
+        given, scale, mask = iter(rest), 1.0, None
+        for step in steps:
+            first = next(given)
+            if step in ("times", "over"):
+                scale = scale * first if step == "times" else scale / first
+                mask = None if mask is None else _apply([step], mask, iter([first]))
+            elif step == "plus":
+                first = first if first.is_floating_point() else first.to(query.dtype)
+                mask = first if mask is None else mask + first
+            else:
+                mask = torch.where(
+                    ~first if step == "kept" else first, next(given), query.new_zeros(()) if mask is None else mask
+                )
+        return query, key, value, mask, scale
+
+    def applies(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
+        """A score that is overwritten counts as masked only by a number that would swallow it if added."""
+        fills = [
+            each
+            for each, sample in zip(rest, example, strict=True)
+            if sample is not FLAGS and sample is not MASK and sample == -math.inf
+        ]
+        floor = max(_SWALLOWS_ANY_SCORE, torch.finfo(query.dtype).min)
+        return min(query.dim(), key.dim(), value.dim()) >= 2 and all(fakes.hint(each) <= floor for each in fills)
+
+    key = GROUPED_KEY if recipe.grouped else KEY
+    return Spelling(_with_parameters(function, len(example)), (QUERY, key, key, *example), arguments, applies=applies)
+
+
+def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool) -> Spelling:
+    def unpack(rest: Sequence[Any]) -> tuple[Any, Any]:
+        return rest[0] if masked else None, rest[-1] if scaled else None
+
+    def function(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+        mask, scale = unpack(rest)
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+        )
+
+    def arguments(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Any, ...]:
+        mask, scale = unpack(rest)
+        if causal:
+            mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, query.new_zeros(()), -math.inf)
+        return query, key, value, mask, query.shape[-1] ** -0.5 if scale is None else scale
+
+    def zero_masked_rows(
+        result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+    ) -> Tensor:
+        return result.masked_fill(mask.amax(-1, keepdim=True) == -math.inf, 0)
+
+    key = GROUPED_KEY if grouped else KEY
+    example = (QUERY, key, key, *[MASK] * masked, *[0.25] * scaled)
+    finish = zero_masked_rows if masked else None
+    return Spelling(_with_parameters(function, len(example) - 3), example, arguments, finish, fused=True)
+
+
+_fused_once = functools.cache(_fused)
+
+
+class _Attention(Pattern):
+    def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
+        found = []
+        for node in scene.nodes("aten::_softmax"):
+            found += map(_spelling, _recipes(scene, scene.forms(scene.ref(node).term)[0].operands[0], ()))
+        for node in scene.nodes("aten::scaled_dot_product_attention"):
+            form = scene.forms(scene.ref(node).term)[0]
+            options = form.options
+            found.append(
+                _fused_once(
+                    len(form.operands) > 3, options["is_causal"], options["scale"] is not None, options["enable_gqa"]
+                )
+            )
+        return list(dict.fromkeys(found))
+
+
+def _recipes(scene: Scene, scores: Any, later: tuple[str, ...]) -> Iterator[Recipe]:
+    """The recipes that may lead to `scores`, and on through the `later` steps. Those that take in most come first."""
+    for form in scene.forms(scores.term)[:1] if isinstance(scores, Ref) else ():
+        operands = form.operands
+        if form.kind == MATMUL:
+            query, key = (_scaling(scene, each) for each in operands)
+            for steps in itertools.product(dict.fromkeys([query[0], ()]), dict.fromkeys([key[0], ()])):
+                repeats = any(_repeats(each) for each in (key[1] if steps[1] else operands[1]).chain())
+                for grouped, turned in itertools.product(
+                    [True, False][not repeats :], [False, True][: 1 + bool(steps[1])]
+                ):
+                    yield Recipe(*steps, later, turned, grouped)
+        elif _scaling(scene, scores)[0]:
+            step, inner = _scaling(scene, scores)
+            yield from _recipes(scene, inner, (*step, *later))
+        elif form.kind == "aten::add":
+            # A mask that many layers share may have a long history; the scores are as large as their sum.
+            for each in operands:
+                if (
+                    isinstance(each, Ref)
+                    and fakes.plain(each.value.numel()) == fakes.plain(scores.value.numel())
+                    and len(later) < 32
+                ):
+                    yield from _recipes(scene, each, ("plus", *later))
+        elif form.kind == "aten::masked_fill":
+            yield from _recipes(scene, operands[0], ("filled", *later))
+        elif form.kind == "aten::where":
+            kept = number_in(operands[2]) is not None
+            yield from _recipes(scene, operands[1 if kept else 2], ("kept" if kept else "dropped", *later))
+
+
+def _scaling(scene: Scene, value: Ref) -> tuple[tuple[str, ...], Ref]:
+    """The step that scaled a value by a number, if one did, and the value before it."""
+    for form in scene.forms(value.term)[:1]:
+        for inner, number in form.orders() if form.kind in _SCALINGS else ():
+            if isinstance(inner, Ref) and number_in(number) is not None:
+                return (_SCALINGS[form.kind],), inner
+    return (), value
+
+
+def _repeats(ref: Ref) -> bool:
+    return (
+        ref.parent is not None and ref.node.target is torch.ops.aten.expand.default and ref.layout != ref.parent.layout
+    )  # type: ignore[union-attr]
+
+
+attention = _Attention(_attention, example=(QUERY, KEY, KEY, MASK, 0.25), name="attention", any_rounding=True)

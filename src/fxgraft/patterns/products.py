@@ -1,0 +1,34 @@
+"""Linear layers. `weight` is `[out, in]`, and `bias` is `[out]` or None."""
+
+from __future__ import annotations
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxgraft.rewrite.pattern import Pattern, Spelling, example_tensor
+
+X, WEIGHT, BIAS = example_tensor(2, 3, 8), example_tensor(4, 8), example_tensor(4)
+TURNED = example_tensor(8, 4)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """A product of two batches, or a residual that is added afterwards, is no linear layer."""
+    return weight.dim() == 2 and (bias is None or bias.dim() == 1)
+
+
+linear = Pattern(
+    Spelling(_linear, applies=_fits),
+    # GPT-2 keeps its weights transposed.
+    Spelling(
+        lambda x, weight, bias: x @ weight + bias, (X, TURNED, BIAS), lambda x, w, b: (x, w.t(), b), applies=_fits
+    ),
+    Spelling(lambda x, weight: F.linear(x, weight), (X, WEIGHT), lambda x, w: (x, w, None), applies=_fits),
+    Spelling(lambda x, weight: x @ weight, (X, TURNED), lambda x, w: (x, w.t(), None), applies=_fits),
+    example=(X, WEIGHT, BIAS),
+    name="linear",
+    any_rounding=True,
+)

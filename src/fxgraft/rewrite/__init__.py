@@ -1,0 +1,8 @@
+"""Rules, and the runner for passes."""
+
+from fxgraft.rewrite.pattern import Pattern, Spelling
+from fxgraft.rewrite.rule import Rule
+from fxgraft.rewrite.runner import Pass, PassError, name_passes, run_passes
+from fxgraft.rewrite.site import Refusal, Site
+
+__all__ = ["Pass", "PassError", "Pattern", "Refusal", "Rule", "Site", "Spelling", "name_passes", "run_passes"]

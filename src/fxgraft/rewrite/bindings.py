@@ -1,0 +1,131 @@
+"""Which values a candidate's parameters may stand for.
+
+A parameter reaches its ops through views and casts, and may be any value on that way: the weight or its transpose,
+`x` or `x.float()`. These are guesses, likeliest first. The exact comparison decides.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft.graph import layout
+from fxgraft.rewrite.numbers import is_float_input
+from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.search import Candidate, Use
+from fxgraft.rewrite.skeleton import Skeleton, read_slot
+from fxgraft.rewrite.terms import Ref, holds, looks_at
+
+_GUESSES = 16
+
+
+def captured_numbers(skeleton: Skeleton, candidate: Candidate) -> tuple[dict[int, Any], list[torch.SymFloat]] | None:
+    """The number for each number parameter, and the open floats among them; None if one has no number."""
+    numbers, floats = {}, []
+    for position, capture in skeleton.captures.items():
+        pairing = candidate.pairing(capture.term)
+        number = pairing and read_slot(pairing.form, pairing.operands, capture.slot)
+        if number is None:
+            return None
+        if is_float_input(number):
+            floats.append(number)
+        if is_float_input(number) or not fakes.symbols_in(number):
+            number = fakes.hint(number)
+            number = capture.undo(number) if capture.undo else number
+            number = (
+                float(number) if isinstance(skeleton.example[position], float) and type(number) is not int else number
+            )
+        numbers[position] = number
+    return numbers, floats
+
+
+def guesses(candidate: Candidate, scene: Scene) -> Iterator[dict[int, Ref]]:
+    """A value for each tensor parameter."""
+    uses: dict[int, list[Use]] = {}
+    for use in candidate.uses:
+        uses.setdefault(use.parameter, []).append(use)
+    rounded_to = _dtypes_made(candidate, scene)
+    options = [_options(each, candidate, rounded_to) for each in uses.values()]
+    for choice in itertools.islice(_cheapest_first([[cost for cost, _ in each] for each in options]), _GUESSES):
+        yield {position: each[index][1] for position, each, index in zip(uses, options, choice, strict=True)}
+
+
+def _dtypes_made(candidate: Candidate, scene: Scene) -> set[torch.dtype | None]:
+    """The dtypes that the site computes in or rounds to."""
+    parameters = {id(use.theirs) for use in candidate.uses}
+    refs = [
+        ref
+        for each in candidate.pairings
+        for ref in each.operands
+        if isinstance(ref, Ref) and id(ref) not in parameters
+    ]
+    ends = [each.theirs.node for each in candidate.pairings]
+    for node in ends:
+        if len(node.users) == 1:
+            ends.extend(looks_at(node))
+    return {step.dtype for ref in refs for step in ref.chain()} | {scene.ref(node).dtype for node in ends}
+
+
+def _options(uses: Sequence[Use], candidate: Candidate, rounded_to: set[Any]) -> list[tuple[float, Ref]]:
+    if len(uses) == 1 and uses[0].theirs.parent is None:
+        return [(0, uses[0].theirs)]
+    costs: dict[Ref, float] = {}
+    for use in uses:
+        reader = next(
+            each.theirs.node for each in candidate.pairings if any(ref is use.theirs for ref in each.operands)
+        )
+        expected = sum(map(_moves_elements, use.own.chain()))
+        moves, casts = 0, 0.0
+        for distance, ref in enumerate(use.theirs.chain()):
+            inside_a_call = (
+                ref.parent is not None and _call_of(ref.node) is not None and _call_of(ref.node) == _call_of(reader)
+            )
+            shared = all(ref in other.theirs.chain() for other in uses)
+            cost = 4 * abs(moves - expected) + casts + inside_a_call + 2 * (not shared) + distance / 100
+            costs[ref] = min(cost, costs.get(ref, cost))
+            moves += _moves_elements(ref)
+            if ref.parent is not None and ref.parent.dtype != ref.dtype:
+                # The value before it was widened is the better input, if the site goes back to that precision.
+                casts += -1.5 if holds(ref.dtype, ref.parent.dtype) and ref.parent.dtype in rounded_to else 1.5
+    return sorted(((cost, ref) for ref, cost in costs.items()), key=lambda option: option[0])
+
+
+def _moves_elements(ref: Ref) -> bool:
+    node = ref.node
+    if ref.parent is None or node is None or layout.base_of(node) is None or node.target in layout.RESHAPES:
+        return False
+    if node.target is torch.ops.aten.expand.default:
+        return ref.layout != ref.parent.layout and not _feeds_a_product(node)
+    return node.target in layout.PERMUTES or ref.layout != ref.parent.layout
+
+
+def _feeds_a_product(node: fx.Node) -> bool:
+    """Whether an `expand` is the one that `matmul` puts before its `bmm`."""
+    same_call = [user for user in node.users if _call_of(node) is not None and _call_of(user) == _call_of(node)]
+    return any(user.target is torch.ops.aten.bmm.default or _feeds_a_product(user) for user in same_call)
+
+
+def _call_of(node: fx.Node | None) -> Any:
+    """Something that the nodes lowered from one call in the user's code have in common."""
+    meta = node.meta if node is not None else {}
+    return meta["from_node"][0].name if meta.get("from_node") else meta.get("torch_fn")
+
+
+def _cheapest_first(costs: Sequence[Sequence[float]]) -> Iterator[tuple[int, ...]]:
+    """An index into each sorted list of costs, in order of their sum."""
+    start = (0,) * len(costs)
+    heap, seen = [(0.0, start)], {start}
+    while heap:
+        total, choice = heapq.heappop(heap)
+        yield choice
+        for place, index in enumerate(choice):
+            following = (*choice[:place], index + 1, *choice[place + 1 :])
+            if index + 1 < len(costs[place]) and following not in seen:
+                seen.add(following)
+                heapq.heappush(heap, (total + costs[place][index + 1] - costs[place][index], following))

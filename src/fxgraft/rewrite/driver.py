@@ -1,0 +1,138 @@
+"""Running rules on a graph until none fires."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import fx
+
+from fxgraft.graph.source import ORIGIN, where
+from fxgraft.lower.dialects import dialects_of
+from fxgraft.observer import Observer
+from fxgraft.rewrite.compare import Miss
+from fxgraft.rewrite.graft import graft
+from fxgraft.rewrite.matcher import Matcher, Tracer
+from fxgraft.rewrite.pattern import Spelling
+from fxgraft.rewrite.rule import Rule
+from fxgraft.rewrite.scene import Scene, is_live
+from fxgraft.rewrite.search import Candidate, Search
+from fxgraft.rewrite.site import Refusal, Site
+from fxgraft.rewrite.skeleton import Skeleton
+from fxgraft.rewrite.unfold import unfold_written_views
+
+_MOST_GENERATIONS = 12
+_CANDIDATES_TRIED = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One firing of a rule."""
+
+    rule: str
+    after: Origin | None
+    """Set if the site was made wholly of replacements: the one with the shortest history."""
+
+    def history(self) -> list[str]:
+        return [*(self.after.history() if self.after else ()), self.rule]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Origin:
+        return self
+
+
+class Loop(RuntimeError):
+    """Rules go on rewriting one another's replacements."""
+
+
+class Driver:
+    """Applies rules to one graph, which nothing else edits meanwhile."""
+
+    def __init__(self, graph: fx.Graph, rules: Mapping[str, Rule], observer: Observer, post_grad: bool) -> None:
+        self._scene, self._tracer = Scene(graph), Tracer(graph)
+        self._rules, self._observer, self._post_grad = rules, observer, post_grad
+        self._dialects = dialects_of(graph)
+        self._misses: dict[str, dict[fx.Node, Miss]] = {}
+        self.sites = dict.fromkeys(rules, 0)
+
+    def apply(self, name: str) -> int:
+        """Replace the sites that the rule has now. Returns their number."""
+        before = self.sites[name]
+        self._misses[name] = {}
+        for spelling, skeleton in self._skeletons(self._rules[name]):
+            unfold_written_views(self._scene, skeleton)
+            search = Search(skeleton, self._scene)
+            matcher = Matcher(self._rules[name], spelling, skeleton, self._scene, self._tracer, self._dialects[0])
+            for anchor in search.anchors():
+                if is_live(anchor):
+                    self._try(name, anchor, search, matcher)
+        return self.sites[name] - before
+
+    def refusals(self, name: str) -> list[Refusal]:
+        """The near misses of the rule's last run. For a rule with no site and none, those that differ in one op."""
+        misses = {anchor: miss for anchor, miss in self._misses[name].items() if is_live(anchor) and is_live(miss.node)}
+        found = [(miss.node, miss.reason) for miss in sorted(misses.values(), key=lambda miss: -miss.progress)]
+        if not found and not self.sites[name] and not self._rules[name].built_in:
+            found = list(self._flaws(self._rules[name]))
+        return [Refusal(name, reason, where(node)) for node, reason in dict.fromkeys(found)]
+
+    def _skeletons(self, rule: Rule) -> Iterator[tuple[Spelling, Skeleton]]:
+        for spelling in rule.pattern.spellings_in(self._scene):
+            if spelling.fused and rule.built_in:
+                continue
+            first = spelling.skeleton(rule.pattern.example, self._dialects[0])
+            yield spelling, first
+            if any(node.target in first.dialect.whole for node in first.scene.graph.nodes):
+                yield from ((spelling, spelling.skeleton(rule.pattern.example, each)) for each in self._dialects[1:])
+
+    def _try(self, name: str, anchor: fx.Node, search: Search, matcher: Matcher) -> None:
+        misses = self._misses[name]
+        for candidate in itertools.islice(search.at(anchor), _CANDIDATES_TRIED):
+            if self._is_own_work(name, candidate):
+                continue
+            found = matcher.site(candidate)
+            if isinstance(found, Site):
+                misses.pop(anchor, None)
+                self._fire(name, found, candidate)
+                return
+            if found is not None and (anchor not in misses or found.progress > misses[anchor].progress):
+                misses[anchor] = found
+
+    def _is_own_work(self, name: str, candidate: Candidate) -> bool:
+        """Whether the candidate is all from one firing of this rule, which a default rule may have tidied since."""
+        origins = {self._before_tidying(each.theirs.node.meta.get(ORIGIN), name) for each in candidate.pairings}
+        return len(origins) == 1 and getattr(origins.pop(), "rule", None) == name
+
+    def _before_tidying(self, origin: Origin | None, name: str) -> Origin | None:
+        while (
+            origin and origin.after and origin.rule != name and getattr(self._rules.get(origin.rule), "built_in", False)
+        ):
+            origin = origin.after
+        return origin
+
+    def _fire(self, name: str, site: Site, candidate: Candidate) -> None:
+        origins = [each.theirs.node.meta.get(ORIGIN) for each in candidate.pairings]
+        origin = Origin(name, min(origins, key=lambda each: len(each.history())) if all(origins) else None)
+        history = origin.history()
+        if any(history.count(each) > _MOST_GENERATIONS for each in history):
+            names = [each for each in dict.fromkeys(history) if history.count(each) > 1]
+            raise Loop(
+                f"the rules {' and '.join(names)} loop: they keep rewriting one another's replacements, at {site.where}"
+            )
+        self._observer.fired(name, site)
+        graft(site, self._scene, {ORIGIN: origin}, track_storage=self._post_grad)
+        self.sites[name] += 1
+
+    def _flaws(self, rule: Rule) -> Iterator[tuple[fx.Node, str]]:
+        skeletons = [skeleton for _, skeleton in self._skeletons(rule) if skeleton.size > 1]
+        for skeleton in sorted(skeletons, key=lambda each: -each.size):
+            search = Search(skeleton, self._scene, allow_flaw=True)
+            flaws = [
+                found.flaw
+                for anchor in search.anchors()
+                for found in itertools.islice(search.at(anchor), 1)
+                if found.flaw
+            ]
+            if flaws:
+                yield from flaws
+                return

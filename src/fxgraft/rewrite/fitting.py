@@ -1,0 +1,123 @@
+"""Fitting a replacement's value into the place of a site's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft._torch.tracing import Trace
+from fxgraft.graph import effects, layout
+from fxgraft.graph.values import describe, sizes, strides, value_of
+from fxgraft.lower.training import BACKWARD
+from fxgraft.rewrite.compare import Comparison, Miss
+from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.terms import Ref, looks_at, seen_through
+
+aten = torch.ops.aten
+
+_BLIND_TO_STRIDES = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+
+
+def places(scene: Scene, start: fx.Node, comparison: Comparison) -> list[Ref]:
+    """The views and casts of a site's result that a replacement could stand in for.
+
+    First come those that everything outside the site reads it through.
+    """
+    inside = {theirs.node for _, theirs in comparison.pairs}
+    inside |= {step.node for ref in comparison.reads for step in ref.chain() if step.node is not None}
+    path = [start]
+    while True:
+        forward = [user for user in path[-1].users if BACKWARD not in user.meta]
+        users = [user for user in forward if user not in inside] or forward
+        if len(users) != 1 or seen_through(users[0]) is not path[-1]:
+            break
+        path.append(users[0])
+    others = [start]
+    for node in others:
+        others.extend(each for each in looks_at(node) if BACKWARD not in each.meta)
+    if len(path) == 1 and comparison.any_rounding:
+        others = path
+    return [scene.ref(node) for node in dict.fromkeys(path + others)]
+
+
+def choose(start: fx.Node, options: Sequence[Ref], wanted: torch.Tensor, value: Any, may_cast: bool) -> fx.Node:
+    """The node to replace with `value`, among those that hold the pattern's result `wanted`."""
+    if not options:
+        raise Miss(
+            start, f"its result is not viewed or cast as the pattern's is, to {describe(wanted)}", Miss.UNSOUND - 1
+        )
+    if isinstance(value, torch.Tensor) and sizes(value.shape) == sizes(wanted.shape) and value.device == wanted.device:
+        fitting = [ref for ref in options if ref.dtype == value.dtype] or (list(options[:1]) if may_cast else [])
+        # A view further on is of use only if nothing else reads the value before it.
+        direct = [ref for ref in fitting if ref.shape == sizes(value.shape) and _is_only_way(fitting[0], ref)]
+        if fitting:
+            return (direct or fitting)[0].node  # type: ignore[return-value]
+    on = f" on {value.device}" if isinstance(value, torch.Tensor) and value.device != wanted.device else ""
+    site = next((ref.value for ref in reversed(options) if ref.shape == sizes(wanted.shape)), options[0].value)
+    raise Miss(start, f"the replacement gives {describe(value)}{on}, the site has {describe(site)}", Miss.UNSOUND)
+
+
+def _is_only_way(first: Ref, last: Ref) -> bool:
+    chain = last.chain()
+    between = chain[1 : chain.index(first) + 1] if first in chain else None
+    return between is not None and all(sum(BACKWARD not in u.meta for u in ref.node.users) == 1 for ref in between)  # type: ignore[union-attr]
+
+
+def is_shared(replacement: Trace, index: int, taken: Sequence[int]) -> bool:
+    """Whether one of a replacement's values shares storage with an argument, a constant or a value already taken."""
+    root = effects.root(replacement.outputs[index])
+    return root.op != "call_function" or any(effects.root(replacement.outputs[each]) is root for each in taken)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What makes a value the same as the site's to every later op."""
+
+    copy_in_order: tuple[int, ...] | None
+    """Copy it, with the dimensions in this order in memory."""
+
+    def run(self, value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        value = value.to(like.dtype)
+        if sizes(value.shape) != sizes(like.shape):
+            value = value.reshape([_size_from(value, size) for size in like.shape])
+        if self.copy_in_order is None:
+            return value
+        if list(self.copy_in_order) == sorted(self.copy_in_order):
+            return value.clone(memory_format=torch.contiguous_format)
+        laid_out = torch.empty_permuted(value.shape, self.copy_in_order, dtype=value.dtype, device=value.device)
+        return aten.copy.default(laid_out, value)
+
+
+def _size_from(value: torch.Tensor, size: Any) -> Any:
+    """A size in terms that tracing can follow: fixed, one of the value's own, or what is left."""
+    if not fakes.symbols_in(size):
+        return fakes.plain(size)
+    return next((each for each in value.shape if fakes.plain(each) == fakes.plain(size)), -1)
+
+
+def steps(value: torch.Tensor, node: fx.Node, shared: bool) -> Steps | None:
+    """None if `value` will do as it is."""
+    wanted = value_of(node)
+    reshaped = sizes(value.shape) != sizes(wanted.shape)
+    if reshaped:
+        laid_out = layout.is_contiguous(value) and layout.is_contiguous(wanted)
+    else:
+        laid_out = strides(value) == strides(wanted) or all(user.target in _BLIND_TO_STRIDES for user in node.users)
+    # The caller may write to what the graph returns, so that must be as much its own as the site's result was.
+    escapes = shared and any(user.op == "output" for each in effects.aliases(node) for user in each.users)
+    if escapes or not laid_out:
+        return Steps(_order(wanted))
+    return Steps(None) if reshaped or value.dtype != wanted.dtype else None
+
+
+def _order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The dimensions from the outermost in memory to the innermost. Those of size 1 stay where they are."""
+    real = [dim for dim, step in enumerate(strides(tensor)) if step != 0]
+    steps = [fakes.hint(step) for step in tensor.stride()]
+    ordered = iter(sorted(real, key=lambda dim: -float("inf") if steps[dim] is None else -steps[dim]))
+    return tuple(next(ordered) if dim in real else dim for dim in range(tensor.dim()))

@@ -1,0 +1,179 @@
+"""The ways to read each op, so that equivalent ops match one another. Each reading gives the same bits."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import operators, wrappers
+from fxgraft._torch.operators import OpOverload
+from fxgraft.graph import View, arguments, called_op, op_name
+from fxgraft.graph.values import value_of
+from fxgraft.rewrite.terms import Form, Ref, Term
+
+Read = Callable[[fx.Node], Ref]
+
+MATMUL, ITEM, EMPTY = "aten::matmul", "item", "aten::empty"
+_ADD, _MUL, _POW = "aten::add", "aten::mul", "aten::pow"
+_ROOTS = {-0.5: "aten::rsqrt", 0.5: "aten::sqrt", -1: "aten::reciprocal"}
+
+
+def _aten(names: str) -> frozenset[str]:
+    return frozenset(f"aten::{name}" for name in names.split())
+
+
+_COMMUTATIVE = _aten(
+    "add mul maximum minimum eq ne logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"
+)
+_REDUCTIONS = _aten("sum mean amax amin var std var_mean logsumexp linalg_vector_norm _softmax _log_softmax cumsum")
+_EMPTIES = _aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_SAID_BY_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "half_to_float", "keepdim"}
+_KINDS = {
+    _MUL: {_MUL, _POW},
+    _POW: {_POW, _MUL, *_ROOTS.values()},
+    "aten::rsub": {"aten::sub"},
+    "aten::mm": {MATMUL},
+    "aten::bmm": {MATMUL},
+    "aten::addmm": {_ADD, _MUL, MATMUL},
+    "aten::baddbmm": {_ADD, _MUL, MATMUL},
+    **{root: {root, _POW} for root in _ROOTS.values()},
+    **{empty: {EMPTY} for empty in _EMPTIES},
+}
+
+
+def kinds_of(op: Any) -> set[str]:
+    """Every kind that a call of `op` may be read as."""
+    name = _name(op)
+    return _KINDS.get(name, {name})
+
+
+def forms_of(node: fx.Node, read: Read) -> list[Form]:
+    """The readings of a node, its own first."""
+    op = called_op(node)
+    if node.op != "call_function":
+        return []
+    if op is operator.getitem:
+        return [Form(ITEM, "other", (_operand(node.args[0], read),), {"index": node.args[1]})]
+    name = _name(op)
+    if not isinstance(op, OpOverload):
+        return [_other(name, {**{str(i): each for i, each in enumerate(node.args)}, **node.kwargs}, read)]
+    given = _arguments(node, op)
+    if name in ("aten::mm", "aten::bmm"):
+        return [Form(MATMUL, "matmul", tuple(read(each) for each in given.values() if isinstance(each, fx.Node)))]
+    if name in ("aten::addmm", "aten::baddbmm"):
+        return [_product_and_sum(node, given, read)]
+    if name in _EMPTIES:
+        return [Form(EMPTY, "other", ())]
+    if name in _REDUCTIONS:
+        options = {key: _option(each) for key, each in given.items() if key not in ("self", *_SAID_BY_THE_RESULT)}
+        return [Form(name, "reduction", (read(given["self"]),), options)]
+    if _is_pointwise(op):
+        return _pointwise(name, op, given, read)
+    if name == "aten::cat":
+        given = given | {"tensors": [each for each in given["tensors"] if _shape_is_not(each, (0,))]}
+    if name.startswith("aten::"):
+        given = {key: each for key, each in given.items() if key == "keepdim" or key not in _SAID_BY_THE_RESULT}
+    return [_other(name, given, read)]
+
+
+@functools.cache
+def _name(op: Any) -> str:
+    return operators.packet_name(op) if isinstance(op, OpOverload) else ITEM if op is operator.getitem else op_name(op)
+
+
+@functools.cache
+def _is_pointwise(op: OpOverload) -> bool:
+    schema = operators.schema_of(op)
+    return (
+        torch.Tag.pointwise in op.tags and op.namespace == "aten" and not schema.is_mutable and len(schema.returns) == 1
+    )
+
+
+@functools.cache
+def _parameters(op: OpOverload) -> tuple[dict[str, Any], frozenset[str]]:
+    """Each parameter's default, and the names of those that are options and not operands."""
+    parameters = operators.schema_of(op).arguments
+    options = frozenset(each.name for each in parameters if each.kwarg_only or each.name == "alpha")
+    return {each.name: each.default_value for each in parameters}, options
+
+
+def _arguments(node: fx.Node, op: OpOverload) -> dict[str, Any]:
+    if wrappers.wrapped_op(node) is not None:
+        return arguments(node)
+    defaults, _ = _parameters(op)
+    return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
+
+
+def _shape_is_not(node: fx.Node, shape: tuple[int, ...]) -> bool:
+    return str(tuple(value_of(node).shape)) != str(shape)
+
+
+def _pointwise(name: str, op: OpOverload, given: dict[str, Any], read: Read) -> list[Form]:
+    _, option_names = _parameters(op)
+    options = {key: _option(each) for key, each in given.items() if key in option_names and each is not None}
+    operands = tuple(_operand(each, read) for key, each in given.items() if key not in option_names)
+    if name == "aten::rsub":
+        name, operands = "aten::sub", operands[::-1]
+    alpha = options.get("alpha", 1)
+    forms = [
+        Form(name, "pointwise", operands, options, name in _COMMUTATIVE and type(alpha) in (int, float) and alpha == 1)
+    ]
+    first, last = operands[0], operands[-1]
+    if name == _MUL and first is last:
+        forms.append(Form(_POW, "pointwise", (first, 2)))
+    elif name == _POW and type(last) in (int, float) and last == 2:
+        forms.append(Form(_MUL, "pointwise", (first, first)))
+    elif name == _POW and type(last) in (int, float) and last in _ROOTS:
+        forms.append(Form(_ROOTS[last], "pointwise", (first,)))
+    forms.extend(Form(_POW, "pointwise", (first, power)) for power, root in _ROOTS.items() if root == name)
+    return forms
+
+
+def _product_and_sum(node: fx.Node, given: dict[str, Any], read: Read) -> Form:
+    """`addmm` as `alpha * (left @ right) + beta * bias`, with the idle parts left out."""
+
+    def inner(form: Form, value: Any) -> Ref:
+        return Ref(None, Term(node, [form]), value)
+
+    bias, left, right = map(read, list(given.values())[:3])
+    alpha, beta = _option(given["alpha"]), _option(given["beta"])
+    product = Form(MATMUL, "matmul", (left, right))
+    if str(alpha) not in ("1", "1.0"):
+        product = Form(_MUL, "pointwise", (inner(product, value_of(node)), alpha), commutes=True)
+    if str(beta) in ("0", "0.0"):
+        return product
+    if str(beta) not in ("1", "1.0"):
+        bias = inner(Form(_MUL, "pointwise", (bias, beta), commutes=True), bias.value)
+    return Form(_ADD, "pointwise", (inner(product, value_of(node)), bias), {"alpha": 1}, commutes=True)
+
+
+def _other(name: str, given: dict[str, Any], read: Read) -> Form:
+    operands: list[Any] = []
+    options: dict[str, Any] = {}
+    for key, each in given.items():
+        items = each if isinstance(each, (list, tuple)) else [each]
+        if any(isinstance(item, View) or _is_tensor(item) for item in items):
+            operands.extend(_operand(item, read) for item in items)
+            options[key] = f"{len(items)} tensors" if items is each else "a tensor"
+        else:
+            options[key] = _option(each)
+    return Form(name, "other", tuple(operands), options)
+
+
+def _is_tensor(argument: Any) -> bool:
+    return isinstance(argument, fx.Node) and not isinstance(
+        value_of(argument), (torch.SymInt, torch.SymFloat, int, float)
+    )
+
+
+def _operand(argument: Any, read: Read) -> Any:
+    return read(argument) if _is_tensor(argument) else argument if isinstance(argument, View) else _option(argument)
+
+
+def _option(argument: Any) -> Any:
+    return [_option(each) for each in argument] if isinstance(argument, (list, tuple)) else value_of(argument)

@@ -1,0 +1,57 @@
+"""Putting a replacement in a site's place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft.graph import edit, effects
+from fxgraft.graph.outline import is_free
+from fxgraft.graph.values import value_of
+from fxgraft.rewrite.scene import Scene, is_live
+from fxgraft.rewrite.site import Site
+from fxgraft.rewrite.soundness import placement
+from fxgraft.rewrite.terms import seen_through
+
+_FOR_THE_PARTITIONER = ("partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
+
+
+def graft(site: Site, scene: Scene, meta: Mapping[str, Any], track_storage: bool) -> None:
+    """With `track_storage`, fake values go on showing which nodes share storage, which Inductor relies on."""
+    graph, last = scene.graph, site.outputs[0]
+    position, moved = placement(site)
+    inputs = site.inputs
+    for node in moved:
+        position.prepend(node)
+    inherited = edit.provenance(last) | {key: last.meta[key] for key in _FOR_THE_PARTITIONER if key in last.meta}
+    with graph.inserting_before(position):
+        outputs, added = site.emit(graph, site.arguments, {**inherited, **meta})
+    for node in added if track_storage else ():
+        if node.op == "call_function":
+            edit.infer(node)
+    inside = site.private_nodes()
+    for old, new in zip(site.outputs, outputs, strict=True):
+        for user in [each for each in old.users if each not in inside and each > new]:
+            user.replace_input_with(old, new)
+        scene.changed(new)
+        for view in effects.aliases(new)[1:] if track_storage else ():
+            edit.infer(view)
+    for number in site.floats:
+        fakes.specialise(number)
+    unread = [user for node in site.nodes for user in node.users if not user.users and not user.is_impure()]
+    edit.erase_unused([*site.nodes, *unread, *added])
+    _erase_leftovers(inputs)
+    scene.added(filter(is_live, added))
+
+
+def _erase_leftovers(nodes: list[fx.Node]) -> None:
+    """Erase the constants, sizes and views that only the site read."""
+    while nodes:
+        node = nodes.pop()
+        scalar = getattr(value_of(node), "ndim", None) == 0 and not node.is_impure()
+        if is_live(node) and not node.users and (is_free(node) or seen_through(node) or scalar):
+            nodes.extend(node.all_input_nodes)
+            node.graph.erase_node(node)

@@ -1,0 +1,253 @@
+"""From a loose candidate to a site that is sound to replace, or to the reason why there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft._torch.tracing import Dialect, Trace, trace
+from fxgraft.graph import output
+from fxgraft.graph.values import describe, dtype_name, mode_of, signature, value_of
+from fxgraft.rewrite import bindings, fitting, soundness
+from fxgraft.rewrite.compare import Comparison, Miss
+from fxgraft.rewrite.forms import ITEM
+from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.search import Candidate
+from fxgraft.rewrite.signatures import by_position
+from fxgraft.rewrite.site import Result, Site
+from fxgraft.rewrite.skeleton import Skeleton, first_line, producer
+from fxgraft.rewrite.terms import Ref, Term
+
+if TYPE_CHECKING:
+    from fxgraft.rewrite.pattern import Spelling
+    from fxgraft.rewrite.rule import Rule
+
+
+class Tracer:
+    """Traces a function once for each distinct set of arguments in one graph."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.mode = mode_of(graph)
+        self._known: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, args: Sequence[Any], work: Callable[[], Any]) -> Any:
+        """What `work` returns or raises."""
+        key = key, signature(args)
+        if key not in self._known:
+            try:
+                self._known[key] = work()
+            except Exception as error:
+                self._known[key] = error
+        return self._known[key]
+
+    def pattern(self, function: Callable[..., Any], args: Sequence[Any], dialect: Dialect) -> Trace | Exception:
+        """The model has run these ops already, so any guard that they need is there."""
+
+        def work() -> Trace:
+            with fakes.guards_ignored(self.mode):
+                return trace(
+                    function, [fakes.fresh(each, self.mode, contiguous=True) for each in args], self.mode, dialect
+                )
+
+        return self.once((function, dialect), args, work)
+
+    def replacement(
+        self, key: Hashable, function: Callable[..., Any], args: Sequence[Any], dialect: Dialect
+    ) -> Trace | Exception:
+        def work() -> Trace:
+            fresh = [fakes.fresh(each, self.mode) for each in args]
+            with fakes.guards_forbidden(self.mode):
+                return trace(function, fresh, self.mode, dialect)
+
+        return self.once(key, args, work)
+
+
+class Matcher:
+    """Matches one spelling of one rule in one graph."""
+
+    def __init__(
+        self, rule: Rule, spelling: Spelling, skeleton: Skeleton, scene: Scene, tracer: Tracer, dialect: Dialect
+    ) -> None:
+        self._rule, self._spelling, self._skeleton = rule, spelling, skeleton
+        self._scene, self._tracer, self._dialect = scene, tracer, dialect
+
+    def site(self, candidate: Candidate) -> Site | Miss | None:
+        """None if the candidate is not even a near miss."""
+        captured = bindings.captured_numbers(self._skeleton, candidate)
+        if captured is None:
+            return None
+        numbers, floats = captured
+        nearest: Miss | None = None
+        for guess in bindings.guesses(candidate, self._scene):
+            given = {**dict(enumerate(self._skeleton.example)), **numbers, **guess}
+            args = [each.value if isinstance(each, Ref) else each for each in given.values()]
+            if self._spelling.applies and not self._spelling.applies(*args):
+                continue
+            try:
+                return self._site(candidate, guess, args, floats)
+            except Miss as miss:
+                if miss.progress >= Miss.DECLINED:
+                    return miss
+                if nearest is None or nearest.progress < Miss.UNSOUND <= miss.progress:
+                    nearest = miss
+        return nearest
+
+    def _site(self, candidate: Candidate, guess: dict[int, Ref], args: list[Any], floats: list[torch.SymFloat]) -> Site:
+        anchor = candidate.pairings[0].theirs.node
+        pattern = self._tracer.pattern(self._skeleton.function, args, self._skeleton.dialect)
+        if isinstance(pattern, Exception):
+            raise Miss(anchor, f"the pattern does not run on {_list(args)}: {first_line(pattern)}", Miss.DIFFERS)
+        if len(pattern.outputs) != len(self._skeleton.trace.outputs):
+            raise Miss(anchor, f"the pattern has other outputs on {_list(args)} than on its example", Miss.DIFFERS)
+        own = Scene(
+            pattern.module.graph,
+            {n: guess[i] for n, i in zip(pattern.placeholders, pattern.inputs, strict=True) if i in guess},
+        )
+        comparison = Comparison(own, self._scene, self._rule.pattern.any_rounding)
+        for position, root in self._skeleton.roots.items():
+            mine = producer(own, own.ref(pattern.outputs[position]).term)
+            if mine.node.graph is not own.graph:
+                raise Miss(anchor, f"the pattern computes nothing on {_list(args)}", Miss.DIFFERS)
+            comparison.terms(mine, candidate.pairing(root).theirs)  # type: ignore[union-attr]
+
+        self._ask_when(anchor, args)
+        replacement = self._replacement(anchor, args, pattern)
+        results = self._results(pattern, replacement, own, comparison)
+        inputs = list(guess.values())
+        outputs = [each.node for each in results]
+        nodes = _nodes(comparison, inputs, [self._scene.ref(node) for node in outputs])
+        if not results:
+            raise Miss(anchor, "the replacement does not write what the pattern writes", Miss.UNSOUND)
+        if self._rule.pattern.any_rounding:
+            soundness.check_precision(nodes, [each.value for each in inputs] + [value_of(each) for each in outputs])
+        soundness.check_draws(comparison.pairs)
+        arguments = [guess[i].node if i in guess else _node_for(args[i], nodes, anchor) for i in replacement.inputs]
+        site = Site(nodes, arguments, replacement.module, results, floats + comparison.floats)  # type: ignore[arg-type]
+        soundness.check_site(site)
+        return site
+
+    def _pattern_arguments(self, args: Sequence[Any]) -> Sequence[Any]:
+        return self._spelling.arguments(*args) if self._spelling.arguments else args
+
+    def _ask_when(self, anchor: fx.Node, args: list[Any]) -> None:
+        when, mode = self._rule.when, self._tracer.mode
+        if when is None:
+            return
+
+        def ask() -> bool:
+            with fakes.running_fake(mode), fakes.guards_forbidden(mode):
+                return bool(by_position(when)(*self._pattern_arguments(args)))
+
+        try:
+            answer = ask()
+        except fakes.GuardNeeded as error:
+            reason = f"`when` depends on a dynamic size ({error}), and a rule may not fix one"
+            raise Miss(anchor, reason, Miss.DECLINED) from None
+        if not answer:
+            raise Miss(anchor, f"`when` said no for {_list(args)}", Miss.DECLINED)
+
+    def _replacement(self, anchor: fx.Node, args: list[Any], pattern: Trace) -> Trace:
+        replace, finish = by_position(self._rule.replacement), self._spelling.finish
+
+        def function(*values: Any) -> Any:
+            given = self._pattern_arguments(values)
+            return finish(replace(*given), *given) if finish else replace(*given)
+
+        traced = self._tracer.replacement((self._rule, self._spelling), function, args, self._dialect)
+        if isinstance(traced, fakes.GuardNeeded):
+            raise Miss(
+                anchor,
+                f"the replacement depends on a dynamic size ({traced}), and a rule may not fix one",
+                Miss.UNSOUND,
+            )
+        if isinstance(traced, Exception):
+            raise Miss(anchor, f"the replacement does not run on {_list(args)}: {first_line(traced)}", Miss.UNSOUND)
+        if traced.results != pattern.results:
+            raise Miss(
+                anchor, f"the replacement gives {traced.results} values, the pattern {pattern.results}", Miss.UNSOUND
+            )
+        return traced
+
+    def _results(self, pattern: Trace, replacement: Trace, own: Scene, comparison: Comparison) -> list[Result]:
+        """Pair each value of the replacement with the node that has that value in the graph, where one has."""
+        indices = {index: index for index in range(pattern.results)} | {
+            pattern.results + place: replacement.results + replacement.written.index(position)
+            for place, position in enumerate(pattern.written)
+            if position in replacement.written
+        }
+        results: dict[fx.Node, Result] = {}
+        for own_index, index in indices.items():
+            wanted = own.ref(pattern.outputs[own_index])
+            start = self._counterpart(wanted.term, own, comparison)
+            if start is None:
+                continue
+            value = value_of(replacement.outputs[index])
+            options = [
+                ref for ref in fitting.places(self._scene, start, comparison) if comparison.same_value(wanted, ref)
+            ]
+            node = fitting.choose(start, options, wanted.value, value, self._rule.built_in)
+            shared = fitting.is_shared(replacement, index, [each.index for each in results.values()])
+            if node not in results:
+                results[node] = Result(node, index, self._adjustment(value, node, shared))
+        return list(results.values())
+
+    def _counterpart(self, term: Term, own: Scene, comparison: Comparison) -> fx.Node | None:
+        found = next((theirs.node for mine, theirs in comparison.pairs if mine is term), None)
+        if found is not None or term.node.graph is not own.graph or term.node.op == "get_attr":
+            return found
+        form = own.forms(term)[0]
+        source = self._counterpart(form.operands[0].term, own, comparison) if form.kind == ITEM else None
+        return source and output(source, form.options["index"])
+
+    def _adjustment(self, value: torch.Tensor, node: fx.Node, shared: bool) -> fx.GraphModule | None:
+        steps = fitting.steps(value, node, shared)
+        if steps is None:
+            return None
+        wanted = value_of(node)
+        traced = self._tracer.replacement(
+            (steps, signature(wanted)), lambda each: steps.run(each, wanted), [value], self._dialect
+        )
+        if isinstance(traced, Exception):
+            reason = f"the replacement's {describe(value)} cannot be laid out as the site's: {first_line(traced)}"
+            raise Miss(node, reason, Miss.UNSOUND)
+        return traced.module
+
+
+def _nodes(comparison: Comparison, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> list[fx.Node]:
+    """The site's ops, with the views and casts between its inputs and its outputs."""
+    terms = {theirs for _, theirs in comparison.pairs}
+    nodes = {term.node for term in terms}
+    for ref in (*comparison.reads, *outputs):
+        chain = ref.chain()
+        stop = next((place for place, each in enumerate(chain) if each in inputs), None)
+        if ref.term in terms or ref in outputs:
+            stop = None
+        elif stop is None:
+            continue
+        for each in chain[:stop]:
+            if each.node is not None:
+                nodes.add(each.node)
+                if each.parent is not None and each.node.args[0] is not each.parent.node:
+                    nodes.add(each.node.args[0])  # type: ignore[arg-type]  # The split that it is a part of.
+    for ref in outputs:
+        source: Any = ref.term.node
+        while source not in {term.node for term in terms}:  # An item of a tuple that nothing in the site reads.
+            nodes.add(source)
+            source = source.args[0]
+    return sorted(nodes)
+
+
+def _node_for(number: Any, nodes: Sequence[fx.Node], anchor: fx.Node) -> fx.Node:
+    """The node that gives a captured number which depends on a dynamic size."""
+    for source in (each for node in nodes for each in node.all_input_nodes):
+        if isinstance(value_of(source), fakes.SYMBOLIC) and fakes.plain(value_of(source)) == fakes.plain(number):
+            return source
+    raise Miss(anchor, f"a number parameter would be the dynamic size {number}", Miss.UNSOUND)
+
+
+def _list(args: Sequence[Any]) -> str:
+    return f"({', '.join(dtype_name(each) if isinstance(each, torch.dtype) else describe(each) for each in args)})"

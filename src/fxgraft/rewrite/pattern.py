@@ -1,0 +1,122 @@
+"""A computation to look for, and the ways in which it is written."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fxgraft._torch import fakes
+from fxgraft._torch.tracing import Dialect
+from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.signatures import by_position, check_same_parameters, parameters_of
+from fxgraft.rewrite.skeleton import Skeleton
+
+
+@dataclass(eq=False)
+class Spelling:
+    """One way to write a pattern. A plain function does for one that has the pattern's own parameters."""
+
+    function: Callable[..., Any]
+    example: tuple[Any, ...] | None = None
+    """Needed with `arguments`."""
+    arguments: Callable[..., tuple[Any, ...]] | None = None
+    """From this spelling's arguments to the pattern's, where they differ."""
+    finish: Callable[..., Any] | None = None
+    """From the pattern's result, and its arguments, to this spelling's result, where they differ."""
+    applies: Callable[..., bool] | None = None
+    """Whether these arguments make it the pattern at all. If not, there is no site and no near miss."""
+    fused: bool = False
+    """Whether it is torch's own op for the pattern."""
+    _skeletons: dict[Dialect, Skeleton] = field(default_factory=dict, repr=False, init=False)
+
+    def skeleton(self, example: tuple[Any, ...], dialect: Dialect) -> Skeleton:
+        if dialect not in self._skeletons:
+            names = parameters_of(self.function)
+            self._skeletons[dialect] = Skeleton(by_position(self.function), names, self.example or example, dialect)
+        return self._skeletons[dialect]
+
+
+class Pattern:
+    """One computation written several ways, which differ at most in where they round.
+
+    Earlier spellings are looked for first. `example` holds arguments to trace with: its shapes, dtypes and numbers do
+    not limit where the pattern is found, and a parameter that is given a number captures the graph's constant. With
+    `any_rounding`, a site may cast anywhere, so long as it keeps the precision of its own inputs or results.
+    """
+
+    def __init__(
+        self,
+        *spellings: Callable[..., Any] | Spelling,
+        example: Sequence[Any] | None = None,
+        name: str | None = None,
+        any_rounding: bool = False,
+    ) -> None:
+        if not spellings:
+            raise ValueError("A pattern needs at least one spelling")
+        self.spellings = [each if isinstance(each, Spelling) else Spelling(each) for each in spellings]
+        plain = [each.function for each in self.spellings if each.arguments is None]
+        if not plain or not all(map(callable, plain)):
+            raise TypeError(f"A pattern is a function, and {(plain or spellings)[0]!r} is not")
+        self.function = plain[0]
+        self.name = name or str(getattr(self.function, "__name__", type(self.function).__name__))
+        self.parameters = parameters_of(self.function)
+        self.example = _checked_example(self, _guess_example(self.function) if example is None else example)
+        self.any_rounding = any_rounding
+        for other in plain[1:]:
+            check_same_parameters(self.name, self.parameters, other, "one of its spellings")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"Pattern({self.name}({', '.join(self.parameters)}))"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Pattern:
+        return self
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
+        """The spellings to look for in a graph. A pattern with too many to list works them out from the graph."""
+        return self.spellings
+
+
+def example_tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """A tensor for an example, whatever modes and defaults are set."""
+    with fakes.real_tensors(), torch.inference_mode(False):
+        return torch.ones(shape, dtype=dtype, device="cpu")
+
+
+def _guess_example(function: Callable[..., Any]) -> tuple[Any, ...]:
+    """A square matrix for each parameter, but for those that their default or annotation shows to be numbers."""
+
+    def guess(parameter: inspect.Parameter) -> Any:
+        if parameter.default is not parameter.empty:
+            return parameter.default
+        kind = getattr(parameter.annotation, "__name__", parameter.annotation)
+        numbers = {"float": 0.5, "int": 1, "bool": True}
+        return numbers[kind] if kind in numbers else example_tensor(8, 8)
+
+    return tuple(map(guess, inspect.signature(function).parameters.values()))
+
+
+def _checked_example(pattern: Pattern, example: Sequence[Any]) -> tuple[Any, ...]:
+    if not isinstance(example, (tuple, list)):
+        raise TypeError(f"The example of {pattern.name} must be a tuple of arguments, such as (x,)")
+    if len(example) != len(pattern.parameters):
+        raise ValueError(
+            f"The pattern {pattern.name} has the parameters ({', '.join(pattern.parameters)}), "
+            f"but its example has {len(example)} arguments"
+        )
+    for name, value in zip(pattern.parameters, example, strict=True):
+        if not isinstance(value, torch.Tensor) and any(
+            isinstance(each, torch.Tensor) for each in fakes.tree_leaves(value)
+        ):
+            raise TypeError(f"The parameter {name!r} of {pattern.name} holds several tensors: give each its own")
+    return tuple(example)

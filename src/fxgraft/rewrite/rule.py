@@ -1,0 +1,89 @@
+"""A pattern with its replacement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft._torch.tracing import trace
+from fxgraft.lower.dialects import DEFAULT
+from fxgraft.rewrite.pattern import Pattern
+from fxgraft.rewrite.signatures import by_position, check_same_parameters
+from fxgraft.rewrite.skeleton import Malformed, first_line
+
+
+class Rule:
+    """A pass that puts `replacement` wherever a graph computes `pattern`, and `when` agrees.
+
+    All three take the same parameters. `when` gets fake tensors and real numbers. See `Pattern` for `example`.
+    """
+
+    built_in = False
+    """Whether it is one of the default rules, which are tested already and leave torch's fused ops alone."""
+
+    def __init__(
+        self,
+        pattern: Pattern | Callable[..., Any],
+        replacement: Callable[..., Any],
+        *,
+        example: Sequence[Any] | None = None,
+        when: Callable[..., Any] | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.pattern = pattern if isinstance(pattern, Pattern) else Pattern(pattern, example=example, name=name)
+        self.example = (
+            self.pattern.example if example is None else Pattern(self.pattern.function, example=example).example
+        )
+        self.replacement, self.when = replacement, when
+        self.name = name or self.pattern.name
+        check_same_parameters(self.name, self.pattern.parameters, replacement, "the replacement")
+        if when is not None:
+            check_same_parameters(self.name, self.pattern.parameters, when, "`when`")
+        if not self.built_in:
+            self._check_pattern()
+            self._check_replacement(chosen_example=example is not None)
+
+    def __call__(self, graph: fx.Graph | fx.GraphModule) -> int:
+        """Rewrite a lowered graph, whose nodes have fake values. Returns the number of sites."""
+        from fxgraft.rewrite.runner import run_passes
+
+        sites = run_passes({self.name: self}, graph.graph if isinstance(graph, fx.GraphModule) else graph)
+        if isinstance(graph, fx.GraphModule):
+            graph.recompile()
+        return sites
+
+    def __repr__(self) -> str:
+        return f"Rule({self.name!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Rule:
+        return self
+
+    def _check_pattern(self) -> None:
+        for spelling in self.pattern.spellings:
+            try:
+                spelling.skeleton(self.pattern.example, DEFAULT)
+            except Malformed as error:
+                raise ValueError(f"The pattern of the rule {self.name} {error}") from error.__cause__
+
+    def _check_replacement(self, chosen_example: bool) -> None:
+        mode = fakes.new_mode()
+        args = [fakes.fresh(each, mode) for each in self.example]
+        with fakes.running_fake(mode):
+            if self.when is not None and not by_position(self.when)(*args):
+                return
+        try:
+            results = trace(by_position(self.replacement), args, mode, DEFAULT).results
+        except Exception as error:
+            # A kernel need not take the shapes and dtypes of an example that its author did not choose.
+            if chosen_example or isinstance(error, (NameError, AttributeError, TypeError)):
+                message = f"The replacement of the rule {self.name} does not run on the example: {first_line(error)}"
+                raise ValueError(message) from error
+            return
+        wanted = self.pattern.spellings[0].skeleton(self.pattern.example, DEFAULT).trace.results
+        if results != wanted:
+            raise ValueError(
+                f"In the rule {self.name}, the pattern returns {wanted} values and the replacement {results}"
+            )

@@ -1,0 +1,131 @@
+"""What must hold, beyond equal ops, for a site to be replaced."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft.graph import effects, op_name
+from fxgraft.graph.values import dtype_name, value_of
+from fxgraft.lower.training import BACKWARD
+from fxgraft.rewrite.compare import Miss
+from fxgraft.rewrite.site import Site
+from fxgraft.rewrite.terms import Term, holds, seen_through
+from fxgraft.split import is_outside
+
+
+def check_precision(nodes: Sequence[fx.Node], ends: Sequence[Any]) -> None:
+    """Rounding may fall anywhere, but not to a dtype coarser than any that the site takes or gives."""
+    known = {each.dtype for each in ends if isinstance(each, torch.Tensor) and each.is_floating_point()}
+    for node in nodes:
+        dtype = getattr(value_of(node), "dtype", None)
+        if dtype is not None and dtype.is_floating_point and not any(holds(dtype, each) for each in known):
+            raise Miss(
+                node, f"it rounds to {dtype_name(dtype)}, which is coarser than its inputs and results", Miss.UNSOUND
+            )
+
+
+def check_draws(pairs: Sequence[tuple[Term, Term]]) -> None:
+    """Two equal ops are one value, unless they are random."""
+    draws = [(own, theirs) for own, theirs in pairs if effects.is_random(theirs.node)]
+    if draws and not len(draws) == len({own for own, _ in draws}) == len({theirs for _, theirs in draws}):
+        raise Miss(draws[0][1].node, "it draws random numbers more or less often than the pattern", Miss.UNSOUND)
+
+
+def check_site(site: Site) -> None:
+    inside, outputs = set(site.nodes), set(site.outputs)
+    for node in site.nodes:
+        if is_outside(node) and not effects.is_view(node):
+            raise Miss(node, f"its {op_name(node)} is kept outside the pieces by `split_at`", Miss.UNSOUND)
+        if _is_lost(node, inside, outputs):
+            reader = next((user for user in node.users if user not in inside and _needs_values(user)), None)
+            if reader is not None or node in site.arguments:
+                how = "returned" if reader and reader.op == "output" else f"used by {op_name(reader or node)}"
+                raise Miss(
+                    node, f"the result of its {op_name(_producer(node))} is also {how}, outside the site", Miss.UNSOUND
+                )
+        if effects.is_random(node) and any(
+            BACKWARD in user.meta for each in (node, *node.users) for user in each.users
+        ):
+            raise Miss(node, "the backward pass needs the random numbers that it draws", Miss.UNSOUND)
+    if any(
+        fakes.depends_on_data(value_of(node)) and "unbacked_bindings" in node.meta
+        for node in (*site.nodes, *site.replacement.graph.nodes)
+    ):
+        raise Miss(site.nodes[-1], "it makes a size that depends on data", Miss.UNSOUND)
+    position, moved = placement(site)
+    _check_between(site, position, moved)
+
+
+def _is_lost(node: fx.Node, inside: set[fx.Node], outputs: set[fx.Node]) -> bool:
+    """Whether the replacement neither gives the node's value nor leaves it to be had for next to nothing."""
+    while node in inside and node not in outputs:
+        source = seen_through(node) or effects.viewed(node)
+        if source is None:
+            return any(
+                isinstance(value_of(each), (torch.Tensor, tuple, list)) for each in node.all_input_nodes
+            ) or effects.is_random(node)
+        node = source
+    return False
+
+
+def _producer(node: fx.Node) -> fx.Node:
+    while (source := node.args[0] if node.target is operator.getitem else seen_through(node)) is not None:
+        node = source  # type: ignore[assignment]
+    return node
+
+
+def _needs_values(user: fx.Node) -> bool:
+    if BACKWARD in user.meta or user.target in (torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int):
+        return False
+    return bool(user.users) or user.is_impure()
+
+
+def placement(site: Site) -> tuple[fx.Node, list[fx.Node]]:
+    """The node to put the replacement before, and the nodes that must move ahead of it.
+
+    That is the site's last node, unless one of its outputs is used sooner.
+    """
+    inside = site.private_nodes()
+    readers = [user for node in site.outputs for user in node.users if user not in inside and BACKWARD not in user.meta]
+    position = min([site.nodes[-1], *readers])
+    moved: set[fx.Node] = set()
+    pending = list(site.arguments)
+    while pending:
+        node = pending.pop()
+        if node in site.outputs:
+            raise Miss(
+                node,
+                "one of its inputs is computed from one of its outputs, so replacing it would make a cycle",
+                Miss.UNSOUND,
+            )
+        if node >= position and node not in moved:
+            moved.add(node)
+            pending.extend(node.all_input_nodes)
+    return position, sorted(moved)
+
+
+def _check_between(site: Site, position: fx.Node, moved: Sequence[fx.Node]) -> None:
+    """The site's ops all come to run at one point, which must not change what they read or the order of effects."""
+    inside = set(site.nodes)
+    has_effects = any(map(effects.has_effect, (*site.nodes, *moved)))
+    if blocker := next(filter(effects.has_effect, moved), None):
+        raise Miss(blocker, f"one of its inputs comes from {op_name(blocker)}, which cannot run sooner", Miss.UNSOUND)
+    read = {effects.root(each) for node in (*site.nodes, *moved) for each in (node, *node.all_input_nodes)}
+    for writer in {user for root in read for alias in effects.aliases(root) for user in alias.users} - inside:
+        if site.nodes[0] < writer < site.nodes[-1] and any(
+            effects.root(each) in read for each in effects.written(writer)
+        ):
+            raise Miss(writer, f"{op_name(writer)} writes to one of its values in between", Miss.UNSOUND)
+    if has_effects:
+        first = min(position, *filter(effects.has_effect, site.nodes))
+        node = first
+        while node is not site.nodes[-1]:
+            node = node.next
+            if node not in inside and (effects.is_ordered(node) or effects.is_random(node)):
+                raise Miss(node, f"{op_name(node)} runs in between, and their order must stay", Miss.UNSOUND)

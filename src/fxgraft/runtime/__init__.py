@@ -1,0 +1,1 @@
+"""Compiling pieces, choosing their kernels, and running them."""

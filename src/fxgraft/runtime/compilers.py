@@ -1,0 +1,87 @@
+"""What turns one piece into code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import aot, fakes, inductor
+from fxgraft.graph.identity import identify, reads_offsets
+from fxgraft.graph.values import mode_of, value_of
+from fxgraft.inductor import post_grad_hook
+from fxgraft.observer import Observer
+from fxgraft.rewrite import Pass
+from fxgraft.runtime.tune import Tuner
+from fxgraft.share import Piece
+
+Code = Callable[..., Sequence[Any]]
+Compiler = Callable[[fx.GraphModule, list[Any]], Code]
+
+
+@dataclass(frozen=True)
+class PieceCompiler:
+    compiler: str | Compiler
+    tuner: Tuner | None
+    post_grad_passes: Mapping[str, Pass]
+    inductor_config: Mapping[str, Any]
+    cache: bool
+    observer: Observer
+
+    def __call__(self, piece: Piece) -> Code:
+        module = aot.working_copy(piece.graph)
+        hooks = inductor.hooks_in(self.inductor_config) if self.compiler == "inductor" else []
+        # Kernels are chosen last, so that no pass finds its pattern replaced by one.
+        tune_in_hook = bool(hooks or self.post_grad_passes)
+        if self.tuner is not None and not tune_in_hook:
+            with self.observer.stage("tune"):
+                self.tuner(module.graph)
+        module.recompile()
+        with self.observer.stage("compile"):
+            if self.compiler == "eager":
+                return fx.GraphModule(module, module.graph).forward
+            if callable(self.compiler):
+                with fakes.real_tensors():
+                    return self.compiler(fx.GraphModule(module, module.graph), example_inputs(module))
+            config = dict(self.inductor_config)
+            if tune_in_hook:
+                config[inductor.POST_GRAD_HOOK] = post_grad_hook(
+                    self.post_grad_passes, self.observer, hooks, self.tuner
+                )
+            return self._with_inductor(module, config)
+
+    def _with_inductor(self, module: fx.GraphModule, config: Mapping[str, Any]) -> Code:
+        values = [value_of(node) for node in module.graph.nodes]
+        if any(isinstance(value, torch.Tensor) and value.device.type == "cpu" for value in values):
+            with inductor.configured(config):
+                inductor.require_cpp_compiler()
+        return inductor.compile_piece(
+            module, example_inputs(module), config, identify(module).key if self.cache else None
+        )
+
+
+def example_inputs(module: fx.GraphModule) -> list[Any]:
+    """Fake inputs for a piece. No two share storage, as holds for any that the piece writes."""
+    mode, offsets = mode_of(module.graph), reads_offsets(module)
+    return [fakes.fresh(value_of(node), mode, offset=offsets) for node in module.graph.find_nodes(op="placeholder")]
+
+
+def link(outer: fx.GraphModule, pieces: Sequence[Piece], codes: Sequence[Code]) -> aot.Run:
+    """The outer graph, which it takes over, with each piece's code in the piece's place."""
+    for piece, code in zip(pieces, codes, strict=True):
+        name = str(piece.call.target)
+        piece.call.op, piece.call.target = "call_function", as_target(code)
+        delattr(outer, name)
+    return aot.boxed(outer)
+
+
+def as_target(code: Code) -> Code:
+    """Any callable as a function that FX can write a call to."""
+
+    def compiled(*args: Any) -> Sequence[Any]:
+        return code(*args)
+
+    return compiled

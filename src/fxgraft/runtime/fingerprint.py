@@ -1,0 +1,248 @@
+"""A digest of what some Python objects do: their code, and the globals, closures and state that it reaches."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import hashlib
+import importlib
+import logging
+import re
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+
+import fxgraft
+from fxgraft import ops
+from fxgraft._torch import custom_ops, operators
+from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fxgraft.graph.identity import tensor_digest
+from fxgraft.graph.names import OpSet
+from fxgraft.rewrite import Spelling
+
+log = logging.getLogger(__name__)
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), PurePath, re.Pattern, enum.Enum)
+_TORCH_PLAIN = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Tag, HigherOrderOperator)
+_VERSIONED = {"torch", "fxgraft", "numpy", "sympy", "typing_extensions", "_operator", *sys.stdlib_module_names}
+"""Packages whose code is covered by a version, and so is not read."""
+_TORCH_NAMESPACES = ("aten", "prims", "mkldnn", "_c10d_functional")
+_IMPURE = {
+    "environ",
+    "getenv",
+    "open",
+    "read_text",
+    "read_bytes",
+    "eval",
+    "exec",
+    "globals",
+    "__import__",
+    "import_module",
+}
+"""Code that uses one of these names reads something that no digest follows."""
+_MOST_OBJECTS = 200_000
+
+
+class Unkeyable(Exception):
+    """Something was reached whose behaviour cannot be told from the outside."""
+
+
+def fingerprint(value: Any) -> str | None:
+    """The same in every process for as long as the behaviour is; None if that cannot be promised."""
+    digest = _Digest()
+    try:
+        digest.add([sys.version, torch.__version__, own_version(), value])
+    except (Unkeyable, RecursionError) as error:
+        log.info("Not cached: %s", error)
+        return None
+    return digest.hash.hexdigest()
+
+
+@functools.cache
+def own_version() -> str:
+    """A digest of this package's files, which a version number would miss in a checkout."""
+    files = sorted(path for path in Path(fxgraft.__file__).parent.rglob("*") if path.suffix in (".py", ".cpp"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _is_versioned(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _VERSIONED
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self.hash = hashlib.sha256()
+        self._seen: dict[Any, tuple[int, Any]] = {}
+
+    def _text(self, text: object) -> None:
+        self.hash.update(f"{len(str(text))}:{text}".encode(errors="surrogatepass"))
+
+    def _is_new(self, key: Any, value: Any) -> bool:
+        if key in self._seen:
+            self._text(f"again {self._seen[key][0]}")
+            return False
+        if len(self._seen) > _MOST_OBJECTS:
+            raise Unkeyable("too many objects are reached")
+        self._seen[key] = len(self._seen), value
+        return True
+
+    def add(self, value: Any) -> None:
+        self._text(type(value).__qualname__)
+        if isinstance(value, _PLAIN + _TORCH_PLAIN):
+            self._text(value.name() if isinstance(value, HigherOrderOperator) else repr(value))
+        elif type(value) in (tuple, frozenset) or self._is_new(id(value), value):
+            parts = list(self._parts(value))
+            self._text(len(parts))
+            for part in parts:
+                self.add(part)
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, torch.Tensor):
+            yield from (value.dtype, tuple(value.shape), value.device, tensor_digest(value))
+        elif isinstance(value, (ops.Op, OpOverload, OpOverloadPacket)) or operators.custom_op_overload(value):
+            for overload in sorted(OpSet(value).overloads, key=OpOverload.name):
+                yield from _op_parts(overload)
+        elif isinstance(value, OpSet):
+            yield from (value.names, sorted(value.overloads, key=OpOverload.name))
+        elif isinstance(value, types.FunctionType):
+            yield from self._function_parts(value)
+        elif isinstance(value, types.CodeType):
+            yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars)
+            yield from (
+                value.co_argcount,
+                value.co_kwonlyargcount,
+                value.co_flags,
+                getattr(value, "co_exceptiontable", b""),
+            )
+        elif isinstance(value, types.MethodType):
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, functools.partial):
+            yield from (value.func, value.args, value.keywords)
+        elif isinstance(value, (property, staticmethod, classmethod, functools.cached_property)):
+            yield from (getattr(value, name, None) for name in ("fget", "__func__", "func"))
+        elif isinstance(value, types.ModuleType):
+            yield value.__name__
+            if not _is_versioned(value.__name__) and not isinstance(value, custom_ops.NAMESPACES):
+                yield {name: each for name, each in vars(value).items() if not name.startswith("__")}
+        elif isinstance(value, type):
+            yield value.__qualname__
+            if not _is_versioned(value.__module__):
+                yield value.__bases__
+                yield {
+                    name: each
+                    for name, each in vars(value).items()
+                    if not name.startswith(("__", "_abc")) or isinstance(each, types.FunctionType)
+                }
+        elif isinstance(value, logging.Logger):
+            yield value.name
+        else:
+            yield from _instance_parts(value)
+
+    def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
+        yield [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+        yield from (function.__defaults__, function.__kwdefaults__)
+        if _is_versioned(function.__globals__.get("__name__")):
+            yield function.__module__, function.__qualname__, function.__code__.co_firstlineno
+            return
+        yield from (function.__code__, vars(function))
+        instructions = [each for code in _codes(function.__code__) for each in dis.get_instructions(code)]
+        names = sorted({name for code in _codes(function.__code__) for name in code.co_names})
+        if impure := _IMPURE.intersection(names):
+            raise Unkeyable(f"{function.__qualname__} uses {impure.pop()}")
+        reached = [
+            function.__globals__[each.argval]
+            for each in instructions
+            if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and each.argval in function.__globals__
+        ]
+        reached += [_imported(each.argval) for each in instructions if each.opname == "IMPORT_NAME"]
+        yield from reached
+        strings = [each.argval for each in instructions if isinstance(each.argval, str)]
+        # An op that the code names as `torch.ops.space.name`, or through a namespace that it holds.
+        held = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+        spaces = {each.name for each in reached + held if isinstance(each, custom_ops.NAMESPACES[1])}
+        spaces |= set(strings) & set(torch.ops) if "ops" in strings else set()
+        for space in sorted(spaces.difference(_TORCH_NAMESPACES)):
+            yield [
+                operators.find_packet(f"{space}::{name}")
+                for name in names
+                if name.isidentifier() and not name.startswith("__")
+            ]
+
+
+def _imported(name: str) -> types.ModuleType:
+    try:
+        return importlib.import_module(name)
+    except (ImportError, ValueError) as error:
+        raise Unkeyable(f"the import of {name!r} inside a function cannot be followed") from error
+
+
+def _codes(code: types.CodeType) -> list[types.CodeType]:
+    return [code, *(inner for each in code.co_consts if isinstance(each, types.CodeType) for inner in _codes(each))]
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    return cell != types.CellType()
+
+
+def _op_parts(overload: OpOverload) -> Iterator[Any]:
+    yield str(operators.schema_of(overload)), tuple(overload.tags)
+    if own := ops.lookup(overload):
+        yield own.reference, own.fake
+    elif overload.namespace not in _TORCH_NAMESPACES:
+        code = custom_ops.tracing_code(overload)
+        if code is None:
+            raise Unkeyable(f"{overload.name()} is a composite op")
+        yield code
+
+
+def _instance_parts(value: Any) -> Iterator[Any]:
+    kind = type(value)
+    yield kind
+    if isinstance(value, (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)):
+        owner = getattr(value, "__self__", None)
+        home = getattr(getattr(value, "__objclass__", value), "__module__", None) or type(owner).__module__
+        if not _is_versioned(home):
+            raise Unkeyable(f"{value!r} is compiled code")
+        yield value.__qualname__, None if isinstance(owner, types.ModuleType) or home.startswith("torch") else owner
+        return
+    if (kind.__module__ in ("typing", "types", "inspect") and kind is not types.SimpleNamespace) or isinstance(
+        value, types.MemberDescriptorType
+    ):
+        yield re.sub(r" at 0x\w+", "", repr(value))
+        return
+    if isinstance(value, (set, frozenset)):
+        yield sorted(value, key=repr)
+    elif isinstance(value, (list, tuple)):
+        yield from value
+    elif isinstance(value, dict):
+        yield from value.items()
+    elif hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
+        yield value.__wrapped__
+        return
+    elif not all(base is object or base is types.SimpleNamespace or _is_python_class(base) for base in kind.__mro__):
+        raise Unkeyable(f"the state of a {kind.__qualname__} is hidden")
+    state = dict(getattr(value, "__dict__", {}))
+    if isinstance(value, Spelling):
+        del state["_skeletons"]
+    slots = [
+        name
+        for base in kind.__mro__
+        for name, each in vars(base).items()
+        if isinstance(each, types.MemberDescriptorType)
+    ]
+    yield from state.items()
+    yield from ((name, getattr(value, name, None)) for name in slots if not name.startswith("__"))
+
+
+def _is_python_class(kind: type) -> bool:
+    """Whether a class statement made it, so that its instances keep their state where Python can read it."""
+    return (
+        "__module__" in vars(kind)
+        and not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
+        and "pybind11" not in type(kind).__name__
+    )
