@@ -63,12 +63,6 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor.is_inference() or tensor._version > 0
 
 
-def float_behind(tensor: Any) -> torch.SymFloat | None:
-    """The Python float that Dynamo turned into this input tensor, if it is one."""
-    number = tensor.item_memo if isinstance(tensor, FakeTensor) and tensor.dim() == 0 else None
-    return number if isinstance(number, torch.SymFloat) and number.node.hint is not None else None
-
-
 def specialise(number: torch.SymFloat) -> None:
     symbolic_shapes.guard_float(number)
 

@@ -119,6 +119,10 @@ def compile_piece(
     from torch._inductor.compile_fx import compile_fx
 
     mode = fakes.mode_of(inputs)
+    # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops.
+    dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in module.graph.nodes}
+    if dtypes & {torch.bfloat16, torch.float16}:
+        entries = {"emulate_precision_casts": True, **entries}
     uncached = {"fx_graph_cache": False, "fx_graph_remote_cache": False} if key is None else {}
     with (
         fakes.real_tensors(),

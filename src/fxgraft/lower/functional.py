@@ -14,6 +14,7 @@ from fxgraft._torch.stand_ins import StandIns
 from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import op_name
 from fxgraft.lower.dialects import set_dialects, with_opened
+from fxgraft.lower.floats import note_floats, open_floats
 from fxgraft.lower.layers import lower_layers_once
 from fxgraft.lower.training import mark_backward
 from fxgraft.observer import Role
@@ -37,10 +38,12 @@ def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, lat
         for i, (node, value) in enumerate(zip(placeholders, inputs, strict=False))
         if aot.is_weight(node, value)
     }
+    floats = open_floats(captured.graph)
     _keep_whole(captured, dialect, stand_ins, lower_layers_once(captured, dialect, stand_ins))
 
     def rewrite(module: fx.GraphModule, forward_outputs: int | None) -> None:
         stand_ins.expand(module)
+        note_floats(module.graph, floats)
         module.graph.eliminate_dead_code()
         if dialect.finish is not None:
             dialect.finish(module)

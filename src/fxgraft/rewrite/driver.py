@@ -124,7 +124,9 @@ class Driver:
         self.sites[name] += 1
 
     def _flaws(self, rule: Rule) -> Iterator[tuple[fx.Node, str]]:
-        skeletons = [skeleton for _, skeleton in self._skeletons(rule) if skeleton.size > 1]
+        # One op in two is little to go by, and is enough only if the pattern has no other spelling.
+        least = 2 if len(rule.pattern.spellings) == 1 else 3
+        skeletons = [skeleton for _, skeleton in self._skeletons(rule) if skeleton.size >= least]
         for skeleton in sorted(skeletons, key=lambda each: -each.size):
             search = Search(skeleton, self._scene, allow_flaw=True)
             flaws = [

@@ -13,6 +13,7 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft.graph import arguments
 from fxgraft.graph.values import attribute, value_of
+from fxgraft.lower.floats import OPEN_FLOAT
 from fxgraft.rewrite.terms import Ref, seen_through
 
 aten = torch.ops.aten
@@ -23,9 +24,12 @@ _ARITHMETIC: dict[Any, Any] = {
     aten.sub.Tensor: operator.sub,
     aten.mul.Tensor: operator.mul,
     aten.div.Tensor: operator.truediv,
+    aten.true_divide.Tensor: operator.truediv,
     aten.pow.Tensor_Tensor: operator.pow,
     aten.pow.Tensor_Scalar: operator.pow,
     aten.neg.default: operator.neg,
+    aten.sqrt.default: lambda number: number**0.5,
+    aten.reciprocal.default: lambda number: 1.0 / number,
 }
 
 
@@ -51,7 +55,7 @@ def _computed(node: Any) -> Any:
     if (source := seen_through(node)) is not None:
         return _computed(source)
     if node.op == "placeholder":
-        return fakes.float_behind(value)
+        return node.meta.get(OPEN_FLOAT)
     if node.op == "get_attr":
         with fakes.real_tensors():
             return None if isinstance(attribute(node), fakes.FakeTensor) else attribute(node).item()
