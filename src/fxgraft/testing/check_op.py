@@ -1,0 +1,255 @@
+"""Whether an op keeps its promises: kernels like the reference, a true shape rule, and only the declared writes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxgraft._torch.shape_rules import run_on_fakes
+from fxgraft.ops import Kernel, Op, lookup
+from fxgraft.ops.kernels import key_of_call
+from fxgraft.ops.schema import map_tensors, tensors_in
+from fxgraft.testing.float64 import in_float64
+from fxgraft.testing.randomness import seeded
+from fxgraft.testing.tensors import copies, has_storage, same_bytes, storage_key, whole
+from fxgraft.testing.tolerance import Tolerance
+from fxgraft.testing.verdict import Verdict
+
+_PYTHON_TYPES: dict[str, Any] = {"SymInt": int, "float": (int, float), "bool": bool, "Scalar": (int, float, complex)}
+
+
+def check_op(op: Op, *examples: tuple[Any, ...], rtol: float | None = None, atol: float | None = None) -> Verdict:
+    """Runs the body, the shape rule and each kernel that applies on copies of each example.
+
+    An example is a tuple of arguments in the order of the op's parameters, keyword-only ones too.
+    """
+    found = op if isinstance(op, Op) else lookup(getattr(op, "default", op))
+    if found is None:
+        raise TypeError(f"check_op takes an op made by fg.op, not {op!r}")
+    if not examples:
+        return Verdict([f"{found.name} was not checked: there is no example."])
+    check = _Check(found, Tolerance(rtol, atol))
+    failures = []
+    for number, example in enumerate(examples, 1):
+        values = _values(found, example)
+        failures += [f"{found.name}, example {number}: {each}." for each in check.example(values)]
+    return Verdict(failures or [f"{found.name}: {each}." for each in check.unseen()])
+
+
+@dataclass
+class _Run:
+    """One call on copies of an example: its result, and its arguments afterwards."""
+
+    result: Any
+    values: list[Any]
+
+
+@dataclass
+class _Check:
+    op: Op
+    tolerance: Tolerance
+    keys: set[str] = field(default_factory=set)
+    kernels_run: set[Kernel] = field(default_factory=set)
+    changed: set[str] = field(default_factory=set)
+
+    def example(self, values: list[Any]) -> Iterator[str]:
+        op, key = self.op, key_of_call(values)
+        self.keys.add(key)
+        try:
+            kernels = op.schema.call(op.applicable, copies(values))
+        except Exception as error:
+            yield f"a kernel's when= raised {_brief(error)}"
+            return
+        self.kernels_run.update(kernels)
+        functions = {f"kernel {each.name}": each.function for each in kernels if each.function is not op.reference}
+        if all(each.serves(key) for each in op.kernels[:1] if each.function is op.reference):
+            functions = {"the body": op.reference, **functions}
+        if not functions:
+            yield f"no kernel takes it on {key}"
+
+        runs: dict[str, _Run] = {}
+        for who, function in functions.items():
+            try:
+                run = self._run(function, values)
+            except Exception as error:
+                yield f"{who} raised {_brief(error)}"
+                continue
+            if fault := self._result_against_schema(run.result):
+                yield f"{who} {fault}"
+                continue
+            runs[who] = run
+            yield from (f"{who} {each}" for each in (*self._writes(values, run), *self._aliases(run)))
+        if "the body" in runs:
+            for who, run in list(runs.items())[1:]:
+                yield from (f"{who} {each}" for each in self._differences(values, run, runs["the body"]))
+        yield from self._shape_rule(values, runs)
+
+    def unseen(self) -> Iterator[str]:
+        for kernel in self.op.kernels:
+            if kernel not in self.kernels_run and any(map(kernel.serves, self.keys)):
+                yield f"kernel {kernel.name} was not checked, since its when= holds for no example"
+        for each in self.op.schema.parameters:
+            if each.written and each.name not in self.changed:
+                yield f"mutates names {each.name!r}, but no example saw it change; the write may be lost"
+
+    def _run(self, function: Callable[..., Any], values: list[Any]) -> _Run:
+        values = copies(values)
+        with torch.no_grad(), seeded(0):
+            return _Run(self.op.schema.call(function, values), values)
+
+    def _named(self, values: list[Any]) -> Iterator[tuple[str, bool, Tensor]]:
+        """Each tensor argument's name, whether the op may write it, and the tensor."""
+        for each, value in zip(self.op.schema.parameters, values, strict=True):
+            for tensor in tensors_in(value):
+                yield each.name, each.written, tensor
+
+    def _result_against_schema(self, result: Any) -> str | None:
+        kinds = self.op.schema.results
+        if not kinds:
+            fits = result is None
+        else:
+            parts = result if len(kinds) > 1 else [result]
+            fits = isinstance(parts, (tuple, list)) and len(parts) == len(kinds) and all(map(_is_a, parts, kinds))
+        shown = map_tensors(lambda each: "Tensor", result)
+        return None if fits else f"returns {shown}, but the schema says ({', '.join(kinds)})".replace("'", "")
+
+    def _writes(self, values: list[Any], run: _Run) -> Iterator[str]:
+        """Whole storages are compared, so a write beside a strided tensor's elements shows too."""
+        arguments = [(*old, new) for old, (_, _, new) in zip(self._named(values), self._named(run.values), strict=True)]
+        if resized := [name for name, _, old, new in arguments if _layout(old) != _layout(new)]:
+            yield f"changes the shape or strides of {resized[0]!r}"
+            return
+        self.changed.update(name for name, _, old, new in arguments if not _identical(old, new))
+        undone = [tensor for _, _, tensor in self._named(copies(run.values))]
+        for (_, written, old, _), tensor in zip(arguments, undone, strict=True):
+            if written:
+                tensor.copy_(old.detach())
+        pairs = [(name, old, tensor) for (name, _, old, _), tensor in zip(arguments, undone, strict=True)]
+        if names := [name for name, old, tensor in pairs if not _identical(old, tensor)]:
+            yield f"writes {', '.join(map(repr, dict.fromkeys(names)))}, which mutates does not name"
+        elif names := [name for name, old, new in pairs if storage_key(old) and not same_bytes(whole(old), whole(new))]:
+            yield f"writes memory outside the elements of {names[0]!r}; it may ignore strides"
+
+    def _aliases(self, run: _Run) -> Iterator[str]:
+        owners = {storage_key(tensor): repr(name) for name, _, tensor in self._named(run.values)}
+        for path, tensor in _outputs(run.result).items():
+            if (key := storage_key(tensor)) is not None and owners.setdefault(key, path) != path:
+                yield f"returns as {path} an alias of {owners[key]}; an op must return new tensors"
+
+    def _differences(self, values: list[Any], run: _Run, reference: _Run) -> Iterator[str]:
+        @functools.cache
+        def precise() -> dict[str, Any]:
+            try:
+                with in_float64():
+                    return self._effects(self._run(self.op.reference, map_tensors(_widened, values)))
+            except Exception:  # The body need not work in float64; the tolerance then goes by dtype.
+                return {}
+
+        actual, expected, before = self._effects(run), self._effects(reference), self._effects(_Run(None, values))
+        if actual.keys() != expected.keys():
+            yield f"gives {', '.join(actual)}, but the body gives {', '.join(expected)}"
+            return
+        for path, want in expected.items():
+            measure = self.tolerance.judge(path, actual[path], want, lambda: precise().get(path))  # noqa: B023
+            if measure.fault and path in before and _identical(before[path], actual[path]):
+                yield f"loses the write to {path}: the body changes it, and the kernel does not"
+            elif measure.fault:
+                yield f"differs from the body: {measure}"
+
+    def _effects(self, run: _Run) -> dict[str, Any]:
+        """The outputs and written arguments, by path."""
+        effects = _outputs(run.result)
+        for each, value in zip(self.op.schema.parameters, run.values, strict=True):
+            if each.written:
+                effects |= _leaves(value, each.name)
+        return effects
+
+    def _shape_rule(self, values: list[Any], runs: dict[str, _Run]) -> Iterator[str]:
+        if not runs:
+            return
+        op, real = self.op, copies(values)
+        try:
+            fakes = _outputs(run_on_fakes(lambda to_fake: op.schema.call(op.overload, map_tensors(to_fake, real))))
+        except Exception as error:
+            yield f"the fake raised {_brief(error)}"
+            return
+        for who, run in runs.items():
+            outputs = _outputs(run.result)
+            if outputs.keys() != fakes.keys():
+                yield f"the fake gives {', '.join(fakes) or 'None'}, but {who} gives {', '.join(outputs) or 'None'}"
+                continue
+            for path, output in outputs.items():
+                if isinstance(output, Tensor) and (fault := _layout_difference(fakes[path], output)):
+                    yield f"the fake gives {path} the {fault[0]} {fault[1]}, but {who} gives it {fault[2]}"
+
+
+def _values(op: Op, example: Any) -> list[Any]:
+    if not isinstance(example, tuple):
+        raise TypeError(f"An example is a tuple of arguments, such as (x,), not a {type(example).__name__}")
+    parameters = op.schema.parameters
+    values = op.schema.values(example, {})
+    if len(example) > len(parameters) or any(each is inspect.Parameter.empty for each in values):
+        names = ", ".join(each.name for each in parameters)
+        raise TypeError(f"{op.name} takes ({names}), but an example has {len(example)} arguments")
+    return values
+
+
+def _is_a(value: Any, kind: str) -> bool:
+    if kind == "Tensor[]":
+        return isinstance(value, (list, tuple)) and all(isinstance(each, Tensor) for each in value)
+    return isinstance(value, _PYTHON_TYPES.get(kind, Tensor)) or (value is None and kind.endswith("?"))
+
+
+def _leaves(value: Any, path: str) -> dict[str, Any]:
+    if isinstance(value, (list, tuple)):
+        return {at: leaf for index, each in enumerate(value) for at, leaf in _leaves(each, f"{path}[{index}]").items()}
+    return {} if value is None else {path: value}
+
+
+def _outputs(result: Any) -> dict[str, Any]:
+    return _leaves(result, "output")
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.detach().double() if tensor.is_floating_point() else tensor
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return (tensor.shape, tensor.stride(), tensor.storage_offset()) if has_storage(tensor) else (tensor.shape,)
+
+
+def _identical(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or first.is_meta:
+        return first.shape == second.shape
+    plain = [
+        each.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format) for each in (first, second)
+    ]
+    return same_bytes(*map(whole, plain))
+
+
+def _layout_difference(fake: Any, real: Tensor) -> tuple[str, Any, Any] | None:
+    """A size that depends on the data is a symbol in the fake, and agrees with any number."""
+    if not isinstance(fake, Tensor):
+        return "type", type(fake).__name__, "Tensor"
+    for name in ("dtype", "device", "layout"):
+        if getattr(fake, name) != getattr(real, name):
+            return name, getattr(fake, name), getattr(real, name)
+    if fake.ndim != real.ndim or any(
+        isinstance(a, int) and a != b for a, b in zip(fake.shape, real.shape, strict=True)
+    ):
+        return "shape", list(fake.shape), list(real.shape)
+    if real.layout == torch.strided and real.numel():
+        strides = zip(fake.stride(), real.stride(), real.shape, strict=True)
+        if any(isinstance(a, int) and a != b and size > 1 for a, b, size in strides):
+            return "strides", fake.stride(), real.stride()
+    return None
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
