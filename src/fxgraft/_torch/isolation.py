@@ -1,0 +1,68 @@
+"""Compiling a function once, apart from everything else that Dynamo has compiled."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._dynamo import config, convert_frame, eval_frame, pgo, utils
+from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit
+from torch._inductor.exc import InductorError
+
+__all__ = ["FailOnRecompileLimitHit"]
+
+
+@contextmanager
+def compiled_apart(function: Callable[..., Any], backend: Any, dynamic: bool | None) -> Iterator[Callable[..., Any]]:
+    """`torch.compile`, for a block. It neither learns from other compiles nor uses up their recompile limit."""
+    in_use = set(_compiled_codes())
+    apart = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
+    sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
+    try:
+        with config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, automatic_dynamic_local_pgo=False):
+            yield torch.compile(uncompiled(function), backend=backend, dynamic=dynamic, **apart)  # type: ignore[call-overload]
+    finally:
+        pgo._CODE_STATE = sizes_seen
+        with convert_frame.compile_lock:
+            for code in set(_compiled_codes()) - in_use:
+                if all(_is_for(entry, backend) for entry in eval_frame._debug_get_cache_entry_list(code)):
+                    eval_frame.reset_code(code)
+        for key, held in list(eval_frame.cached_backends.items()):
+            if getattr(held, "compiler_fn", None) is backend:
+                del eval_frame.cached_backends[key]
+
+
+def _compiled_codes() -> list[CodeType]:
+    codes = [reference() for reference in convert_frame.input_codes.seen]
+    return [code for code in codes if code is not None and eval_frame._debug_get_cache_entry_list(code)]
+
+
+def _is_for(entry: Any, backend: Any) -> bool:
+    """An entry whose guarded objects have died has no backend."""
+    held = getattr(entry, "backend", None)
+    return held is None or getattr(held, "compiler_fn", held) is backend
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What was given to `torch.compile`, if `function` came from it."""
+    if isinstance(function, eval_frame.OptimizedModule):
+        return function._orig_mod
+    return function if getattr(function, "_torchdynamo_disable", False) else eval_frame.innermost_fn(function)
+
+
+def recompile_reason() -> str | None:
+    """The guard that failed, if the frame now being compiled was compiled before."""
+    context = utils.get_metrics_context()
+    return context._metrics.get("recompile_reason") if context.in_progress() else None
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """The error inside Dynamo's and Inductor's wrappers."""
+    while isinstance(error, (BackendCompilerFailed, InductorError)):
+        error = error.inner_exception
+    return error

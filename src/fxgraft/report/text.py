@@ -1,0 +1,107 @@
+"""A report on one screen. Names from the user's code are never read as markup."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from fxgraft.testing.report import Report
+
+_MOST_FAILURES = 8
+_MOST_MISSES = 3
+
+
+def plain(report: Report) -> str:
+    console = Console(file=io.StringIO(), width=1000, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(render(report))
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
+def render(report: Report) -> RenderableType:
+    verdict = Text("ok", "bold green") if report.ok else Text("FAILED", "bold red")
+    head = [Text.assemble(verdict, "  ", (report.name, "bold")), *_failures(report)]
+    sections = [head, [_rules(report)] if report.matches else [], list(map(Text, nearest_misses(report)))]
+    rest = [each for section in sections if section for each in (*section, Text())]
+    return Group(*rest, _facts(report), *(Text(each, "dim") for each in report.notes))
+
+
+def nearest_misses(report: Report) -> Iterator[str]:
+    """For each rule with no site, its first few reasons, each with one place."""
+    for rule in (name for name, sites in report.matches.items() if not sites):
+        own = [each for each in report.refusals if each.rule == rule]
+        counts = Counter(each.reason for each in own)
+        if own:
+            yield f"{rule} has no site. Nearest misses:"
+        for reason in list(counts)[:_MOST_MISSES]:
+            place = next(each.where for each in own if each.reason == reason)
+            yield f"  {reason}"
+            yield f"    at {place}" + (f" and {counts[reason] - 1} more" if counts[reason] > 1 else "")
+
+
+def facts(report: Report) -> Iterator[tuple[str, str]]:
+    """The headline figures, each with its label."""
+    yield "pieces", f"{report.pieces}, {report.unique_pieces} unique"
+    if len(report.graphs) > 1:
+        recompiles = sum(each.recompile_reason is not None for each in report.graphs)
+        yield "graphs", f"{len(report.graphs)}" + (f", {recompiles} recompiled" if recompiles else "")
+    if report.block_map:
+        counts = Counter(each.label for each in report.block_map)
+        yield "blocks", ", ".join(f"{count} in {name}" for name, count in counts.items())
+    if report.kernels:
+        counts = Counter(each.kernel for each in report.kernels)
+        yield (
+            "kernels",
+            ", ".join(f"{name} for {count} of {len(report.kernels)} shapes" for name, count in counts.items()),
+        )
+    if report.error is not None:
+        yield (
+            "largest error",
+            f"{report.error.error:.2g} (tolerance {report.error.tolerance:.2g}) in {report.error.path}",
+        )
+    if report.first_result_seconds is not None:
+        yield "first result", duration(report.first_result_seconds)
+    if report.call_seconds and report.eager_call_seconds:
+        speed = report.eager_call_seconds / report.call_seconds
+        yield "a call", f"{duration(report.call_seconds)} (eager {duration(report.eager_call_seconds)}, {speed:.2f}x)"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def _failures(report: Report) -> Iterator[Text]:
+    yield from (Text(f"- {each}", "red") for each in report.failures[:_MOST_FAILURES])
+    if len(report.failures) > _MOST_FAILURES:
+        yield Text(f"- and {len(report.failures) - _MOST_FAILURES} more", "red")
+    if report.blame is not None:
+        yield Text(f"blame: {report.blame.name}", "bold")
+
+
+def _rules(report: Report) -> Table:
+    copies = any(report.copies.values())
+    table = Table("rule", box=None, pad_edge=False)
+    for heading in ["sites", "copies"][: 1 + copies]:
+        table.add_column(heading, justify="right")
+    for name, sites in report.matches.items():
+        numbers = [sites, report.copies.get(name, 0)][: 1 + copies]
+        table.add_row(Text(name), *map(str, numbers), style=None if sites else "dim")
+    return table
+
+
+def _facts(report: Report) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in facts(report):
+        table.add_row(label, Text(value))
+    return table

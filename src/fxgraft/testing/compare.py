@@ -1,0 +1,63 @@
+"""Holding a compiled call against the eager one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fxgraft.testing.nested import Container, structure_difference
+from fxgraft.testing.program import Outcome
+from fxgraft.testing.tolerance import Measure, Tolerance, dense
+
+
+def compare(
+    actual: Outcome, expected: Outcome, tolerance: Tolerance, precise: Callable[[], Outcome | None]
+) -> list[Measure]:
+    """A measure for each value that is not the very same in both, and for each other difference."""
+    if difference := structure_difference(actual.output, expected.output, leaf_types=True):
+        return [Measure("the", fault=difference)]
+    measures = list(_other_differences(actual, expected))
+    for path, want in expected.values.items():
+        if path in actual.values and not isinstance(want, Container) and actual.values[path] is not want:
+            got = actual.values[path]
+            if path in expected.gradients and (got is None or want is None):
+                got, want = (torch.zeros_like(want), want) if got is None else (got, torch.zeros_like(got))
+
+            def exact(path: str = path) -> object:
+                outcome = precise()
+                return outcome and outcome.values.get(path)
+
+            measures.append(tolerance.judge(f"{path} afterwards" if path in expected.state else path, got, want, exact))
+    return measures
+
+
+def _other_differences(actual: Outcome, expected: Outcome) -> Iterator[Measure]:
+    for path in expected.output:
+        got, want = actual.aliases.get(path), expected.aliases.get(path)
+        if got != want:
+            yield Measure(path, fault=f"shares memory with {got or 'nothing'}, but in eager with {want or 'nothing'}")
+        if (path in actual.tracked) != (path in expected.tracked):
+            yield Measure(path, fault=f"has requires_grad={path in actual.tracked}, unlike in eager")
+    for path, value in expected.state.items():
+        if path not in actual.state and isinstance(value, Tensor):
+            yield Measure(path, fault="was not set")
+
+
+def within_chance(measure: Measure, actual: Outcome, draws: Sequence[Outcome]) -> bool:
+    """Whether a value differs from eager's only as eager runs with other seeds differ among themselves."""
+    path = measure.path.removesuffix(" afterwards")
+    values = [each.values.get(path) for each in (actual, *draws)]
+    if not measure.error or not all(isinstance(each, (Tensor, float)) for each in values):
+        return False
+    got, *others = (dense(each).double() for each in values)
+    if any(each.shape != got.shape for each in others):
+        return True
+    sample = torch.stack(others)
+    finite = sample.isfinite().all(0)
+    got, sample = got[finite], sample[:, finite]
+    spread = sample.var(0).mean().sqrt()
+    distance = (got - sample.mean(0)).square().mean().sqrt()
+    slack = 1.2 + 8 / max(got.numel(), 1) ** 0.5
+    return bool(spread > 0 and distance <= slack * spread)

@@ -1,0 +1,49 @@
+"""The ops that must, or must not, be there after the last pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxgraft.graph import OpSet, op_name
+from fxgraft.graph.names import OpName
+
+Expected = OpName | Iterable[OpName] | Mapping[OpName, int]
+
+
+class Expectations:
+    """A name that is no op raises at once, before anything is compiled."""
+
+    def __init__(self, expect: Expected, forbid: OpName | Iterable[OpName]) -> None:
+        counts = expect.items() if isinstance(expect, Mapping) else [(each, None) for each in _listed(expect)]
+        self._expect = [(op, OpSet(op), count) for op, count in counts]
+        self._forbid = [(op, OpSet(op)) for op in _listed(forbid)]
+        for op, _, count in self._expect:
+            if count is not None and (not isinstance(count, int) or count < 0):
+                raise ValueError(f"expect gives {op_name(op)} the count {count!r}, which is no number of calls")
+
+    def judge(self, nodes: Sequence[fx.Node]) -> tuple[list[OpName], list[OpName], list[str]]:
+        """The ops that are missing, those that are forbidden and there, and a sentence for each failure."""
+        missing, forbidden, failures = [], [], []
+        for op, ops, count in self._expect:
+            seen = sum(map(ops.matches, nodes))
+            if not seen and count != 0:
+                missing.append(op)
+                failures.append(f"{op_name(op)} was expected, but is not in the graph after the last pass")
+            elif count is not None and seen != count:
+                failures.append(f"{op_name(op)} was expected {_times(count)}, but is there {_times(seen)}")
+        for op, ops in self._forbid:
+            if seen := sum(map(ops.matches, nodes)):
+                forbidden.append(op)
+                failures.append(f"{op_name(op)} is forbidden, but is there {_times(seen)} after the last pass")
+        return missing, forbidden, failures
+
+
+def _listed(ops: Any) -> list[OpName]:
+    return [ops] if isinstance(ops, str) or callable(ops) else list(ops)
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count} times"

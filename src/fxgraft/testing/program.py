@@ -1,0 +1,184 @@
+"""Running the user's calls, and noting all that a caller can observe of each."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from fxgraft._torch import fakes, isolation
+from fxgraft.testing import tensors
+from fxgraft.testing.float64 import in_float64
+from fxgraft.testing.nested import flatten
+from fxgraft.testing.randomness import RandomState
+from fxgraft.testing.reach import reach
+from fxgraft.testing.state import State
+
+log = logging.getLogger(__name__)
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Outcome:
+    """One call. Values are held by path, and nothing later changes them."""
+
+    output: dict[str, Any]
+    state: dict[str, Any]
+    """The inputs and all else that the program reaches, after the call."""
+    aliases: dict[str, str]
+    """For each output that shares storage with an input or an earlier output, the first such."""
+    tracked: set[str]
+    """The outputs that need a gradient."""
+    seconds: float
+    is_random: bool
+    gradients: dict[str, Tensor | None] = field(default_factory=dict)
+
+    @functools.cached_property
+    def values(self) -> dict[str, Any]:
+        return self.output | self.state | self.gradients
+
+
+class Program:
+    """A function with its calls. Every run starts from the state of now, and puts it back."""
+
+    def __init__(self, function: Callable[..., Any], calls: Sequence[Call], grad: bool) -> None:
+        self.function, self.grad = isolation.uncompiled(function), grad
+        self.calls = list(calls)
+        self._name = "model" if isinstance(self.function, nn.Module) else "fn"
+        self._state = State({self._name: self.function} | self._arguments(self.calls))
+
+    def run(self, function: Callable[..., Any], around: Callable[[], Any] = nullcontext) -> Iterator[Outcome]:
+        """Make each call through `function`, inside `around()`. Close the iterator to put the state back."""
+        try:
+            with self._grad_mode():
+                calls = self._with_fresh_history()
+            for call in calls:
+                with self._grad_mode():
+                    outcome = self._observe(function, call, around)
+                yield outcome
+        finally:
+            self._state.restore()
+
+    def eager(self, seed: int | None = None) -> list[Outcome]:
+        if seed is not None:
+            torch.manual_seed(seed)
+        with torch.compiler.set_stance("force_eager"):
+            return list(self.run(self.function))
+
+    @functools.cached_property
+    def precise(self) -> list[Outcome] | None:
+        """The eager run in float64, if the program can run so."""
+        try:
+            with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+                warnings.simplefilter("ignore")
+                self._state.widen()
+                return list(self.run(self.function, in_float64))
+        except Exception:
+            log.info("The program does not run in float64, so tolerances go by dtype", exc_info=True)
+            return None
+        finally:
+            self._state.restore()
+
+    def _grad_mode(self) -> AbstractContextManager[object]:
+        return torch.enable_grad() if self.grad else nullcontext()
+
+    def _with_fresh_history(self) -> list[Call]:
+        """The calls, with copies of the inputs whose autograd history a run could change for good."""
+        needs_source = self.grad and not any(each.requires_grad for each in self._state.tensors.values())
+
+        @functools.cache
+        def fresh(tensor: Tensor) -> Tensor:
+            if tensor.is_leaf and not (needs_source and tensor.is_floating_point()):
+                return tensor
+            (copy,) = tensors.copies([tensor])
+            return _Source.apply(copy, torch.ones((), requires_grad=True))
+
+        def refreshed(value: Any) -> Any:
+            leaves = [each for each in fakes.tree_leaves(value) if isinstance(each, Tensor)]
+            return value if all(fresh(each) is each for each in leaves) else fakes.tree_map_only(Tensor, fresh, value)
+
+        return [
+            (tuple(map(refreshed, args)), {name: refreshed(each) for name, each in kwargs.items()})
+            for args, kwargs in self.calls
+        ]
+
+    @staticmethod
+    def _arguments(calls: Sequence[Call]) -> dict[str, Any]:
+        named: dict[str, Any] = {}
+        for index, (args, kwargs) in enumerate(calls):
+            prefix = f"then[{index - 1}]." if index else ""
+            named |= {f"{prefix}args[{position}]": each for position, each in enumerate(args)}
+            named |= {f"{prefix}kwargs[{name!r}]": each for name, each in kwargs.items()}
+        return named
+
+    def _observe(self, function: Callable[..., Any], call: Call, around: Callable[[], Any]) -> Outcome:
+        roots = self._arguments([call]) | {self._name: self.function}
+        sources = {path: each for path, each in reach(roots) if _is_tracked(each)} if self.grad else {}
+        edges = {path: torch.autograd.graph.get_gradient_edge(each) for path, each in sources.items()}
+        generators, start = RandomState(), time.perf_counter()
+        with around():
+            result = function(*call[0], **call[1])
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        output = flatten(result, "output", any_object=True)
+        state = {path: each for path, each in reach(roots) if isinstance(each, (Tensor, int, float))}
+        tracked = {path for path, each in output.items() if _is_tracked(each)}
+        frozen = self._frozen(output), self._frozen(state)
+        outcome = Outcome(*frozen, _aliases(output, state), tracked, seconds, not generators.is_current())
+        if edges and tracked:
+            with around():
+                outcome.gradients = _gradients([output[path] for path in output if path in tracked], edges)
+        return outcome
+
+    def _frozen(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        def freeze(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return self._state.frozen(value)
+            return value.copy() if isinstance(value, numpy.ndarray) else value
+
+        return {path: freeze(each) for path, each in values.items()}
+
+
+class _Source(torch.autograd.Function):
+    """Gives a tensor a history of its own, so that it takes a gradient and may still be written."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
+        return tensors.laid_over(tensor, tensor) if tensors.has_storage(tensor) else tensor.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def _is_tracked(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _aliases(output: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, str]:
+    first: dict[Any, str] = {}
+    for path, value in [*state.items(), *output.items()]:
+        first.setdefault(tensors.storage_key(value), path)
+    owners = {path: first[key] for path, value in output.items() if (key := tensors.storage_key(value)) is not None}
+    return {path: owner for path, owner in owners.items() if owner != path}
+
+
+def _gradients(outputs: Sequence[Tensor], edges: Mapping[str, Any]) -> dict[str, Tensor | None]:
+    """Outputs are weighted at random, since a plain sum has no gradient through a softmax or a norm."""
+    generator = torch.Generator().manual_seed(0)
+    # Sixteenths are exact in every dtype.
+    weights = [
+        (torch.randint(-32, 33, each.shape, generator=generator, device="cpu") / 16).to(each) for each in outputs
+    ]
+    found = torch.autograd.grad(outputs, list(edges.values()), weights, allow_unused=True, retain_graph=True)
+    return {f"the gradient of {path}": each for path, each in zip(edges, found, strict=True)}

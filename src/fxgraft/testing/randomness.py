@@ -1,0 +1,43 @@
+"""The state of the global random number generators."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy
+import torch
+
+
+class RandomState:
+    """The generators of torch, Python and NumPy as they are now."""
+
+    def __init__(self) -> None:
+        self._cpu = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        self._python, self._numpy = random.getstate(), numpy.random.get_state()
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        torch.cuda.set_rng_state_all(self._cuda)
+        random.setstate(self._python)
+        numpy.random.set_state(self._numpy)
+
+    def is_current(self) -> bool:
+        """Whether torch has drawn nothing since."""
+        now = RandomState()
+        return all(map(torch.equal, [self._cpu, *self._cuda], [now._cpu, *now._cuda]))
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """A block with its own stream of random numbers."""
+    before = RandomState()
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    try:
+        yield
+    finally:
+        before.restore()

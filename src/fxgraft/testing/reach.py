@@ -1,0 +1,100 @@
+"""The objects that a program can reach, and so may change."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxgraft.testing.nested import PLAIN
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_NOT_THE_USERS = sys.stdlib_module_names | {"torch", "fxgraft", "sympy", "numpy", "pytest", "_pytest", "pluggy"}
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+class Globals:
+    """The global variables that one function names."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.scope = function.__globals__
+        self.names = [name for name in _names_in(function.__code__) if name in self.scope]
+
+
+def reach(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each object under `roots` with its shortest path. Plain values come once for each path."""
+    seen: dict[int, Any] = {}
+    queue = deque(roots.items())
+    while queue:
+        path, value = queue.popleft()
+        if isinstance(value, PLAIN):
+            yield path, value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            yield path, value
+            queue.extend(_inside(path, value))
+
+
+def has_own_attributes(value: Any) -> bool:
+    """Whether an object's attributes are the program's state, rather than a library's."""
+    if isinstance(value, (nn.Module, torch.optim.Optimizer, SimpleNamespace)):
+        return True
+    library = str(type(value).__module__).partition(".")[0]
+    is_data = not isinstance(value, (type, torch.Tensor))
+    return is_data and library not in _NOT_THE_USERS and isinstance(getattr(value, "__dict__", None), dict)
+
+
+def _inside(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        is_table = path.endswith(_MODULE_TABLES)
+        for index, (key, each) in enumerate(value.items()):
+            name = repr(key) if isinstance(key, PLAIN) else f"#{index}"
+            yield f"{path.rpartition('.')[0]}.{key}" if is_table else f"{path}[{name}]", each
+    elif isinstance(value, (list, tuple, deque)):
+        yield from ((f"{path}[{index}]", each) for index, each in enumerate(value))
+    elif isinstance(value, torch.Tensor):
+        if value.is_leaf and value.grad is not None:
+            yield f"{path}.grad", value.grad
+    else:
+        yield from _behind_code(path, value)
+    if has_own_attributes(value):
+        yield from ((f"{path}.{name}", each) for name, each in vars(value).items())
+        yield f"type({path})", type(value)
+
+
+def _behind_code(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, MethodType):
+        yield from (("self", value.__self__), (path, value.__func__))
+    elif isinstance(value, functools.partial):
+        yield from ((f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+    elif isinstance(value, FunctionType):
+        if _is_users(value.__code__.co_filename):
+            yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+            yield from ((f"{path}.__defaults__", value.__defaults__), (f"{path}.__globals__", Globals(value)))
+        elif hasattr(value, "__wrapped__"):
+            yield path, value.__wrapped__
+    elif isinstance(value, CellType) and value != CellType():
+        yield path, value.cell_contents
+    elif isinstance(value, Globals):
+        yield from ((name, value.scope[name]) for name in value.names if not isinstance(value.scope[name], ModuleType))
+    elif isinstance(value, type) and _is_users(getattr(sys.modules.get(value.__module__), "__file__", None) or ""):
+        if value.__module__.partition(".")[0] not in _NOT_THE_USERS:
+            members = {name: each for name, each in vars(value).items() if name == "__call__" or name[:2] != "__"}
+            yield from ((f"{value.__name__}.{name}", each) for name, each in members.items())
+            yield from ((base.__name__, base) for base in value.__bases__)
+
+
+def _is_users(file: str) -> bool:
+    return not file.startswith(_INSTALLED)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each)]
+    return list(dict.fromkeys([*code.co_names, *inner]))

@@ -1,0 +1,60 @@
+"""What a check keeps of each stage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from fxgraft.graph.source import Where
+
+
+@dataclass
+class GraphRecord:
+    """One compiled graph at each stage. In training, the passes see the forward and the backward as one graph."""
+
+    captured: fx.GraphModule
+    lowered: fx.GraphModule
+    final: fx.GraphModule
+    before: dict[str, fx.GraphModule] = field(default_factory=dict)
+    """By the name of the pass, before its first run."""
+    after: dict[str, fx.GraphModule] = field(default_factory=dict)
+    """By the name of the pass, after the last run that changed the graph."""
+    role: str = "inference"
+    """Or `forward`, or `backward`. A backward graph shares the earlier stages with its forward."""
+    recompile_reason: str | None = None
+    """The guard that failed, if the same code was compiled before."""
+
+
+@dataclass(frozen=True)
+class SiteRecord:
+    """A place where a rule fired. Sites that compute the same on the same sizes share `before` and `after`."""
+
+    rule: str
+    where: Where
+    before: fx.GraphModule = field(repr=False)
+    after: fx.GraphModule = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece or an offload block on the map of the model. Equal pieces have one `label`."""
+
+    label: str
+    ops: int
+    modules: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Blame:
+    """What first made the result wrong: a rule or a pass by name, or `lowering`, `compiler` or `delegate`."""
+
+    name: str
+    where: Where
+    reason: str
+    repro: str = field(repr=False)
+    """A script that shows the fault by itself."""
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.where}: {self.reason}" if self.where != Where() else f"{self.name}: {self.reason}"

@@ -1,0 +1,153 @@
+"""Keeping a program's inputs and state, so that every run starts from the same ones and none leaves a trace."""
+
+from __future__ import annotations
+
+import operator
+import random
+from collections import deque
+from collections.abc import Callable, Mapping
+from types import CellType
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from fxgraft._torch import counters, precision
+from fxgraft.testing import tensors
+from fxgraft.testing.randomness import RandomState
+from fxgraft.testing.reach import Globals, has_own_attributes, reach
+
+
+class State:
+    """A copy of all that `roots` reach: tensors, attributes, containers, closures, globals and generators."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self._bytes: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._kept: dict[int, _KeptTensor] = {}
+        self._undo: list[Callable[[], object]] = [RandomState().restore]
+        self.tensors: dict[str, Tensor] = {}
+        for path, value in reach(roots):
+            if isinstance(value, Tensor):
+                self._keep_tensor(path, value)
+            else:
+                self._undo.extend(_undo_for(value))
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+        for live, saved in self._bytes.values():
+            if not tensors.same_bytes(live, saved):
+                with torch.inference_mode(live.is_inference()):
+                    live.copy_(saved)
+        for each in self._kept.values():
+            each.restore()
+
+    def widen(self) -> None:
+        """Turn inputs and buffers into float64, until `restore`. Parameters are too large for that."""
+        wide: dict[Any, Tensor] = {}
+        for tensor in self.tensors.values():
+            key = tensors.storage_key(tensor)
+            if key is not None and tensor.dtype in precision.NARROW and not isinstance(tensor, nn.Parameter):
+                with torch.inference_mode(tensor.is_inference()):
+                    if (key, tensor.dtype) not in wide:
+                        wide[key, tensor.dtype] = tensors.whole(tensor, tensor.dtype).double()
+                    tensor.data = tensors.laid_over(wide[key, tensor.dtype], tensor, torch.float64)
+
+    def frozen(self, tensor: Tensor) -> Tensor:
+        """A tensor's present value, safe from later writes. For one that is unchanged, always the same object."""
+        kept, key = self._kept.get(id(tensor)), tensors.storage_key(tensor)
+        if kept is not None and kept.has_its_layout():
+            unchanged = kept.has_its_version() if key is None else tensors.same_bytes(*self._bytes[key])
+            if unchanged:
+                return kept.value
+        return tensor.detach().clone()
+
+    def _keep_tensor(self, path: str, tensor: Tensor) -> None:
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{path} has no shape yet: call the model once before checking it")
+        key = tensors.storage_key(tensor)
+        if key is not None and key not in self._bytes:
+            self._bytes[key] = tensors.whole(tensor), tensors.whole(tensor).clone()
+        value = tensor.detach().clone() if key is None else tensors.laid_over(self._bytes[key][1], tensor)
+        self._kept[id(tensor)], self.tensors[path] = _KeptTensor(tensor, value), tensor
+
+
+class _KeptTensor:
+    """All of a tensor but the bytes in its storage."""
+
+    def __init__(self, tensor: Tensor, value: Tensor) -> None:
+        self.value = value
+        self._tensor, self._data, self._layout = tensor, tensor.detach(), _layout(tensor)
+        self._version, self._is_leaf = counters.version_of(tensor), tensor.is_leaf
+        self._requires_grad, self._grad = tensor.requires_grad, tensor.grad if tensor.is_leaf else None
+
+    def has_its_layout(self) -> bool:
+        return _layout(self._tensor) == self._layout
+
+    def has_its_version(self) -> bool:
+        return counters.version_of(self._tensor) == self._version
+
+    def restore(self) -> None:
+        tensor = self._tensor
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if not self.has_its_layout():
+                tensor.data = self._data
+            if not tensors.has_storage(tensor) and not self.has_its_version():
+                tensor.copy_(self.value)
+            counters.set_version(tensor, self._version)
+        if self._is_leaf and not tensor.is_leaf and not counters.is_view(tensor):
+            tensor.detach_()
+        if self._is_leaf and tensor.is_leaf:
+            if tensor.requires_grad != self._requires_grad:
+                tensor.requires_grad_(self._requires_grad)
+            if tensor.grad is not self._grad:
+                tensor.grad = self._grad
+
+
+def _layout(tensor: Tensor) -> Any:
+    if not tensors.has_storage(tensor):
+        return None
+    return tensors.storage_key(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _undo_for(value: Any) -> list[Callable[[], object]]:
+    undo = [_undo_contents(vars(value))] if has_own_attributes(value) else []
+    if isinstance(value, (dict, list, set, deque)):
+        undo.append(_undo_contents(value))
+    elif isinstance(value, Globals):
+        variables = {name: value.scope[name] for name in value.names}
+        undo.append(lambda: value.scope.update(variables))
+    elif isinstance(value, CellType) and value != CellType():
+        contents = value.cell_contents
+        undo.append(lambda: setattr(value, "cell_contents", contents))
+    elif isinstance(value, torch.Generator):
+        state = value.get_state()
+        undo.append(lambda: value.set_state(state))
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        position = value.getstate()
+        undo.append(lambda: value.setstate(position))
+    elif isinstance(value, numpy.ndarray) and value.flags.writeable:
+        saved = value.copy()
+        undo.append(lambda: numpy.copyto(value, saved))
+    return undo
+
+
+def _undo_contents(container: Any) -> Callable[[], None]:
+    def flat() -> list[Any]:
+        return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+    saved = flat()
+
+    def undo() -> None:
+        now = flat()
+        if len(now) == len(saved) and all(map(operator.is_, now, saved)):
+            return
+        container.clear()
+        if isinstance(container, dict):
+            for key, each in zip(saved[: len(saved) // 2], saved[len(saved) // 2 :], strict=True):
+                container[key] = each
+        else:
+            (container.update if isinstance(container, set) else container.extend)(saved)
+
+    return undo

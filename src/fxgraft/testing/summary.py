@@ -1,0 +1,72 @@
+"""From what the recorder kept to the facts of a report."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from fxgraft.backend import Backend
+from fxgraft.graph.source import where
+from fxgraft.lower.training import BACKWARD
+from fxgraft.rewrite import Rule
+from fxgraft.testing.frozen import all_nodes
+from fxgraft.testing.recorder import Built, Recorder
+from fxgraft.testing.records import Part
+from fxgraft.testing.report import Report
+
+
+def summarise(recorder: Recorder, backend: Backend) -> Report:
+    journeys, built = recorder.journeys, recorder.built
+    rules = [name for name, each in (backend.passes | backend.post_grad_passes).items() if isinstance(each, Rule)]
+    sites = [each for journey in journeys for each in journey.sites]
+    counts, copies = Counter(each.rule for each in sites), sum((each.copies for each in journeys), Counter[str]())
+    codes = _code_numbers(built, shared=not backend.post_grad_passes)
+    pieces = [piece for each in built for piece in each.pieces]
+    blocks = [block for each in built for block in each.blocks]
+    return Report(
+        matches={name: counts[name] for name in rules},
+        sites=sites,
+        refusals=[each for journey in journeys for each in journey.refusals],
+        copies={name: copies[name] for name in (*rules, *copies)},
+        graphs=[each.record for each in built],
+        pieces=len(pieces),
+        unique_pieces=len(set(codes)),
+        blocks=blocks,
+        piece_map=[_part(f"piece {code}", piece.graph) for code, piece in zip(codes, pieces, strict=True)],
+        block_map=[_part(delegate_name(each.delegate), each.graph, each.reasons) for each in blocks],
+        kernels=list({each.site: each for journey in journeys for each in journey.choices}.values()),
+        stage_seconds=dict(recorder.seconds),
+    )
+
+
+def nodes_after_last_pass(recorder: Recorder) -> list[fx.Node]:
+    """Those of the forward pass. The backward stays the pattern's, so what a rule removes is still there."""
+    return [node for each in recorder.built if each.role != "backward" for node in _last_nodes(each)]
+
+
+def _last_nodes(built: Built) -> list[fx.Node]:
+    if not built.post_grad:
+        return [node for node in all_nodes(built.record.final.graph) if BACKWARD not in node.meta]
+    outside = [node for node in built.outer_nodes if node.op == "call_function"]
+    modules = [built.post_grad.get(index, piece.graph) for index, piece in enumerate(built.pieces)]
+    return outside + [node for module in modules for node in all_nodes(module.graph)]
+
+
+def delegate_name(delegate: Any) -> str:
+    return "PyTorch" if delegate is None else str(getattr(delegate, "name", type(delegate).__name__))
+
+
+def _code_numbers(built: Sequence[Built], shared: bool) -> list[int]:
+    """For each piece, the number of the code that runs it. Code is shared within a graph."""
+    numbers: dict[Any, int] = {}
+    keys = [(at, piece.key if shared else i) for at, each in enumerate(built) for i, piece in enumerate(each.pieces)]
+    return [numbers.setdefault(key, len(numbers) + 1) for key in keys]
+
+
+def _part(label: str, module: fx.GraphModule, notes: Sequence[object] = ()) -> Part:
+    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    modules = dict.fromkeys(where(node).module for node in calls)
+    return Part(label, len(calls), tuple(filter(None, modules)), tuple(map(str, notes)))

@@ -1,0 +1,60 @@
+"""Exact copies of tensors: the same bytes, strides and sharing of storage."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxgraft._torch import fakes
+
+
+def has_storage(value: Any) -> bool:
+    """Whether a value is a tensor that is nothing but a view of some bytes."""
+    return (
+        isinstance(value, Tensor)
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested or value.is_quantized)
+    )
+
+
+def storage_key(value: Any) -> Any:
+    """Equal for tensors that share storage. None for anything else, and for a tensor with no elements."""
+    return fakes.storage_of(value) if has_storage(value) and value.numel() else None
+
+
+def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """All of a tensor's storage, as a vector."""
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def laid_over(data: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor with the layout of `like`, in the storage of `data`."""
+    empty = torch.empty(0, dtype=dtype or like.dtype, device=data.device)
+    tensor = empty.set_(data.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+    return tensor.conj() if like.is_conj() else tensor
+
+
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Compare two vectors of bytes, by the word where their length allows."""
+    if first.numel() == second.numel() and first.numel() and first.numel() % 8 == 0:
+        first, second = first.view(torch.int64), second.view(torch.int64)
+    return torch.equal(first, second)
+
+
+def copies(values: Sequence[Any]) -> list[Any]:
+    """The values, with a copy of each tensor. Those that share storage still do."""
+    storages: dict[Any, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        key = storage_key(tensor)
+        if key is None:
+            return tensor.detach().clone()
+        if key not in storages:
+            storages[key] = whole(tensor).clone()
+        return laid_over(storages[key], tensor)
+
+    return list(fakes.tree_map_only(Tensor, copy, list(values)))

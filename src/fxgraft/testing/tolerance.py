@@ -1,0 +1,257 @@
+"""Whether two results differ by more than rounding explains."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from fxgraft.graph.values import describe
+
+Precise = Callable[[], Any]
+"""Gives the expected value as a float64 run has it, or None. It is called only when the verdict needs it."""
+
+_HUGE = 1e8
+"""Larger numbers, such as masks, are judged apart, so that they do not set the scale for the rest."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The largest absolute error in the value at `path`, and the largest that would pass."""
+
+    path: str
+    error: float = 0.0
+    tolerance: float = 0.0
+    fault: str | None = None
+
+    @property
+    def share(self) -> float:
+        return self.error / self.tolerance if self.tolerance else math.inf if self.error else 0.0
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.fault or 'agrees'}"
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """`rtol` and `atol` as in `torch.allclose`. With neither, the tolerance comes from eager's own error."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not value >= 0:
+                raise ValueError(f"{name} must be a number that is not negative, not {value!r}")
+
+    @property
+    def explicit(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def judge(self, path: str, actual: Any, expected: Any, precise: Precise = lambda: None) -> Measure:
+        """Compare two leaves."""
+        if actual is expected:
+            return Measure(path)
+        if not all(isinstance(each, (Tensor, numpy.ndarray)) for each in (actual, expected)):
+            return self._plain(path, actual, expected, precise)
+        actual, expected = dense(actual), dense(expected)
+        if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+            return Measure(path, fault=f"is {describe(actual)}, not {describe(expected)}")
+        if actual.device != expected.device:
+            return Measure(path, fault=f"is on {actual.device}, not {expected.device}")
+        if actual.is_meta or not actual.numel():
+            return Measure(path)
+        inexact = expected.is_floating_point() or expected.is_complex()
+        return (self._floats if inexact else self._integers)(path, actual, expected, precise)
+
+    def _plain(self, path: str, actual: Any, expected: Any, precise: Precise) -> Measure:
+        if type(actual) is type(expected) and isinstance(expected, (float, complex, numpy.inexact)):
+            # A Python float was most likely read from a float32 tensor.
+            values = [torch.as_tensor(numpy.asarray(each)) for each in (actual, expected)]
+            measure = self._floats(path, *values, precise, torch.float32)  # type: ignore[call-arg, arg-type]
+            return Measure(path, measure.error, measure.tolerance, measure.fault and f"is {actual}, not {expected}")
+        if isinstance(actual, Tensor) == isinstance(expected, Tensor) and actual == expected:
+            return Measure(path)
+        shown = [describe(each) if isinstance(each, Tensor) else repr(each) for each in (actual, expected)]
+        return Measure(path, fault=f"is {shown[0]}, not {shown[1]}")
+
+    def _integers(self, path: str, actual: Tensor, expected: Tensor, precise: Precise) -> Measure:
+        wrong = actual != expected
+        if not (count := int(wrong.sum())):
+            return Measure(path)
+        gap = (actual.double() - expected.double()).abs().clamp(min=1) * wrong
+        fault = f"differs in {count} of {wrong.numel()} elements, by up to {gap.max():.0f}"
+        if self.explicit:
+            passes = bool((gap <= (self.atol or 0) + (self.rtol or 0) * expected.double().abs()).all())
+        elif (exact := _like(precise(), expected)) is None:
+            passes = False
+        else:  # Rounding flips an argmax or a quantised value now and then, in eager too.
+            quantised = expected.dtype in (torch.int8, torch.uint8) and gap.max() == 1
+            flips = int((exact != expected).sum())
+            passes = count <= 3 * flips + (wrong.numel() // 2000 + (wrong.numel() >= 64) if quantised else 0)
+        return Measure(path, float(gap.max()), float(gap.max()) if passes else 0.0, None if passes else fault)
+
+    def _floats(
+        self, path: str, actual: Tensor, expected: Tensor, precise: Precise, dtype: torch.dtype | None = None
+    ) -> Measure:
+        dtype = dtype or expected.dtype
+        got, want = _numbers(actual), _numbers(expected)
+        if fault := _special_values_differ(got, want):
+            return Measure(path, math.inf, 0.0, fault)
+        finite = want.isfinite()
+        if self.explicit:
+            return self._within_given(path, got[finite], want[finite])
+        huge = finite & (want.abs() >= min(_HUGE, torch.finfo(dtype).max / 2))
+        groups: list[Any] = [slice(None)] if finite.all() and not huge.any() else [finite & ~huge, huge]
+
+        def judge(group: Any) -> Measure:
+            def noise() -> Tensor | None:
+                exact = _like(precise(), expected)
+                return None if exact is None else _noise(want[group], _numbers(exact)[group], dtype)
+
+            return _within_rounding(path, got[group], want[group], dtype, noise)
+
+        return worst([judge(group) for group in groups if want[group].numel()] or [Measure(path)])
+
+    def _within_given(self, path: str, got: Tensor, want: Tensor) -> Measure:
+        if not want.numel():
+            return Measure(path)
+        error, allowed = (got - want).abs(), (self.atol or 0) + (self.rtol or 0) * want.abs()
+        at = torch.where(error == 0, 0, error / allowed).argmax()
+        measure = float(error[at]), float(allowed[at])
+        return Measure(path, *measure, _too_far(*measure) if measure[0] > measure[1] else None)
+
+
+def worst(measures: list[Measure]) -> Measure:
+    """The first fault, or else the error that came nearest to its tolerance."""
+    faults = [each for each in measures if each.fault]
+    return faults[0] if faults else max(measures, key=lambda each: (each.share, each.tolerance))
+
+
+def dense(value: Any) -> Tensor:
+    """An array or any kind of tensor as a plain one."""
+    tensor = value.detach() if isinstance(value, Tensor) else torch.as_tensor(numpy.array(value))
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.is_nested:
+        return torch.cat([each.flatten() for each in tensor.unbind()])
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def _numbers(tensor: Tensor) -> Tensor:
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor.cpu().double().flatten()
+
+
+def _like(exact: Any, expected: Tensor) -> Tensor | None:
+    if isinstance(exact, float):
+        exact = torch.tensor(exact, dtype=torch.float64)
+    if not isinstance(exact, (Tensor, numpy.ndarray)):
+        return None
+    exact = dense(exact)
+    return exact if exact.shape == expected.shape and exact.is_complex() == expected.is_complex() else None
+
+
+def _special_values_differ(got: Tensor, want: Tensor) -> str | None:
+    if got.isfinite().all() and want.isfinite().all():
+        return None
+    for name, test in (("NaN", torch.isnan), ("inf", torch.isposinf), ("-inf", torch.isneginf)):
+        if extra := int((test(got) & ~test(want)).sum()):
+            return f"has {name} in {extra} of {want.numel()} elements that should not"
+        if lacking := int((test(want) & ~test(got)).sum()):
+            return f"lacks {name} in {lacking} of {want.numel()} elements that should have it"
+    return None
+
+
+def _noise(want: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """Eager's own error. None if it is so large that the float64 run must have computed something else."""
+    noise = torch.where(exact.abs() <= torch.finfo(dtype).max, want - exact, 0).abs()
+    cancels = _rms(exact) < 0.1 * _rms(want)  # A true zero, of which eager has only the rounding.
+    return noise if cancels or _rms(noise) <= 0.5 * _rms(want) else None
+
+
+def _within_rounding(
+    path: str, got: Tensor, want: Tensor, dtype: torch.dtype, noise: Callable[[], Tensor | None]
+) -> Measure:
+    error = got - want
+    measure = _Bounds.of_rounding(want, dtype).apply(path, error, want)
+    if measure.fault is None:
+        return measure
+    own = noise()
+    return (_Bounds.default(want, dtype) if own is None else _Bounds.of_noise(want, dtype, own)).apply(
+        path, error, want
+    )
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    """Limits on the largest error, on its root mean square, and on the part of it that scales the whole result."""
+
+    largest: float
+    typical: float
+    scale: float
+
+    @staticmethod
+    def of_rounding(want: Tensor, dtype: torch.dtype) -> _Bounds:
+        """What passes whatever eager's error is: an ulp or so in half precision, some more in the wider dtypes."""
+        info = torch.finfo(dtype)
+        half = info.bits <= 16
+        ulps, least = (0.5 if half else 16) * info.eps, info.smallest_normal * (info.eps if half else 1)
+        scale = 0.85 * info.eps if half else math.inf
+        return _Bounds(3 * ulps * float(want.abs().max()) + least, ulps * _rms(want) + least, scale)
+
+    @staticmethod
+    def of_noise(want: Tensor, dtype: torch.dtype, noise: Tensor) -> _Bounds:
+        floor, size = _Bounds.of_rounding(want, dtype), _rms(want)
+        typical = max(_rms(noise), torch.finfo(dtype).eps / 8 * size)
+        # Where a few elements make up the whole of eager's error, it may be small by luck.
+        samples = min(_samples(noise), _samples(want))
+        luck = min(60 / samples * typical, max(_default_rtol(dtype) * size, 10 / samples * typical))
+        relative = typical / size if size else math.inf
+        return _Bounds(
+            floor.largest + 5 * float(noise.max()) + luck * math.sqrt(want.numel() / samples),
+            floor.typical + 3 * typical + luck,
+            max(floor.scale, 2 * relative) + 4 * relative / samples,
+        )
+
+    @staticmethod
+    def default(want: Tensor, dtype: torch.dtype) -> _Bounds:
+        rtol, floor = _default_rtol(dtype), _Bounds.of_rounding(want, dtype)
+        return _Bounds(floor.largest + 2 * rtol * float(want.abs().max()), floor.typical + rtol * _rms(want), math.inf)
+
+    def apply(self, path: str, error: Tensor, want: Tensor) -> Measure:
+        largest, fault = float(error.abs().max()), None
+        if largest > self.largest:
+            fault = _too_far(largest, self.largest)
+        elif (typical := _rms(error)) > self.typical:
+            fault = f"is off by {typical:.3g} in the mean, where {self.typical:.3g} is allowed"
+        elif want.any() and abs(scale := float(error @ want / (want @ want))) > self.scale:
+            fault = f"is scaled by {scale:+.2%}, where {self.scale:.2%} is allowed"
+        return Measure(path, largest, self.largest, fault)
+
+
+def _default_rtol(dtype: torch.dtype) -> float:
+    info = torch.finfo(dtype)
+    return {64: 1e-9, 32: 3e-5, 16: 4 * info.eps}.get(info.bits, info.eps)
+
+
+def _too_far(error: float, allowed: float) -> str:
+    return f"is off by {error:.3g}, where {allowed:.3g} is allowed"
+
+
+def _rms(values: Tensor) -> float:
+    top = float(values.abs().max())
+    return top * float((values / top).square().mean().sqrt()) if 0 < top < math.inf else top
+
+
+def _samples(values: Tensor) -> float:
+    """How many elements matter to the root mean square."""
+    if not values.any():
+        return values.numel()
+    squares = (values / values.abs().max()).square()
+    return float(squares.sum() ** 2 / squares.square().sum())
