@@ -1,0 +1,18 @@
+"""The `fxgraft` command. Nothing here imports torch until a command runs."""
+
+import typer
+
+from fxgraft.cli import check
+
+app = typer.Typer(
+    help="Graft kernels into models under torch.compile, and check that they are right.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.callback()(lambda: None)
+app.command()(check.check)
+
+
+def main() -> None:
+    app()

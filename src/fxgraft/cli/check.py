@@ -1,0 +1,129 @@
+"""`fxgraft check`."""
+
+import enum
+import importlib.util
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+from typer import Option
+
+import fxgraft as fg
+from fxgraft.cli import files
+from fxgraft.cli import options as shared
+from fxgraft.cli.errors import UsageError, at_users_line, headline, usage_errors
+from fxgraft.cli.options import Compiler, ModelOptions
+from fxgraft.cli.progress import progress
+
+if TYPE_CHECKING:
+    from fxgraft.cli.models import Loaded
+
+
+class Runtime(str, enum.Enum):
+    onnxruntime = "onnxruntime"
+
+
+def check(
+    model: shared.ModelArgument = None,
+    rules: shared.RulesOption = None,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write the report as a page.")] = None,
+    repro: Annotated[Path | None, Option(metavar="FILE.py", help="On a fault, write a script that shows it.")] = None,
+    compiler: shared.CompilerOption = Compiler.inductor,
+    offload: Annotated[Runtime | None, Option(help="Run what this runtime supports on it.")] = None,
+    dynamic: Annotated[bool, Option("--dynamic", help="Compile for any input sizes.")] = False,
+    grad: Annotated[bool, Option("--grad", help="Compare gradients too.")] = False,
+    rtol: Annotated[float | None, Option(min=0, help="Default: from eager's own rounding error.")] = None,
+    atol: Annotated[float | None, Option(min=0, help="Default: from eager's own rounding error.")] = None,
+    dtype: shared.DtypeOption = None,
+    device: shared.DeviceOption = None,
+    batch: shared.BatchOption = None,
+    length: shared.LengthOption = None,
+    random_weights: shared.RandomWeightsOption = False,
+    trust_remote_code: shared.TrustRemoteCodeOption = False,
+    attention: shared.AttentionOption = None,
+) -> None:
+    """Apply rules to a model, compile it, and compare it with eager. Exit 0: right; 1: a finding; 2: bad usage."""
+    options = ModelOptions(dtype, device, batch, length, random_weights, trust_remote_code, attention)
+    with usage_errors(), progress() as step:
+        for path in filter(None, (html, repro)):
+            _require_writable(path)
+        backend = _backend(rules, compiler, offload, device)
+        from fxgraft.cli.models import load_model
+
+        step(f"Loading {model or 'the built-in transformer'}", logged=False)
+        loaded = load_model(model, options)
+        report = _run(loaded, backend, step, dynamic=dynamic or None, grad=grad, rtol=rtol, atol=atol)
+        _add_idle_rules(report, backend)
+        if html is not None:
+            report.to_html(html)
+        if repro is not None and report.blame is not None:
+            repro.write_text(report.blame.repro, encoding="utf-8")
+    _show(report, as_json)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def _require_writable(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise UsageError(f"Cannot write {path}: there is no folder {path.parent}")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"Cannot write {path}: " + ("it is a folder" if path.is_dir() else "permission denied"))
+
+
+def _backend(rules: Path | None, compiler: Compiler, offload: Runtime | None, device: str | None) -> "fg.Backend":
+    passes = None if rules is None else files.load_rules(rules)
+    if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+        raise UsageError("--offload onnxruntime needs more packages: pip install 'fxgraft[onnx]'")
+    if compiler is Compiler.inductor and (device or "cpu").startswith("cpu"):
+        from fxgraft._torch import inductor
+
+        try:
+            inductor.require_cpp_compiler()
+        except inductor.MissingCompiler as error:
+            raise UsageError(str(error)) from None
+    return fg.Backend(passes, compiler=compiler.value, offload=offload and fg.Offload(fg.delegates.OnnxRuntime()))
+
+
+def _run(loaded: "Loaded", backend: "fg.Backend", step: Callable[..., None], **settings: object) -> "fg.Report":
+    import torch
+
+    from fxgraft.testing.checker import RUNNING_EAGERLY
+
+    steps = []
+
+    def on_step(name: str) -> None:
+        steps.append(name)
+        step(name, logged=name != RUNNING_EAGERLY)
+
+    try:
+        with torch.no_grad():
+            call = loaded.model, loaded.args, loaded.kwargs
+            report = fg.check(*call, backend=backend, timed=True, progress=on_step, **settings)  # type: ignore[arg-type]
+    except Exception as error:
+        if set(steps) - {RUNNING_EAGERLY}:
+            raise
+        cause = at_users_line(error, loaded.file) if loaded.file else headline(error)
+        raise UsageError(f"{loaded.name} cannot be checked, as it fails without compiling: {cause}") from error
+    report.name = loaded.name
+    return report
+
+
+def _add_idle_rules(report: "fg.Report", backend: "fg.Backend") -> None:
+    """A user's rule was meant to fire. A built-in one may well be absent from a model."""
+    if any(report.graphs):
+        idle = [name for name, sites in report.matches.items() if not sites]
+        own = [name for name in idle if not getattr(backend.passes[name], "built_in", False)]
+        report.failures += [f"The rule {name} has no site in this model" for name in own]
+
+
+def _show(report: "fg.Report", as_json: bool) -> None:
+    from fxgraft.report.text import render
+
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        console = Console()
+        Console(width=None if console.is_terminal else 1000).print(render(report))
