@@ -24,7 +24,10 @@ from fxgraft.lower.regions import inline_regions
 from fxgraft.observer import Observer, Role
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.rewrite import Pass, name_passes, run_passes
-from fxgraft.runtime.compilers import Compiler, PieceCompiler, link
+from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.compilers import Code, Compiler, PieceCompiler, link
+from fxgraft.runtime.cuda_graphs import replayed
+from fxgraft.runtime.sizes import checked, dynamic_size, specialise
 from fxgraft.runtime.tune import Tuner
 
 if TYPE_CHECKING:
@@ -45,6 +48,8 @@ class Backend:
         lowering: Lowering | None = None,
         offload: Offload | None = None,
         tune: bool = True,
+        sizes: Iterable[int] = (),
+        cuda_graphs: bool = False,
         cache: bool | str | os.PathLike[str] = True,
         post_grad_passes: Iterable[Pass] = (),
         inductor_config: Mapping[str, Any] | None = None,
@@ -52,10 +57,12 @@ class Backend:
         self.passes = name_passes(default_rules() if passes is None else passes)
         self.post_grad_passes = name_passes(post_grad_passes, taken=self.passes)
         self.compiler, self.tune, self.cache = compiler, tune, cache
+        self.sizes, self.cuda_graphs = checked(sizes), cuda_graphs
         self.split_at = OpSet(split_at)
         self.lowering, self.offload = lowering or Lowering(), offload
         self.inductor_config = inductor.settings(options=inductor_config)
         self.observer = Observer()
+        Cache.of(cache)
         if compiler not in ("inductor", "eager") and not callable(compiler):
             raise ValueError(
                 f"The compiler is 'inductor', 'eager' or a function of (graph module, inputs), not {compiler!r}"
@@ -96,7 +103,7 @@ class _Compile:
     def __init__(self, backend: Backend, inductor_config: Mapping[str, Any], observer: Observer) -> None:
         self._backend, self._observer = backend, observer
         self._lowering = ExitStack()
-        tuner = Tuner(observer) if backend.tune and isinstance(backend.compiler, str) else None
+        tuner = Tuner(observer, Cache.of(backend.cache)) if backend.tune and isinstance(backend.compiler, str) else None
         self._compile_piece = PieceCompiler(
             backend.compiler, tuner, backend.post_grad_passes, inductor_config, backend.cache is not False, observer
         )
@@ -138,8 +145,17 @@ class _Compile:
         with observer.stage("share"):
             outer, pieces = share.cut_into_pieces(module, share=not backend.post_grad_passes)
         observer.shared(pieces, role)
-        compile_all = map if backend.post_grad_passes else share.compile_once
-        return observer.compiled(link(outer, pieces, list(compile_all(self._compile_piece, pieces))), role)
+        codes = self._compile_all(pieces)
+        if backend.sizes and role != "backward":
+            codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile_all)
+        self._compile_piece.finish()
+        if backend.cuda_graphs:
+            codes = replayed(pieces, codes)
+        return observer.compiled(link(outer, pieces, codes, self._compile_piece.tuner), role)
+
+    def _compile_all(self, pieces: Sequence[share.Piece]) -> list[Code]:
+        compile_all = map if self._backend.post_grad_passes else share.compile_once
+        return list(compile_all(self._compile_piece, pieces))
 
 
 @functools.cache

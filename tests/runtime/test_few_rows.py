@@ -5,32 +5,32 @@ import torch
 import torch.nn.functional as F
 
 from fxgraft.runtime.kernels import few_rows
-from fxgraft.runtime.kernels.few_rows import linear_few_rows
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16])
 def dtype(request):
-    assert few_rows.built(request.param) is not None
+    assert few_rows.load(request.param)
     torch.manual_seed(0)
     return request.param
 
 
 def assert_right(x, weight, bias):
-    assert linear_few_rows.applicable(x, weight, bias)
     exact = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
     rtol = torch.finfo(x.dtype).eps / 2
-    torch.testing.assert_close(linear_few_rows(x, weight, bias).double(), exact, rtol=rtol, atol=1e-4, equal_nan=True)
+    torch.testing.assert_close(few_rows.linear(x, weight, bias).double(), exact, rtol=rtol, atol=1e-4, equal_nan=True)
 
 
 def test_every_remainder_of_every_size(dtype):
     for rows, outputs, depth in itertools.product([0, 1, 2, 3, 4, 32], [0, 1, 4, 7, 130], [0, 1, 8, 16, 47, 320]):
         x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(rows, depth), (outputs, depth), (outputs,)])
         assert_right(x, weight, bias if depth % 2 else None)
+        assert_right(x, weight.T.contiguous().T, bias if depth % 2 else None)
 
 
 def test_strided_operands(dtype):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(40, 5), (20, 50), (20,)])
     assert_right(x.T, weight[::2, 3:43], bias[::2])
+    assert_right(x.T[:, :10], weight[::2, 3:43].T, None)
 
 
 def test_nan_and_infinity_stay_in_their_row_and_column(dtype):
@@ -41,25 +41,28 @@ def test_nan_and_infinity_stay_in_their_row_and_column(dtype):
 
 def test_the_weight_is_read_live(dtype):
     x, weight = torch.ones(1, 32, dtype=dtype), torch.ones(4, 32, dtype=dtype)
-    assert linear_few_rows(x, weight, None)[0, 0] == 32
+    assert few_rows.linear(x, weight, None)[0, 0] == 32
     weight.data.mul_(2)
-    assert linear_few_rows(x, weight, None)[0, 0] == 64
+    assert few_rows.linear(x, weight, None)[0, 0] == 64
 
 
 def test_what_the_kernel_cannot_take_goes_to_torch():
     x, weight = torch.randn(2, 8), torch.randn(8, 8)
-    for args in [(x, weight.T, None), (x.double(), weight.double(), None), (x, weight, torch.ones(1))]:
-        assert not linear_few_rows.applicable(*args)
-        assert torch.equal(linear_few_rows(*args), F.linear(*args))
+    for args in [
+        (x, torch.randn(8, 16)[:, ::2], None),
+        (x.double(), weight.double(), None),
+        (x, weight, torch.ones(1)),
+    ]:
+        assert torch.equal(few_rows.linear(*args), F.linear(*args))
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        linear_few_rows(x, weight[:, :4], None)
+        few_rows.linear(x, weight[:, :4], None)
 
 
-def test_without_a_compiler_it_warns_and_is_right(monkeypatch, caplog):
+def test_without_a_compiler_it_is_no_candidate_and_still_right(monkeypatch):
     def fail(source, flags):
         raise RuntimeError("No working C++ compiler")
 
-    monkeypatch.setattr(few_rows, "load_library", fail)
-    monkeypatch.setattr(few_rows, "built", few_rows.built.__wrapped__)
+    monkeypatch.setattr(few_rows.native, "build", fail)
+    monkeypatch.setattr(few_rows, "_functions", {})
     assert_right(torch.randn(2, 8), torch.randn(3, 8), None)
-    assert "No working C++ compiler" in caplog.text
+    assert not few_rows.load(torch.float32)

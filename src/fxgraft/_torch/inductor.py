@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes
+from fxgraft._torch import builds, fakes
+from fxgraft._torch.bare import bare_call
 from fxgraft._torch.operators import OpOverload
 
 POST_GRAD_HOOK = "post_grad_custom_post_pass"
@@ -113,17 +114,32 @@ def compile_piece(
     """Compile a lowered graph, which it takes over, inside the compile of the graph that it was cut from.
 
     `key` goes into the keys of torch's caches, which miss some of what it covers. With None they are not used.
+    The piece's C++ may still be building on return; the first call waits for it.
     """
     from torch._functorch import config as functorch_config
     from torch._guards import TracingContext, tracing
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     mode = fakes.mode_of(inputs)
     # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops.
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in module.graph.nodes}
     if dtypes & {torch.bfloat16, torch.float16}:
         entries = {"emulate_precision_casts": True, **entries}
-    uncached = {"fx_graph_cache": False, "fx_graph_remote_cache": False} if key is None else {}
+    if key is None:
+        entries = {**entries, "fx_graph_cache": False, "fx_graph_remote_cache": False}
+    if _is_for_cpu(module) and setting(builds.SCHEDULER_HOOK, entries) is None:
+        entries = {**entries, builds.SCHEDULER_HOOK: builds.scheduler_hook()}
+    direct = []
+
+    def inner(graph: fx.GraphModule, graph_inputs: Sequence[Any], **options: Any) -> Any:
+        compiled: Any = compile_fx_inner(graph, graph_inputs, **options)
+        source = getattr(compiled, "source_code", "")
+        if bare_call(graph, len(inputs)) is not None and builds.is_self_contained(source):
+            scope = getattr(compiled.current_callable, "__globals__", {})
+            if scope.get("call") == compiled.current_callable and not compiled.torchbind_constants:
+                direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}))
+        return compiled
+
     with (
         fakes.real_tensors(),
         tracing(TracingContext(mode)),
@@ -131,11 +147,16 @@ def compile_piece(
         torch.no_grad(),
         torch._C._DisableAutocast(),
         torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}fxgraft {key}"),  # type: ignore[attr-defined]
-        functorch_config.patch(
-            {"enable_autograd_cache": False, "enable_remote_autograd_cache": False} if uncached else {}
-        ),
+        # A hit in AOTAutograd's cache would pass `inner` by.
+        functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
     ):
-        return compile_fx(module, inputs, config_patches={**entries, **uncached})  # type: ignore[return-value]
+        wrapped: Any = compile_fx(module, inputs, inner_compile=inner, config_patches=dict(entries))
+    return direct[0] if len(direct) == 1 else wrapped
+
+
+def _is_for_cpu(module: fx.GraphModule) -> bool:
+    values = fakes.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    return all(value.device.type == "cpu" for value in values if isinstance(value, torch.Tensor))
 
 
 @contextmanager

@@ -1,13 +1,25 @@
-"""Building C++ with Inductor's toolchain: its compiler, its OpenMP and its cache on disk."""
+"""Building C++ with Inductor's toolchain, and loading what was built without importing Inductor."""
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+Library = TypeVar("Library")
 
 
-def load_library(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
-    """Builds `source` for this CPU, unless it is cached, and loads it. `flags` come after Inductor's own."""
+def build(source: str, flags: Sequence[str] = ()) -> bytes:
+    """A shared library for this CPU. `flags` come after Inductor's own."""
     from torch._inductor.codecache import CppCodeCache
 
-    return CppCodeCache.load_async(source, extra_flags=tuple(flags))()
+    return Path(CppCodeCache.load_async(source, extra_flags=tuple(flags))()._name).read_bytes()
+
+
+def load(binary: bytes, opener: Callable[[str], Library]) -> Library:
+    """Opens a shared library from its bytes."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder) / "library.so"
+        path.write_bytes(binary)
+        return opener(str(path))

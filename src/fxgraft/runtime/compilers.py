@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
 from fxgraft._torch import aot, fakes, inductor
+from fxgraft._torch.builds import BuiltPiece
 from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.values import mode_of, value_of
 from fxgraft.inductor import post_grad_hook
@@ -30,6 +31,7 @@ class PieceCompiler:
     inductor_config: Mapping[str, Any]
     cache: bool
     observer: Observer
+    _building: list[BuiltPiece] = field(default_factory=list)
 
     def __call__(self, piece: Piece) -> Code:
         module = aot.working_copy(piece.graph)
@@ -49,18 +51,26 @@ class PieceCompiler:
             config = dict(self.inductor_config)
             if tune_in_hook:
                 config[inductor.POST_GRAD_HOOK] = post_grad_hook(
-                    self.post_grad_passes, self.observer, hooks, self.tuner
+                    self.post_grad_passes, self.observer, hooks, self.tuner and self.tuner.choose_for_linear_layers
                 )
             return self._with_inductor(module, config)
+
+    def finish(self) -> None:
+        """Waits for the C++ builds, which have run beside the compiles of later pieces."""
+        with self.observer.stage("compile"):
+            while self._building:
+                self._building.pop().finish()
 
     def _with_inductor(self, module: fx.GraphModule, config: Mapping[str, Any]) -> Code:
         values = [value_of(node) for node in module.graph.nodes]
         if any(isinstance(value, torch.Tensor) and value.device.type == "cpu" for value in values):
             with inductor.configured(config):
                 inductor.require_cpp_compiler()
-        return inductor.compile_piece(
-            module, example_inputs(module), config, identify(module).key if self.cache else None
-        )
+        key = identify(module).key if self.cache else None
+        code = inductor.compile_piece(module, example_inputs(module), config, key)
+        if isinstance(code, BuiltPiece):
+            self._building.append(code)
+        return code
 
 
 def example_inputs(module: fx.GraphModule) -> list[Any]:
@@ -69,19 +79,25 @@ def example_inputs(module: fx.GraphModule) -> list[Any]:
     return [fakes.fresh(value_of(node), mode, offset=offsets) for node in module.graph.find_nodes(op="placeholder")]
 
 
-def link(outer: fx.GraphModule, pieces: Sequence[Piece], codes: Sequence[Code]) -> aot.Run:
+def link(outer: fx.GraphModule, pieces: Sequence[Piece], codes: Sequence[Code], tuner: Tuner | None) -> aot.Run:
     """The outer graph, which it takes over, with each piece's code in the piece's place."""
+    if tuner is not None:
+        tuner.choose_among_kernels(outer.graph)
+        outer.meta["fxgraft_watcher"] = tuner.watcher
     for piece, code in zip(pieces, codes, strict=True):
         name = str(piece.call.target)
-        piece.call.op, piece.call.target = "call_function", as_target(code)
+        piece.call.op, piece.call.target = "call_function", Target(code)
         delattr(outer, name)
     return aot.boxed(outer)
 
 
-def as_target(code: Code) -> Code:
-    """Any callable as a function that FX can write a call to."""
+class Target:
+    """Any callable as one that FX can write a call to."""
 
-    def compiled(*args: Any) -> Sequence[Any]:
-        return code(*args)
+    __name__ = "compiled"
 
-    return compiled
+    def __init__(self, code: Code) -> None:
+        self.code = code
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self.code(*args)

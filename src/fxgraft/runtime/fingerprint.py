@@ -12,18 +12,18 @@ import re
 import sys
 import types
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import torch
 
-import fxgraft
 from fxgraft import ops
 from fxgraft._torch import custom_ops, operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.names import OpSet
 from fxgraft.rewrite import Spelling
+from fxgraft.runtime.machine import own_version
 
 log = logging.getLogger(__name__)
 
@@ -61,13 +61,6 @@ def fingerprint(value: Any) -> str | None:
         log.info("Not cached: %s", error)
         return None
     return digest.hash.hexdigest()
-
-
-@functools.cache
-def own_version() -> str:
-    """A digest of this package's files, which a version number would miss in a checkout."""
-    files = sorted(path for path in Path(fxgraft.__file__).parent.rglob("*") if path.suffix in (".py", ".cpp"))
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def _is_versioned(module: str | None) -> bool:

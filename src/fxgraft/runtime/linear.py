@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.kernels import onednn_linear
 from fxgraft.graph import arguments, edit, effects, layout
 from fxgraft.graph.values import dtype_name, sizes, strides, value_of
+from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.choices import Choice, Trials, choose, timed
+from fxgraft.runtime.kernels.linear import KERNELS, STOCK, candidates, linear
 
 aten = torch.ops.aten
-
-STOCK = "aten"
-
-Kernel = tuple[Callable[..., torch.Tensor], tuple[Any, ...]]
-"""An op that takes `(x, weight, bias)`, and its further arguments."""
 
 _SMALLEST_WEIGHT = 1 << 14
 """With fewer elements, the call costs more than the product."""
 _POOL_BYTES = 72 << 20
-_TRIAL_BYTES = 12 << 20
+_TRIAL_BYTES = 8 << 20
+_TRIAL_PRODUCTS = 1 << 28
 _TRIAL_ROWS = 512
+_ROW_RANGES = {3: 8, 24: 64, 192: None}
+"""For a dynamic number of rows: the numbers that are tried, and up to how many rows each result holds."""
 
 
 class ColdWeights:
@@ -50,7 +48,7 @@ class ColdWeights:
 
 @dataclass(frozen=True)
 class LinearSite:
-    """An `mm` or `addmm` whose right operand is the transpose of an input of the graph."""
+    """An `mm` or `addmm` whose right operand is an input of the graph, or its transpose."""
 
     node: fx.Node
     x: fx.Node
@@ -65,42 +63,53 @@ class LinearSite:
             if given.get("alpha", 1) == given.get("beta", 1) == 1 and site._is_plain():
                 yield site
 
-    def __str__(self) -> str:
-        rows, (inner, outer) = self._rows, sizes(value_of(self.turned_weight).shape)
-        bias = "" if self.bias is None else " + bias"
-        return f"linear {dtype_name(value_of(self.node).dtype)} {rows} x {inner} -> {outer}{bias}"
+    def tune(self, weights: ColdWeights, cache: Cache | None, report: Callable[[Choice], None]) -> None:
+        rows = value_of(self.x).shape[0]
+        ranges = _ROW_RANGES if fakes.symbols_in(rows) else {fakes.hint(rows): None}
+        plan = []
+        for tried, limit in ranges.items():
+            names = candidates(value_of(self.node).dtype, tried, cache)
+            if names == [STOCK]:
+                plan += [STOCK, limit]
+                continue
+            trials = functools.partial(self._trials, names, tried, weights)
+            choice = choose(self._name(tried), " ".join(names), trials, cache)
+            report(choice)
+            plan += [choice.kernel, limit]
+        if set(plan[::2]) != {STOCK}:
+            self._use(" ".join(map(str, plan[:-1])))
 
-    def kernels(self) -> dict[str, Kernel]:
-        found: dict[str, Kernel] = {STOCK: (F.linear, ())}
-        if onednn := onednn_linear(value_of(self.node).dtype):
-            found["onednn"] = onednn, ("none", [], "")
-        return found
+    def _name(self, rows: int) -> str:
+        inner, outer = sizes(value_of(self.turned_weight).shape)
+        notes = ("" if self.bias is None else " + bias") + (", transposed" if self._depth_first else "")
+        return f"linear {dtype_name(value_of(self.node).dtype)} {rows} x {inner} -> {outer}{notes}"
 
-    def trials(self, kernels: Mapping[str, Kernel], weights: ColdWeights) -> dict[str, Callable[[], Any]]:
+    def _trials(self, names: list[str], rows: int, weights: ColdWeights) -> Trials:
         """A call of each kernel on made-up values. A very large layer is tried in part."""
         dtype, (inner, outer) = value_of(self.node).dtype, sizes(value_of(self.turned_weight).shape)
-        outer = min(outer, max(_TRIAL_BYTES // (inner * dtype.itemsize) // 64, 1) * 64)
-        x = torch.ones(min(self._rows, _TRIAL_ROWS), inner, dtype=dtype, device="cpu")
+        x = torch.ones(min(rows, _TRIAL_ROWS), inner, dtype=dtype, device="cpu")
+        most = min(_TRIAL_BYTES // (inner * dtype.itemsize), _TRIAL_PRODUCTS // x.numel())
+        outer = min(outer, max(most // 64, 4) * 64)
         bias = None if self.bias is None else x.new_ones(outer)
 
-        def trial(op: Callable[..., torch.Tensor], rest: tuple[Any, ...]) -> None:
-            op(x, weights.take(outer, inner, dtype), bias, *rest)
+        def trial(name: str) -> float:
+            weight = weights.take(inner, outer, dtype).t() if self._depth_first else weights.take(outer, inner, dtype)
+            return timed(lambda: KERNELS[name](x, weight, bias))
 
-        return {name: functools.partial(trial, *kernel) for name, kernel in kernels.items()}
+        return {name: functools.partial(trial, name) for name in names}
 
-    def use(self, kernel: Kernel) -> None:
-        op, rest = kernel
-        node, turned = self.node, self.turned_weight
+    def _use(self, plan: str) -> None:
+        node = self.node
         with node.graph.inserting_before(node):
-            weight = edit.call(node, aten.permute.default, turned, [1, 0])
-            call = node.graph.call_function(op, (self.x, weight, self.bias, *rest))
+            weight = edit.call(node, aten.permute.default, self.turned_weight, [1, 0])
+            call = node.graph.call_function(linear.overload, (self.x, weight, self.bias, plan))
         call.meta = edit.provenance(node) | {"val": value_of(node)}
         node.replace_all_uses_with(call)
         node.graph.erase_node(node)
 
     @property
-    def _rows(self) -> int:
-        return fakes.hint(value_of(self.x).shape[0])
+    def _depth_first(self) -> bool:
+        return strides(value_of(self.turned_weight))[1] == 1
 
     def _is_plain(self) -> bool:
         x, turned = value_of(self.x), value_of(self.turned_weight)
@@ -110,9 +119,11 @@ class LinearSite:
             and x.layout == torch.strided
             and effects.root(self.turned_weight).op == "placeholder"
             and not fakes.symbols_in(turned)
-            and strides(turned) == (1, inner)
+            and strides(turned) in ((1, inner), (outer, 1))
             and inner * outer >= _SMALLEST_WEIGHT
-            and bool(self._rows)
+            and not fakes.depends_on_data(x)
+            and bool(fakes.hint(x.shape[0]))
+            and x.dtype == turned.dtype
             and layout.is_contiguous(x)
             and (
                 self.bias is None

@@ -2,72 +2,46 @@
 
 from __future__ import annotations
 
-import itertools
-import statistics
-import time
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any
-
 import torch
 from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.observer import Observer
-from fxgraft.runtime.linear import STOCK, ColdWeights, LinearSite
+from fxgraft.runtime import contest
+from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.choices import Choice
+from fxgraft.runtime.linear import ColdWeights, LinearSite
 
-_CLEAR_WIN = 0.9
-"""A kernel takes the stock one's place only if it needs at most this share of its time."""
-_ROUNDS = 9
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The kernel picked for one distinct site, with the seconds that a call of each candidate took."""
-
-    site: str
-    kernel: str
-    seconds: Mapping[str, float]
-
-
-_choices: dict[Hashable, Choice] = {}
-"""Measurements hold for the machine, so a process takes each once."""
+__all__ = ["Choice", "Tuner"]
 
 
 class Tuner:
-    """A pass that gives each linear layer the kernel that is fastest for its sizes on this machine."""
+    """A pass that gives linear layers, and ops with several kernels, the one that is fastest on this machine."""
 
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
+    def __init__(self, observer: Observer, cache: Cache | None) -> None:
+        self._observer, self._cache = observer, cache
         self._reported: set[str] = set()
+        self.watcher = contest.Watcher(cache, self._report)
 
     def __call__(self, graph: fx.Graph) -> None:
+        self.choose_for_linear_layers(graph)
+        self.choose_among_kernels(graph)
+
+    def choose_for_linear_layers(self, graph: fx.Graph) -> None:
         if torch.are_deterministic_algorithms_enabled():
             return
         weights = ColdWeights()
-        for site in LinearSite.all_in(graph):
-            kernels = site.kernels()
-            if len(kernels) < 2:
-                continue
-            key = str(site), tuple(kernels), torch.get_num_threads()
-            if key not in _choices:
-                with fakes.real_tensors(), torch.no_grad():
-                    _choices[key] = _choose(str(site), site.trials(kernels, weights))
-            choice = _choices[key]
-            if choice.site not in self._reported:
-                self._reported.add(choice.site)
-                self._observer.tuned(choice)
-            if choice.kernel != STOCK:
-                site.use(kernels[choice.kernel])
+        with fakes.real_tensors(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for site in LinearSite.all_in(graph):
+                site.tune(weights, self._cache, self._report)
 
+    def choose_among_kernels(self, graph: fx.Graph) -> None:
+        """These choices are made on the first call, and reported for as long as `watcher` is alive."""
+        if not torch.are_deterministic_algorithms_enabled():
+            for node in graph.nodes:
+                contest.enter(node, self.watcher)
 
-def _choose(site: str, trials: Mapping[str, Callable[[], Any]]) -> Choice:
-    """Candidates take turns, so that a change in the machine's load meets them all."""
-    times: dict[str, list[float]] = {name: [] for name in trials}
-    for _, (name, trial) in itertools.product(range(1 + _ROUNDS), trials.items()):
-        start = time.perf_counter()
-        trial()
-        times[name].append(time.perf_counter() - start)
-    seconds = {name: statistics.median(each[1:]) for name, each in times.items()}
-    best = min(seconds, key=seconds.__getitem__)
-    return Choice(site, best if seconds[best] <= _CLEAR_WIN * seconds[STOCK] else STOCK, seconds)
+    def _report(self, choice: Choice) -> None:
+        if choice.site not in self._reported:
+            self._reported.add(choice.site)
+            self._observer.tuned(choice)

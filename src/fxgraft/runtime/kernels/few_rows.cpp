@@ -1,7 +1,7 @@
-// out = x @ weight.T + bias, for an x of few rows and a row-major weight that is read where it lies.
+// out = x @ weight.T + bias, for an x of few rows and a weight that is read where it lies, in either order.
 //
-// Each thread streams its share of the weight from memory once, a tile of kOutputs rows at a time, and multiplies
-// the tile with every row of x while the next tile is being fetched. Sums are kept in float32.
+// Each thread streams its share of the weight from memory once, a tile at a time, and multiplies the tile with
+// every row of x while the next tile is being fetched. Sums are kept in float32.
 // Build with -DBFLOAT16 for bfloat16 tensors; the default is float32.
 
 #include <omp.h>
@@ -23,6 +23,7 @@ constexpr int kLanes = 4;
 // kRows * kOutputs sums, kRows vectors of x and one of the weight fill 16 registers.
 constexpr int kRows = 3;
 constexpr int kOutputs = 4;
+constexpr int kDepths = 8;  // The height of a tile of a weight that lies depth first.
 constexpr int kCacheLine = 64;
 constexpr int64_t kLeastWorkForThreads = 1 << 15;
 
@@ -187,9 +188,85 @@ void multiply_tile(const Problem& p, int64_t output, float* scratch) {
   multiply_rows(p, Tile<float>{scratch, p.x_stride, output, count});
 }
 
+// Adds what depths [k, k + Depths) give to `sums`, whose rows are in the order that pack gives.
+template <int Depths>
+void add_depths(const Problem& p, int64_t k, float* sums, int64_t sums_stride) {
+  const Element* weight = p.weight + k * p.weight_stride;
+  const int64_t whole = p.outputs / kStep<Element> * kStep<Element>;
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(weight) + Depths * p.weight_stride * sizeof(Element);
+  for (int64_t output = 0; output < whole; output += kStep<Element>) {
+    for (int line = 0; line < Depths * kLanes * 4; line += kCacheLine, ahead += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+    }
+    for (int part = 0; part < kParts<Element>; ++part) {
+      Floats weights[Depths];
+#pragma GCC unroll 8
+      for (int j = 0; j < Depths; ++j) weights[j] = pinned(load_part(weight + j * p.weight_stride + output, part));
+      for (int64_t row = 0; row < p.rows; ++row) {
+        float* at = sums + row * sums_stride + output + part * kLanes;
+        Floats sum = load<Floats>(at);
+#pragma GCC unroll 8
+        for (int j = 0; j < Depths; ++j) sum += p.x[row * p.x_stride + k + j] * weights[j];
+        memcpy(at, &sum, sizeof sum);
+      }
+    }
+  }
+  for (int64_t output = whole; output < p.outputs; ++output) {
+    for (int64_t row = 0; row < p.rows; ++row) {
+      for (int j = 0; j < Depths; ++j) {
+        sums[row * sums_stride + output] += p.x[row * p.x_stride + k + j] * widen(weight[j * p.weight_stride + output]);
+      }
+    }
+  }
+}
+
+// Where pack puts element `index` of a row of `count`.
+inline int64_t packed_place(int64_t index, int64_t count) {
+  const int64_t within = index % kStep<Element>, start = index - within;
+  if (start + kStep<Element> > count) return index;
+  return start + within % kParts<Element> * kLanes + within / kParts<Element>;
+}
+
 }  // namespace
 
-// x and out are contiguous, and bias may be null. Returns 0, or 1 if memory ran out.
+// In both functions x and out are contiguous, and bias may be null. They return 0, or 1 if memory ran out.
+
+// For a weight whose outputs lie side by side. Each thread sums a share of the depth.
+extern "C" int linear_depth_first(const Element* x, const Element* weight, const Element* bias, Element* out,
+                                  int64_t rows, int64_t outputs, int64_t depth, int64_t weight_stride,
+                                  int64_t threads) {
+  const int64_t line = kCacheLine / sizeof(float);
+  const int64_t sums_stride = (outputs / line + 1) * line, share = rows * sums_stride;
+  if (rows * outputs * depth < kLeastWorkForThreads) threads = 1;
+  float* sums = static_cast<float*>(aligned_alloc(kCacheLine, (threads * share + (rows * depth / line + 1) * line) * 4));
+  if (!sums) return 1;
+  float* wide = sums + threads * share;
+  for (int64_t at = 0; at < rows * depth; ++at) wide[at] = widen(x[at]);
+
+  const Problem problem{wide, weight, bias, out, rows, outputs, depth, depth, weight_stride};
+  const int64_t tiles = depth / kDepths;
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (int64_t thread = 0; thread < threads; ++thread) {
+    float* own = static_cast<float*>(memset(sums + thread * share, 0, share * 4));
+    for (int64_t tile = tiles * thread / threads; tile < tiles * (thread + 1) / threads; ++tile) {
+      add_depths<kDepths>(problem, tile * kDepths, own, sums_stride);
+    }
+  }
+  for (int64_t k = tiles * kDepths; k < depth; ++k) add_depths<1>(problem, k, sums, sums_stride);
+  for (int64_t thread = 1; thread < threads; ++thread) {
+    for (int64_t at = 0; at < share; ++at) sums[at] += sums[thread * share + at];
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t output = 0; output < outputs; ++output) {
+      const float sum = sums[row * sums_stride + packed_place(output, outputs)];
+      out[row * outputs + output] = narrow(bias ? sum + widen(bias[output]) : sum);
+    }
+  }
+  free(sums);
+  return 0;
+}
+
+// For a weight whose rows are its outputs, as nn.Linear has it.
 extern "C" int linear_few_rows(const Element* x, const Element* weight, const Element* bias, Element* out,
                                int64_t rows, int64_t outputs, int64_t depth, int64_t weight_stride, int64_t threads) {
   const int64_t line = kCacheLine / sizeof(float);

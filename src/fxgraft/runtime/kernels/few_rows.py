@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import logging
 from collections.abc import Callable
 from importlib.resources import files
@@ -11,55 +10,57 @@ from importlib.resources import files
 import torch
 from torch import Tensor
 
-from fxgraft._torch.native import load_library
-from fxgraft.ops import op
+from fxgraft._torch import native
+from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.machine import machine
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
+_functions: dict[torch.dtype, tuple[Callable[..., int], Callable[..., int]] | None] = {}
 
 
-@op("fxgraft::linear_few_rows")
-def linear_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` for a 2-D `x`. The kernel is right for any number of rows, and meant for up to about 32."""
-    return torch.nn.functional.linear(x, weight, bias).contiguous()
+def load(dtype: torch.dtype, cache: Cache | None = None) -> bool:
+    """Makes the kernel for `dtype` ready. False if there is none, or it cannot be built."""
+    if dtype not in _functions:
+        _functions[dtype] = _load(dtype, cache) if dtype in _FLAGS else None
+    return _functions[dtype] is not None
 
 
-def fits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether the kernel takes these tensors, real or fake. It builds nothing."""
-    return (
-        x.dtype is weight.dtype
-        and x.dtype in _FLAGS
-        and x.ndim == weight.ndim == 2
-        and x.shape[1] == weight.shape[1]
-        and weight.stride()[1] == 1
-        and (bias is None or (bias.dtype is x.dtype and bias.shape == weight.shape[:1]))
-    )
-
-
-@functools.cache
-def built(dtype: torch.dtype) -> Callable[..., int] | None:
-    """The kernel for `dtype`, built on first use; None where that fails, and the op then runs `F.linear`."""
+def _load(dtype: torch.dtype, cache: Cache | None) -> tuple[Callable[..., int], Callable[..., int]] | None:
     source = files(__package__).joinpath("few_rows.cpp").read_text()
+    key = f"{dtype} {machine()} {source}"
     try:
-        function = load_library(source, ("-ffp-contract=fast", *_FLAGS[dtype])).linear_few_rows
+        if (binary := cache and cache.get("library", key)) is None:
+            binary = native.build(source, ("-ffp-contract=fast", *_FLAGS[dtype]))
+            if cache is not None:
+                cache.put("library", key, binary)
+        library = native.load(binary, ctypes.CDLL)
     except (RuntimeError, OSError) as error:
-        logger.warning("The linear kernel for few rows could not be built, so F.linear runs in its place: %s", error)
+        log.info("The linear kernel for few rows could not be built: %s", error)
         return None
-    function.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 5
-    return function
+    for function in (library.linear_few_rows, library.linear_depth_first):
+        function.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 5
+    return library.linear_few_rows, library.linear_depth_first
 
 
-@linear_few_rows.kernel("cpu", when=fits)
-def streaming(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    function = built(x.dtype)
-    rows, depth = x.shape
-    if function is None or rows == 0:
-        return linear_few_rows.reference(x, weight, bias)
-    outputs = weight.shape[0]
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` of 2-D CPU tensors. Right for any number of rows, and meant for up to about 64."""
+    (rows, depth), (outputs, weight_depth), (row_step, step) = x.shape, weight.shape, weight.stride()
+    dtype = x.dtype
+    fits = (
+        weight.dtype is dtype
+        and weight_depth == depth
+        and (step == 1 or row_step == 1)
+        and (bias is None or (bias.dtype is dtype and bias.shape == (outputs,)))
+    )
+    functions = _functions[dtype] if fits and rows and load(dtype) else None
+    if functions is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    function, stride = (functions[0], row_step) if step == 1 else (functions[1], step)
     x, out = x.contiguous(), x.new_empty(rows, outputs)
     bias = None if bias is None else bias.contiguous()
     pointers = x.data_ptr(), weight.data_ptr(), None if bias is None else bias.data_ptr(), out.data_ptr()
-    if function(*pointers, rows, outputs, depth, weight.stride()[0], torch.get_num_threads()):
-        raise MemoryError(f"linear_few_rows has no memory for a float32 copy of its {rows} x {depth} input")
+    if function(*pointers, rows, outputs, depth, stride, torch.get_num_threads()):
+        raise MemoryError(f"The linear kernel has no memory for a float32 copy of its {rows} x {depth} input")
     return out

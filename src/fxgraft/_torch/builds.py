@@ -1,0 +1,173 @@
+"""The C++ of a piece as one build that runs in the background, and a built piece that loads without Inductor.
+
+Left alone, Inductor starts a compiler for each kernel, most of whose time goes into headers, and waits for them before
+it looks at the next piece.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+import threading
+import types
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxgraft._torch import native
+
+SCHEDULER_HOOK = "_pre_fusion_custom_pass"
+
+_INCLUDE = re.compile(r"^\s*#include .*$", re.MULTILINE)
+_HEADER = f"from {__name__} import Build; async_compile = fxgraft_build = Build(async_compile)"
+_INDUCTOR_IMPORT = re.compile(r"^from torch\._inductor\S* import (?:\w+ as )?(\w+)$", re.MULTILINE)
+_MOST_KERNELS = 12
+"""In one compiler run. A large piece gets several, side by side."""
+
+Kernel = tuple[Sequence[str], str]
+"""The types of its arguments, and its source."""
+
+
+def scheduler_hook() -> Any:
+    """Has the module that Inductor is writing hand its kernels to a `Build`."""
+    from torch._inductor.custom_graph_pass import CustomSchedulerPass
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import V
+
+    class Hook(CustomSchedulerPass):
+        def __call__(self, nodes: list[Any]) -> list[Any]:
+            if type(V.graph) is GraphLowering and not V.graph.cpp_wrapper:
+                V.graph.wrapper_code.header.writeline(_HEADER)
+            return nodes
+
+        def uuid(self) -> str:
+            return _HEADER
+
+        def __reduce__(self) -> Any:  # Inductor pickles its config into its cache keys.
+            return str, (_HEADER,)
+
+    return Hook()
+
+
+class Build:
+    """Takes the place of `async_compile` in a module of Inductor's. With `binaries`, nothing is left to compile."""
+
+    def __init__(self, stock: Any, binaries: Sequence[bytes] | None = None) -> None:
+        self._stock, self.binaries = stock, binaries
+        self._kernels: list[Kernel] = []
+        self._started: list[Callable[[], types.ModuleType]] = []
+        self._unbound: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+    def cpp_pybinding(self, argtypes: Sequence[str], source: str) -> Callable[..., Any]:
+        self._kernels.append((argtypes, source))
+        return functools.partial(self._first_call, len(self._kernels) - 1)
+
+    def wait(self, scope: dict[str, Any]) -> None:
+        self._scope = scope
+        self._unbound = {
+            name: each.args[0]
+            for name, each in scope.items()
+            if isinstance(each, functools.partial) and each.func == self._first_call
+        }
+        if self.binaries is None:
+            starts = range(0, len(self._kernels), _MOST_KERNELS)
+            self._started = [_start(self._kernels[at : at + _MOST_KERNELS], self._stock.submit) for at in starts]
+            self._stock.wait(scope)
+
+    def finish(self) -> None:
+        """Waits for the compiler, and puts the kernels into the module."""
+        with self._lock:
+            if hasattr(self, "_functions"):
+                return
+            if self.binaries is None:
+                self.binaries = [Path(str(each().__file__)).read_bytes() for each in self._started]
+            counts = [min(_MOST_KERNELS, len(self._kernels) - at) for at in range(0, len(self._kernels), _MOST_KERNELS)]
+            self._functions = [
+                function
+                for binary, count in zip(self.binaries, counts, strict=True)
+                for function in native.load(binary, functools.partial(_functions_in, count))
+            ]
+            self._scope.update({name: self._functions[index] for name, index in self._unbound.items()})
+
+    def _first_call(self, index: int, *args: Any) -> Any:
+        self.finish()
+        return self._functions[index](*args)
+
+
+def _entry(index: int) -> str:
+    return f"kernel_{index}" if index else "kernel"
+
+
+def _start(kernels: Sequence[Kernel], submit: Callable[..., Any]) -> Callable[[], types.ModuleType]:
+    """Each kernel gets Inductor's own bindings, in a namespace of its own."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
+
+    parts = []
+    for index, (argtypes, source) in enumerate(kernels):
+        name = _entry(index)
+        arguments = ", ".join(f"parse_arg<{kind.replace('const ', '')}>(args, {i})" for i, kind in enumerate(argtypes))
+        bindings = Bindings.suffix_template.format(
+            arg_len=len(argtypes),
+            call_entry_func=Bindings.call_entry_function.format(arguments),
+            entry_func=name,
+            extra_parse_arg="",
+        )
+        parts.append(f"namespace {name}_scope {{\n#define kernel {name}\n{source}{bindings}\n#undef kernel\n}}\n")
+    text = "".join(parts)
+    includes = "\n".join(dict.fromkeys(each.strip() for each in _INCLUDE.findall(text)))
+    return Bindings.load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=submit)
+
+
+def _functions_in(count: int, path: str) -> list[Callable[..., Any]]:
+    # The bindings look there for the function that gives a tensor's address; Inductor sets it in the same way.
+    address = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
+    specs: list[Any] = [importlib.util.spec_from_file_location(_entry(index), path) for index in range(count)]
+    return [getattr(importlib.util.module_from_spec(spec), spec.name) for spec in specs]
+
+
+class BuiltPiece:
+    """The module that Inductor wrote for a piece on the CPU, called directly. It can be pickled."""
+
+    def __init__(self, scope: dict[str, Any], source: str, constants: Mapping[str, Any]) -> None:
+        self.source, self._scope, self._constants = source, scope, constants
+        self._call = scope["call"]
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self._call(list(args))
+
+    def finish(self) -> None:
+        self._scope["fxgraft_build"].finish()
+
+    def __reduce__(self) -> Any:
+        self.finish()
+        names = set(re.findall(r"\bextern_kernels\.(\w+)", self.source))
+        externs = {name: getattr(self._scope["extern_kernels"], name) for name in sorted(names)}
+        return _load, (self.source, list(self._scope["fxgraft_build"].binaries), externs, dict(self._constants))
+
+
+def is_self_contained(source: str) -> bool:
+    """Whether a module's only kernels are those that its `Build` has."""
+    return _HEADER in source and set(re.findall(r"\basync_compile\.(\w+)\(", source)) <= {"cpp_pybinding", "wait"}
+
+
+def _load(source: str, binaries: list[bytes], externs: dict[str, Any], constants: dict[str, Any]) -> BuiltPiece:
+    """Importing Inductor would take most of a warm start, so the imports that the module does not need are left out."""
+    build = Build(None, binaries)
+    scope = {"AsyncCompile": lambda: build, "extern_kernels": types.SimpleNamespace(**externs), "__name__": __name__}
+
+    def if_needed(line: re.Match[str]) -> str:
+        return line[0] if line[1] not in scope and re.search(rf"\b{line[1]}[(.]", source) else ""
+
+    exec(_INDUCTOR_IMPORT.sub(if_needed, source.replace(_HEADER, "fxgraft_build = async_compile")), scope)
+    scope.update(constants)
+    build.finish()
+    return BuiltPiece(scope, source, constants)

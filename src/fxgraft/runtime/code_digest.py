@@ -1,0 +1,32 @@
+"""A digest of what a function's own code does, wherever it was loaded from."""
+
+from __future__ import annotations
+
+import hashlib
+import types
+from typing import Any
+
+
+def code_digest(function: Any) -> str:
+    """For a function or a code object; any other callable gives its type. What the code reaches is not followed."""
+    code = getattr(function, "__code__", function)
+    return _digest(code) if isinstance(code, types.CodeType) else type(function).__qualname__
+
+
+def nested_codes(code: types.CodeType) -> list[types.CodeType]:
+    """The code, and that of each function defined in it."""
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return [code, *(each for child in inner for each in nested_codes(child))]
+
+
+def _digest(code: types.CodeType) -> str:
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    facts = code.co_code, getattr(code, "co_exceptiontable", b""), names, shape, list(map(_constant, code.co_consts))
+    return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, types.CodeType):
+        return _digest(value)
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value

@@ -1,0 +1,45 @@
+"""The hardware and versions that built code and measurements hold for."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+import fxgraft
+
+_CPU_FACTS = ("model name", "flags", "Features", "CPU part", "cache size")
+_BUILD_VARIABLES = ("CXX", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
+
+
+def machine() -> str:
+    facts = [sys.version, torch.__version__, torch.version.git_version, platform.machine(), *platform.libc_ver()]
+    facts += [_cpu(), torch.backends.cpu.get_cpu_capability(), *(os.environ.get(name) for name in _BUILD_VARIABLES)]
+    return " ".join(map(str, facts))
+
+
+def gpus() -> list[str]:
+    """Those in use; asking would start CUDA in a process that has no use for it."""
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [f"{torch.cuda.get_device_name(i)} {torch.cuda.get_device_capability(i)}" for i in range(count)]
+
+
+@functools.cache
+def own_version() -> str:
+    """A digest of this package's files, which a version number would miss in a checkout."""
+    files = sorted(path for path in Path(fxgraft.__file__).parent.rglob("*") if path.suffix in (".py", ".cpp"))
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+
+
+@functools.cache
+def _cpu() -> str:
+    info = Path("/proc/cpuinfo")
+    if not info.exists():
+        return f"{platform.processor()} {platform.node()}"
+    first = info.read_text().partition("\n\n")[0]
+    return "\n".join(line for line in first.splitlines() if line.startswith(_CPU_FACTS))

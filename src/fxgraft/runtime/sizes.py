@@ -1,0 +1,98 @@
+"""Extra compiles of each piece, for some values of the dynamic size."""
+
+from __future__ import annotations
+
+import logging
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fxgraft._torch import aot, fakes, symbols
+from fxgraft.graph import edit
+from fxgraft.graph.identity import identify
+from fxgraft.graph.values import mode_of, value_of
+from fxgraft.runtime.compilers import Code
+from fxgraft.share import Piece
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BySize:
+    """Runs the code for the size that is its argument at `position`, or else the general one."""
+
+    position: int
+    general: Code
+    special: dict[int, Code]
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self.special.get(args[self.position], self.general)(*args)
+
+
+def checked(sizes: Iterable[int]) -> tuple[int, ...]:
+    given = tuple(sizes) if isinstance(sizes, Iterable) else None
+    if given is None or not all(hasattr(each, "__index__") and type(each) is not bool and each > 0 for each in given):
+        raise ValueError(f"sizes must be a list of positive integers, not {sizes!r}")
+    return tuple(sorted(set(map(operator.index, given))))
+
+
+def dynamic_size(graph: fx.Graph) -> sympy.Symbol | None:
+    """The first dynamic dimension of the first input that has one, or else the first dynamic integer."""
+    values = [value_of(node) for node in graph.find_nodes(op="placeholder")]
+    numbers = [size for each in values if isinstance(each, torch.Tensor) for size in each.shape] + values
+    found = [
+        fakes.plain(each) for each in numbers if isinstance(each, torch.SymInt) and not fakes.depends_on_data(each)
+    ]
+    return next((each for each in found if isinstance(each, sympy.Symbol)), None)
+
+
+def specialise(
+    pieces: Sequence[Piece],
+    codes: Sequence[Code],
+    symbol: sympy.Symbol | None,
+    sizes: Sequence[int],
+    compile_all: Callable[[list[Piece]], list[Code]],
+) -> list[Code]:
+    """Each piece's code, joined by one for each size. Other dynamic sizes stay dynamic in those."""
+    positions = {index: at for index, piece in enumerate(pieces) if (at := _position(piece, symbol)) is not None}
+    if not positions:
+        return list(codes)
+    special: dict[int, dict[int, Code]] = {index: {} for index in positions}
+    for size in sizes:
+        if not symbols.may_be(mode_of(pieces[min(positions)].graph.graph), symbol, size):
+            log.info("No compile for the size %d, which this graph was not captured for", size)
+            continue
+        made: dict[Hashable, Piece] = {}
+        for index in positions:
+            if pieces[index].identity not in made:
+                made[pieces[index].identity] = _fixed(pieces[index], symbol, size)
+        compiled = dict(zip(made, compile_all(list(made.values())), strict=True))
+        for index in positions:
+            special[index][size] = compiled[pieces[index].identity]
+    return [BySize(positions[i], code, special[i]) if special.get(i) else code for i, code in enumerate(codes)]
+
+
+def _position(piece: Piece, symbol: sympy.Symbol | None) -> int | None:
+    graph = piece.graph.graph
+    if symbol is None or any(fakes.depends_on_data(value_of(node)) for node in graph.nodes):
+        return None
+    values = map(value_of, graph.find_nodes(op="placeholder"))
+    return next(
+        (at for at, each in enumerate(values) if isinstance(each, torch.SymInt) and fakes.plain(each) == symbol), None
+    )
+
+
+def _fixed(piece: Piece, symbol: sympy.Symbol, size: int) -> Piece:
+    module = aot.working_copy(piece.graph)
+    mode = mode_of(module.graph)
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            node.meta["val"] = symbols.fixed(value_of(node), mode, symbol, size)
+        elif node.op == "call_function":
+            edit.infer(node)
+    return Piece(module, identify(module), piece.call)
