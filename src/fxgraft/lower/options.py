@@ -2,30 +2,109 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import fx
 
+from fxgraft._torch import decompositions, operators
 from fxgraft._torch.operators import OpOverload
+from fxgraft._torch.stand_ins import can_stay_whole
 from fxgraft._torch.tracing import Dialect
-from fxgraft.graph import OpSet
+from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
+from fxgraft.graph.source import where
+from fxgraft.lower import attention
+from fxgraft.lower.decompose import Decomposer, decomposition_of, splice
 from fxgraft.lower.dialects import DEFAULT
+from fxgraft.lower.kin import with_kin
+from fxgraft.lower.precision import widen_products
+from fxgraft.split import is_outside
+
+_PRESERVED = "fxgraft_preserved"
 
 
 class Lowering:
-    """`preserve` names composite ops that stay one node."""
+    """Which ops the lowered graph is written in. `docs/lowering.md` describes the arguments."""
 
-    def __init__(self, preserve: Iterable[OpName] = ()) -> None:
-        self.preserve = OpSet(preserve)
+    def __init__(
+        self, preserve: Iterable[OpName] = (), decompose: Iterable[OpName] = (), fp32_accumulate: bool = False
+    ) -> None:
+        self.preserve, self.decompose, self.fp32_accumulate = OpSet(preserve), OpSet(decompose), fp32_accumulate
+        self._opened = with_kin(self.decompose)
+        if both := self.preserve.overloads & self._opened.overloads:
+            raise ValueError(f"{min(map(op_name, both))} is named both in preserve and in decompose")
+        for name in self.preserve.names:
+            _check_preserved(name)
+        for name in self.decompose.names:
+            _check_decomposed(name)
 
     def dialect(self) -> Dialect:
         """How the model, patterns and replacements are traced."""
-        return Dialect(whole=DEFAULT.whole | self.preserve.overloads)
+        # Attention arrives whole even if it is to be opened: left to itself, tracing would pick a fused kernel.
+        whole = (DEFAULT.whole - (self._opened.overloads - {attention.PUBLIC})) | self.preserve.overloads
+        return Dialect(whole=whole, finish=self._open_calls if self.decompose else None)
 
     def opens(self, op: OpOverload) -> bool:
         """Whether `op` is decomposed, so that no default rule should bring it in."""
-        return op in DEFAULT.whole and op not in self.dialect().whole
+        return op in self._opened.overloads
 
     def after_passes(self, module: fx.GraphModule) -> None:
         """Edit the functional graph that the last pass left."""
+        if self.decompose:
+            self._open_calls(module)
+        if self.fp32_accumulate:
+            for graph in _graphs(module):
+                widen_products(graph)
+        if self.preserve:
+            preserved = with_kin(self.preserve)
+            for node in filter(preserved.matches, module.graph.nodes):
+                node.meta["custom"] = node.meta.get("custom", {}) | {_PRESERVED: True}
+
+    def _open_calls(self, module: fx.GraphModule) -> None:
+        decomposer = Decomposer(accepts=lambda node: not self._is_opened(node))
+        for graph in _graphs(module):
+            for node in [each for each in graph.nodes if self._is_opened(each) and not is_outside(each)]:
+                if (body := decomposer.body(node)) is None:
+                    raise ValueError(
+                        f"{op_name(node)} is named in decompose, but torch has no decomposition that fits its call at "
+                        f"{where(node)}"
+                    )
+                splice(node, body)
+
+    def _is_opened(self, node: fx.Node) -> bool:
+        return self._opened.matches(node) and decomposition_of(node.target) is not None
+
+    def __repr__(self) -> str:
+        names = f"preserve={list(self.preserve.names)}, decompose={list(self.decompose.names)}"
+        return f"Lowering({names}, fp32_accumulate={self.fp32_accumulate})"
+
+
+def is_preserved(node: fx.Node) -> bool:
+    """Whether the user asked that this call's op stay one node."""
+    return _PRESERVED in node.meta.get("custom", ())
+
+
+def _graphs(module: fx.GraphModule) -> Iterator[fx.Graph]:
+    """The module's graph and those of its branches and loops, to edit."""
+    for each in list(module.modules()):
+        if isinstance(each, fx.GraphModule):
+            yield each.graph
+            if each is not module:
+                each.recompile()
+
+
+def _overloads(name: str) -> frozenset[OpOverload]:
+    if "::" not in name:
+        raise ValueError(f"Lowering takes dispatcher ops, such as 'aten::gelu', and {name} is none")
+    return OpSet(name).overloads
+
+
+def _check_preserved(name: str) -> None:
+    functional = [op for op in _overloads(name) if not operators.schema_of(op).is_mutable]
+    if functional and all(decompositions.is_composite(op) and not can_stay_whole(op) for op in functional):
+        raise ValueError(f"{name} cannot be preserved: it may return its input or a view of it, or more than tensors")
+
+
+def _check_decomposed(name: str) -> None:
+    if not any(map(decomposition_of, with_kin(OpSet(_overloads(name))).overloads)):
+        raise ValueError(f"{name} is named in decompose, but torch has no decomposition for it")

@@ -10,6 +10,11 @@ from torch import fx
 
 from fxgraft.graph.source import Where
 
+WEIGHT = "weight"
+"""The entry of a block's placeholder's `meta` that says whether it is a weight that a delegate may freeze."""
+CACHE = "cache"
+"""The entry of a block's `meta` that holds the backend's cache, or None."""
+
 
 class Delegate(Protocol):
     """A runtime that can run some ops. `docs/offload.md` lists the optional members."""
@@ -46,7 +51,7 @@ class Block:
     ops: int
     """How many compute ops of the planned graph it holds. Views, `getitem`, constants and size arithmetic are none."""
     causes: tuple[Reason, ...] = ()
-    """One for each op left in PyTorch."""
+    """One for each op left in PyTorch. A delegate's block has some only if another delegate failed to compile them."""
 
     @property
     def name(self) -> str:

@@ -1,0 +1,56 @@
+"""The delegate's public face."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft.delegates.onnx.convert import converted
+from fxgraft.delegates.onnx.frozen import FrozenSessions
+from fxgraft.delegates.onnx.session import Provider, Session, checked_providers
+from fxgraft.delegates.onnx.support import Support
+from fxgraft.graph.values import value_of
+from fxgraft.offload.block import CACHE, WEIGHT
+
+
+class OnnxRuntime:
+    """Runs blocks on ONNX Runtime. `docs/offload.md` describes the arguments."""
+
+    name = "OnnxRuntime"
+
+    def __init__(
+        self,
+        providers: str | Sequence[Provider] | None = None,
+        *,
+        frozen_weights: bool = False,
+        threads: int | None = None,
+    ) -> None:
+        self.providers, self.frozen_weights, self.threads = checked_providers(providers), frozen_weights, threads
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise ValueError(f"threads is a positive number, or None for as many as torch has, not {threads!r}")
+
+    def supports(self, node: fx.Node) -> bool:
+        return self.why_not(node) is None
+
+    def why_not(self, node: fx.Node) -> str | None:
+        return Support.of(self.providers).why_not(node)
+
+    def compile(self, graph_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., list[torch.Tensor]]:
+        model = converted(graph_module, Support.of(self.providers), graph_module.meta.get(CACHE))
+        threads = self.threads or torch.get_num_threads()
+        placeholders = graph_module.graph.find_nodes(op="placeholder")
+        results: Any = graph_module.graph.output_node().args[0]
+        dtypes = [value_of(node).dtype for node in results]
+
+        def start(model: bytes, embedded: dict[str, torch.Tensor]) -> Session:
+            return Session(model, self.providers, threads, dtypes, embedded)
+
+        live = start(model, {})
+        weights = [position for position, node in enumerate(placeholders) if node.meta.get(WEIGHT)]
+        return FrozenSessions(model, weights, start) if self.frozen_weights and weights else live
+
+    def __repr__(self) -> str:
+        return f"OnnxRuntime({list(self.providers)}, frozen_weights={self.frozen_weights}, threads={self.threads})"

@@ -1,0 +1,109 @@
+"""Running a model on torch's tensors, with no copy of a contiguous input or of a result."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnxruntime as ort
+import torch
+
+from fxgraft._torch.onnx import onnx_dtype
+
+Provider = str | tuple[str, Mapping[str, Any]]
+
+_CPU = "CPUExecutionProvider"
+_FATAL_ONLY = 4
+"""Errors come as exceptions, and need not be printed too."""
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float32}
+
+
+def checked_providers(providers: str | Sequence[Provider] | None) -> tuple[Provider, ...]:
+    chosen = (providers,) if isinstance(providers, str) else tuple(providers or [_CPU])
+    available = ort.get_available_providers()
+    for name in map(_name, chosen):
+        if name not in available:
+            raise ValueError(f"This build of ONNX Runtime has no provider {name!r}. It has {', '.join(available)}.")
+    return chosen
+
+
+def _name(provider: Provider) -> str:
+    return provider if isinstance(provider, str) else provider[0]
+
+
+def load(
+    model: bytes,
+    providers: Sequence[Provider],
+    threads: int,
+    optimise: bool = True,
+    embedded: Mapping[str, ort.OrtValue] | None = None,
+) -> ort.InferenceSession:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    # Workers spin between the ops of one run, and sleep as soon as it ends, which leaves the cores to torch.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if embedded:
+        options.add_external_initializers(list(embedded), list(embedded.values()))
+    return ort.InferenceSession(model, options, list(providers), enable_fallback=False)
+
+
+class Session:
+    """Takes a block's arguments; those that are `embedded`, by input name, are ignored."""
+
+    def __init__(
+        self,
+        model: bytes,
+        providers: Sequence[Provider],
+        threads: int,
+        dtypes: Sequence[torch.dtype],
+        embedded: Mapping[str, torch.Tensor],
+    ) -> None:
+        # The runtime may go on reading these, so they are copies that live as long as it does.
+        self._embedded = {name: _copied(tensor) for name, tensor in embedded.items()}
+        self._session = load(model, providers, threads, embedded=self._embedded)
+        self._inputs = [(int(each.name.removeprefix("input")), each.name) for each in self._session.get_inputs()]
+        self._outputs = [each.name for each in self._session.get_outputs()]
+        self._dtypes = dtypes
+        self._reads_in_place = all(_name(each) == _CPU for each in providers)
+        self._options = ort.RunOptions()
+        self._options.log_severity_level = _FATAL_ONLY
+        self._threads = threading.local()
+
+    def __call__(self, *args: Any) -> list[torch.Tensor]:
+        if not hasattr(self._threads, "binding"):
+            self._threads.binding, self._threads.bound = self._session.io_binding(), {}
+        binding, bound = self._threads.binding, self._threads.bound
+        held = []
+        for position, name in self._inputs:
+            tensor = args[position]
+            if not isinstance(tensor, torch.Tensor):
+                held.append(tensor := torch.tensor(tensor, dtype=_NUMBERS[type(tensor)], device="cpu"))
+            elif not tensor.is_contiguous():
+                held.append(tensor := tensor.contiguous())
+            # A binding is an address, so a weight is bound once and is still read afresh. Other providers copy it.
+            place = tensor.data_ptr(), tensor.shape
+            if bound.get(name) != place:
+                binding.bind_input(name, "cpu", 0, int(onnx_dtype(tensor.dtype)), place[1], place[0])
+                bound[name] = place if self._reads_in_place else None
+        for name in self._outputs:
+            binding.bind_output(name)
+        try:
+            self._session.run_with_iobinding(binding, self._options)
+            return [_tensor(each, dtype) for each, dtype in zip(binding.get_outputs(), self._dtypes, strict=True)]
+        finally:
+            binding.clear_binding_outputs()
+
+
+def _tensor(value: ort.OrtValue, dtype: torch.dtype) -> torch.Tensor:
+    tensor = torch.from_dlpack(value)
+    return tensor.view(dtype) if dtype == torch.bool and tensor.dtype == torch.uint8 else tensor
+
+
+def _copied(tensor: torch.Tensor) -> ort.OrtValue:
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
+    array = tensor.detach().clone(memory_format=torch.contiguous_format).view(bits).numpy()
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(onnx_dtype(tensor.dtype)))

@@ -1,0 +1,139 @@
+"""Attention in plain ops.
+
+As in torch's fused kernels, half precision is computed in float32 and a query that may attend to nothing gives zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxgraft._torch.operators import OpOverload, find_packet
+from fxgraft.graph.values import sizes
+
+PUBLIC = torch.ops.aten.scaled_dot_product_attention.default
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+    scores, blind = _scores(query, key, attn_mask, is_causal, scale)
+    weights = scores.softmax(-1)
+    if dropout_p:
+        weights = F.dropout(weights, dropout_p)
+    return _zero_rows(weights @ _wide(value), blind).to(query.dtype)
+
+
+def _fused_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    scores, blind = _scores(query, _repeat_heads(key, query), attn_mask, is_causal, scale)
+    result = _zero_rows(scores.softmax(-1) @ _wide(_repeat_heads(value, query)), blind)
+    highest = scores.amax(-1, keepdim=True)
+    log_sum = highest + (scores - highest).exp().sum(-1, keepdim=True).log()
+    return result.to(query.dtype), _zero_rows(log_sum, blind).squeeze(-1)
+
+
+def _fused_backward(
+    grad_out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    keys, values, grad = _wide(_repeat_heads(key, query)), _wide(_repeat_heads(value, query)), _wide(grad_out)
+    scores, blind = _scores(query, keys, attn_mask, is_causal, scale)
+    weights = _zero_rows((scores - logsumexp.unsqueeze(-1)).exp(), blind)
+    grad_scores = weights * (grad @ values.mT - (grad * _wide(out)).sum(-1, keepdim=True)) * _scale(query, scale)
+    return (
+        (grad_scores @ keys).to(query.dtype),
+        _sum_heads(grad_scores.mT @ _wide(query), key),
+        _sum_heads(weights.mT @ grad, value),
+    )
+
+
+def _scores(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor | None]:
+    """The masked scores, and which rows the mask covers wholly. Those are left unmasked, to keep NaN out."""
+    scores = _wide(query) @ _wide(key).mT * _scale(query, scale)
+    bias = None if mask is None else _as_bias(mask, scores.dtype)
+    if is_causal:
+        rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+        causal = _as_bias(columns <= rows.unsqueeze(-1), scores.dtype)
+        bias = causal if bias is None else bias + causal
+    if bias is None or mask is None:
+        return (scores if bias is None else scores + bias), None
+    blind = (bias == -math.inf).all(-1, keepdim=True)
+    return scores + _zero_rows(bias, blind), blind
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.dtype != torch.bool:
+        return mask.to(dtype)
+    return torch.where(mask, *(torch.scalar_tensor(each, dtype=dtype, device=mask.device) for each in (0, -math.inf)))
+
+
+def _zero_rows(x: Tensor, rows: Tensor | None) -> Tensor:
+    return x if rows is None else torch.where(rows, 0.0, x)
+
+
+def _scale(query: Tensor, scale: float | None) -> float:
+    return query.shape[-1] ** -0.5 if scale is None else scale
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
+    if sizes(x.shape)[-3] == sizes(query.shape)[-3]:
+        return x
+    *batch, heads, length, width = x.shape
+    return x.unsqueeze(-3).expand(*batch, heads, query.shape[-3] // heads, length, width).flatten(-4, -3)
+
+
+def _sum_heads(grad: Tensor, x: Tensor) -> Tensor:
+    if sizes(grad.shape)[-3] != sizes(x.shape)[-3]:
+        grad = grad.unflatten(-3, (x.shape[-3], -1)).sum(-3)
+    return grad.to(x.dtype)
+
+
+def _fused(suffix: str) -> OpOverload:
+    return find_packet(f"aten::_scaled_dot_product_flash_attention_for_cpu{suffix}").default  # type: ignore[union-attr]
+
+
+DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {
+    PUBLIC: attention,
+    _fused(""): _fused_forward,
+    _fused("_backward"): _fused_backward,
+}
+"""The public op, and the two that autograd turns it into on a CPU."""

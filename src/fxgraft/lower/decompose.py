@@ -1,0 +1,172 @@
+"""Writing one call of a lowered graph in other ops."""
+
+from __future__ import annotations
+
+import logging
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxgraft._torch import decompositions, fakes, operators
+from fxgraft._torch.operators import OpOverload
+from fxgraft._torch.tracing import Dialect, trace
+from fxgraft.graph import edit, effects
+from fxgraft.graph.values import signature, sizes, strides, value_of
+from fxgraft.lower import attention
+from fxgraft.lower.tidy import drop_idle
+
+log = logging.getLogger(__name__)
+aten = torch.ops.aten
+
+_OWN_VALUE = ("val", "example_value", "tensor_meta", "unbacked_bindings", "eager_input_vals", "original_aten")
+
+
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    if x.is_complex() or x.dim() == 0:
+        return NotImplemented
+    dims = list(dim or range(x.dim()))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.mean(dims, keepdim=True)
+    centred = wide - mean
+    variance = (centred * centred).mean(dims, keepdim=keepdim)
+    if correction != 0:
+        count = x.numel() // mean.numel()
+        variance = variance * count / torch.sym_max(count - (1 if correction is None else correction), 0)
+    return variance, mean if keepdim else mean.squeeze(dims)
+
+
+def _var(*args: Any, **kwargs: Any) -> Any:
+    both = _var_mean(*args, **kwargs)
+    return both if both is NotImplemented else both[0]
+
+
+# Torch's own go through `prims` ops, which few runtimes know.
+_OURS = {**attention.DECOMPOSITIONS, aten.var_mean.correction: _var_mean, aten.var.correction: _var}
+_IN_ATEN = Dialect(
+    decompositions=lambda: {torch.ops.prims.convert_element_type.default: lambda x, dtype: x.to(dtype, copy=True)}
+)
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    if not isinstance(op, OpOverload) or operators.schema_of(op).is_mutable:
+        return None
+    return _OURS.get(op) or decompositions.registered(op)
+
+
+class Decomposer:
+    """Opens calls, again and again, until only calls that `accepts` are left. Equal calls are traced once."""
+
+    def __init__(
+        self, accepts: Callable[[fx.Node], bool], may_open: Callable[[fx.Node], bool] = lambda node: True
+    ) -> None:
+        self._accepts, self._may_open = accepts, may_open
+        self._bodies: dict[Hashable, fx.GraphModule | None] = {}
+
+    def body(self, node: fx.Node, above: tuple[Any, ...] = ()) -> fx.GraphModule | None:
+        """A graph from the call's input nodes to its tensors, with their strides; None if there is no such graph."""
+        if node.target in above or decomposition_of(node.target) is None or not self._may_open(node):
+            return None
+        inputs = node.all_input_nodes
+        if any(value_of(each) is None for each in (node, *inputs)):
+            return None
+        arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{inputs.index(each)}")
+        key = node.target, repr(arguments), signature([value_of(each) for each in inputs])
+        if key not in self._bodies:
+            self._bodies[key] = self._accepted(_one_step(node), (*above, node.target))
+        return self._bodies[key]
+
+    def _accepted(self, body: fx.GraphModule | None, above: tuple[Any, ...]) -> fx.GraphModule | None:
+        if body is None:
+            return None
+        for node in list(body.graph.nodes):
+            if isinstance(node.target, OpOverload) and not is_number(node) and not self._accepts(node):
+                if (inner := self.body(node, above)) is None:
+                    return None
+                splice(node, inner)
+        return body
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(value_of(node), (*fakes.SYMBOLIC, int, float))
+
+
+def inherited_meta(node: fx.Node) -> dict[str, Any]:
+    """What the nodes that take a call's place keep of it: its source, and its marks for later stages."""
+    return {key: each for key, each in node.meta.items() if key not in _OWN_VALUE}
+
+
+def splice(node: fx.Node, body: fx.GraphModule) -> None:
+    """Put `body` in the call's place."""
+    graph, value = node.graph, value_of(node)
+    with graph.inserting_before(node):
+        results, copies = edit.inline(graph, body, node.all_input_nodes, inherited_meta(node))
+    if isinstance(value, Tensor):
+        node.replace_all_uses_with(results[0])
+    else:
+        remaining = iter(results)
+        by_position = [None if each is None else next(remaining) for each in value]
+        for item in list(node.users):
+            item.replace_all_uses_with(by_position[item.args[1]])  # type: ignore[index]
+            graph.erase_node(item)
+    graph.erase_node(node)
+    edit.erase_unused(copies.values())
+
+
+def _one_step(node: fx.Node) -> fx.GraphModule | None:
+    function: Any = decomposition_of(node.target)
+    inputs, expected = node.all_input_nodes, value_of(node)
+    if is_number(node) or fakes.depends_on_data(expected):
+        return None
+    if not isinstance(expected, Tensor) and any(user.target is not operator.getitem for user in node.users):
+        return None
+
+    def opened(*values: Any) -> list[Tensor]:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
+        pairs = zip(fakes.tree_leaves(function(*args, **kwargs)), fakes.tree_leaves(expected), strict=True)
+        return [_like(result, wanted) for result, wanted in pairs if wanted is not None]
+
+    mode = fakes.mode_of([*fakes.tree_leaves(expected), *map(value_of, inputs)])
+    try:
+        with fakes.guards_forbidden(mode):
+            traced = trace(opened, [fakes.fresh(value_of(each), mode, offset=True) for each in inputs], mode, _IN_ATEN)
+    except Exception:  # Torch's decompositions decline in many ways.
+        log.debug("%s has no decomposition for these arguments", node.format_node(), exc_info=True)
+        return None
+    if traced.written or len(traced.inputs) != len(inputs):
+        return None
+    if not effects.is_view(node):
+        _give_own_storage(traced.module.graph)
+    drop_idle(traced.module.graph)
+    return traced.module
+
+
+def _like(result: Tensor, wanted: Tensor) -> Tensor:
+    """The result with the dtype and strides that later calls were traced with."""
+    result = result.to(wanted.dtype)
+    if strides(result) != strides(wanted) and 0 not in sizes(wanted.shape):
+        order = sorted(range(wanted.dim()), key=lambda dim: -fakes.hint(wanted.stride(dim)))
+        if order == sorted(order):
+            result = result.clone(memory_format=torch.contiguous_format)
+        else:
+            dense = result.permute(order).clone(memory_format=torch.contiguous_format)
+            result = dense.permute([order.index(dim) for dim in range(len(order))])
+        if strides(result) != strides(wanted):
+            raise ValueError("the result has gaps, which no copy keeps")
+    if sizes(result.shape) != sizes(wanted.shape):
+        raise ValueError(f"the decomposition gives the shape {result.shape}, not {wanted.shape}")
+    return result
+
+
+def _give_own_storage(graph: fx.Graph) -> None:
+    end = graph.output_node()
+    results: list[fx.Node] = list(end.args[0])  # type: ignore[arg-type]
+    taken = {node for node in graph.nodes if node.op in ("placeholder", "get_attr")}
+    for position, result in enumerate(results):
+        if (root := effects.root(result)) in taken:
+            with graph.inserting_before(end):
+                results[position] = edit.call(result, aten.clone.default, result)
+        taken.add(root)
+    end.args = (results,)

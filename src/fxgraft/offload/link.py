@@ -1,0 +1,83 @@
+"""The graph that calls the compiled blocks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxgraft import split
+from fxgraft._torch import fakes
+from fxgraft.graph import edit
+from fxgraft.graph.values import value_of
+from fxgraft.offload.build import Code
+from fxgraft.offload.extract import Cutout
+from fxgraft.offload.planner import Planner
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], int]
+"""Sizes, strides and offset."""
+
+
+def link(planner: Planner, cutouts: Sequence[Cutout], codes: Mapping[int, Code]) -> fx.GraphModule:
+    """`codes` has the code of each delegate's block, by its position."""
+    graph, owner = fx.Graph(), nn.Module()
+    copies: dict[fx.Node, fx.Node] = {}
+
+    def copy(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            copies[node] = edit.copy_node(node, graph, owner, copy)
+        return copies[node]
+
+    def layout(value: torch.Tensor) -> Any:
+        numbers = tuple(value.shape), value.stride(), value.storage_offset()
+        return fx.node.map_arg(fakes.tree_map(planner.sizes.node, numbers), copy)
+
+    for node in planner.module.graph.find_nodes(op="placeholder"):
+        copy(node)
+    for position, cutout in enumerate(cutouts):
+        if position not in codes:
+            for node in cutout.step.nodes:
+                copy(node)
+            continue
+        values = tuple(map(value_of, cutout.outputs))
+        target = _checked(codes[position], cutout.block.name, [(each.dtype, each.device) for each in values])
+        call = graph.call_function(target, (tuple(map(layout, values)), *map(copy, cutout.inputs)))
+        call.meta["val"] = values
+        split.mark([call])
+        for index, node in enumerate(cutout.outputs):
+            copies[node] = graph.call_function(operator.getitem, (call, index))
+            copies[node].meta = edit.provenance(node) | {"val": value_of(node)}
+    copy(planner.module.graph.output_node())
+    return fakes.lazy_module(owner, graph)
+
+
+def _checked(code: Code, name: str, kinds: Sequence[tuple[torch.dtype, torch.device]]) -> Callable[..., Any]:
+    def offloaded(layouts: Sequence[Layout], *args: Any) -> list[torch.Tensor]:
+        results = code(*args)
+        if isinstance(results, torch.Tensor):
+            results = (results,)
+        if not isinstance(results, (tuple, list)) or len(results) != len(kinds):
+            got = len(results) if isinstance(results, (tuple, list)) else f"a {type(results).__name__}"
+            raise RuntimeError(f"A block of {name} has {len(kinds)} results, but its code returned {got}")
+        return [_restored(name, *each) for each in zip(results, layouts, kinds, strict=True)]
+
+    return offloaded
+
+
+def _restored(name: str, result: Any, layout: Layout, kind: tuple[torch.dtype, torch.device]) -> torch.Tensor:
+    """The result as PyTorch would have given it, which is how later views and compiled code expect it."""
+    shape, strides, offset = layout
+    if not isinstance(result, torch.Tensor) or result.shape != shape:
+        got = f"the shape {list(result.shape)}" if isinstance(result, torch.Tensor) else f"a {type(result).__name__}"
+        raise RuntimeError(f"A block of {name} returned {got} in place of a tensor of shape {list(shape)}")
+    if (result.dtype, result.device) == kind and result.storage_offset() == offset:
+        actual = result.stride()
+        if actual == strides or all(size == 1 or a == b for size, a, b in zip(shape, actual, strides, strict=True)):
+            return result
+    if not offset:
+        return torch.empty_strided(shape, strides, dtype=kind[0], device=kind[1]).copy_(result)
+    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
+    return torch.empty(offset + span, dtype=kind[0], device=kind[1]).as_strided(*layout).copy_(result)

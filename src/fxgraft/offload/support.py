@@ -1,0 +1,128 @@
+"""Which calls a delegate can take, and why it cannot take the others."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import fx
+
+from fxgraft._torch import effects as schemas
+from fxgraft._torch import operators
+from fxgraft._torch.operators import OpOverload
+from fxgraft.graph import OpSet, captured
+from fxgraft.graph.values import value_of
+from fxgraft.lower.decompose import Decomposer, is_number
+from fxgraft.lower.kin import with_kin
+from fxgraft.lower.options import is_preserved
+from fxgraft.offload.block import Delegate, delegate_name
+from fxgraft.offload.sizes import Sizes
+from fxgraft.split import is_outside
+
+
+class Kept:
+    """The ops of `keep_in_torch`, also where lowering has opened them: `linear` keeps its `addmm`."""
+
+    def __init__(self, ops: OpSet) -> None:
+        self._ops = with_kin(ops)
+        self._composites = {operators.packet_name(op) for op in ops.overloads}
+
+    def __call__(self, node: fx.Node) -> bool:
+        if not self._ops:
+            return False
+        if self._ops.matches(node):
+            return True
+        sources = node.meta.get("source_fn_stack")
+        if not sources or not isinstance(node.target, OpOverload):
+            return False
+        source = _packet_behind(sources[-1][1])
+        return source in self._composites and source != operators.packet_name(node.target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _packet_behind(function: object) -> str | None:
+    """The op behind what the captured graph called."""
+    graph = fx.Graph()
+    if not isinstance(function, str) and not callable(function):
+        return None
+    call = graph.create_node(
+        "call_method" if isinstance(function, str) else "call_function", function, (graph.placeholder("x"),), name="f"
+    )
+    return operators.packet_name(function) if isinstance(function, OpOverload) else captured.packet_called(call)
+
+
+def why_no_delegate(node: fx.Node, kept: Kept, sizes: Sizes) -> str | None:
+    """What keeps a call in PyTorch whatever a delegate says."""
+    if is_outside(node):
+        return "it is named in split_at"
+    if kept(node):
+        return "it is named in keep_in_torch"
+    if isinstance(node.target, OpOverload):
+        if reason := _why_never(node.target):
+            return reason
+        if is_number(node):
+            return "it gives a Python number"
+    tensors = [value_of(each) for each in (node, *node.all_input_nodes) if not is_number(each)]
+    if not sizes.knows(tensors):
+        return "its sizes do not follow from those of the inputs"
+    if any(isinstance(each, torch.Tensor) and each.layout != torch.strided for each in tensors):
+        return "it works on a sparse tensor"
+    return None
+
+
+@functools.cache
+def _why_never(op: OpOverload) -> str | None:
+    if schemas.is_ordered(op):
+        return "it is a collective"
+    if "as_strided" in op.name():
+        return "it depends on where elements lie in memory"
+    if not operators.schema_of(op).returns:
+        return "it is called for its effect"
+    return None
+
+
+class Support:
+    """One delegate's answers, for one graph."""
+
+    def __init__(self, delegate: Delegate, kept: Kept, sizes: Sizes) -> None:
+        self.delegate, self.name = delegate, delegate_name(delegate)
+        self.bodies: dict[fx.Node, fx.GraphModule] = {}
+        """The decomposition of each call that the delegate takes only so."""
+        self._kept, self._sizes = kept, sizes
+        self._answers: dict[fx.Node, bool] = {}
+        self._decomposer = Decomposer(self._takes_part, _may_open)
+
+    def takes(self, node: fx.Node) -> bool:
+        if node not in self._answers:
+            self._answers[node] = bool(self.delegate.supports(node)) or self._takes_opened(node)
+        return self._answers[node]
+
+    def why_not(self, node: fx.Node) -> str:
+        explain = getattr(self.delegate, "why_not", None)
+        detail = explain and explain(node)
+        return f"it is not supported by {self.name}" + (f" ({detail})" if detail else "")
+
+    def _takes_opened(self, node: fx.Node) -> bool:
+        body = None if is_preserved(node) else self._decomposer.body(node)
+        if body is None or not all(self._sizes.knows(value_of(each)) for each in body.graph.nodes if _is_size(each)):
+            return False
+        self.bodies[node] = body
+        return True
+
+    def _takes_part(self, node: fx.Node) -> bool:
+        return (
+            getattr(node.target, "namespace", None) != "prims"
+            and why_no_delegate(node, self._kept, self._sizes) is None
+            and bool(self.delegate.supports(node))
+        )
+
+
+def _is_size(node: fx.Node) -> bool:
+    return node.op == "call_function" and is_number(node)
+
+
+def _may_open(node: fx.Node) -> bool:
+    """Core ATen's functions of one element, such as `relu` and `sigmoid`, are what other ops are opened into."""
+    op: OpOverload = node.target  # type: ignore[assignment]
+    elementary = {torch.Tag.core, torch.Tag.pointwise} <= set(op.tags) and len(operators.schema_of(op).arguments) == 1
+    return not elementary
