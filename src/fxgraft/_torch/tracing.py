@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
+import logging
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,11 +82,10 @@ def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTen
         torch.inference_mode(False),
         torch.no_grad(),
         torch._C._DisableAutocast(),
-        warnings.catch_warnings(),
+        _failures_unlogged(),
+        mode,
     ):
-        warnings.simplefilter("ignore")
-        with mode:
-            module = make_fx(functional, dict(dialect.decompositions()))(*(args[each] for each in inputs))
+        module = make_fx(functional, dict(dialect.decompositions()))(*(args[each] for each in inputs))
     stand_ins.expand(module)
     module.graph.eliminate_dead_code()
     if dialect.finish is not None:
@@ -101,6 +101,21 @@ def _real_constants_allowed(mode: fakes.FakeTensorMode) -> Iterator[None]:
         yield
     finally:
         mode.allow_non_fake_inputs = before
+
+
+@contextmanager
+def _failures_unlogged() -> Iterator[None]:
+    """Fake tensors log a traceback for each op that raises. Here the caller expects some to, and reports them."""
+    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+
+    def keep(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.exc_info is None
+
+    logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxgraft._torch import fakes
+from fxgraft.graph import effects
 from fxgraft.graph.source import PROVENANCE
 from fxgraft.graph.values import attribute, value_of
 
@@ -90,3 +91,14 @@ def erase_unused(nodes: Iterable[fx.Node]) -> None:
     for node in sorted(set(nodes), reverse=True):
         if not node.users and node.op != "placeholder":
             node.graph.erase_node(node)
+
+
+def merge_repeats(graph: fx.Graph) -> None:
+    """In a functional graph, make one node of each set that computes the same from the same."""
+    first: dict[Any, fx.Node] = {}
+    for node in list(graph.nodes):
+        if node.op == "call_function" and not effects.has_effect(node):
+            earlier = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if earlier is not node:
+                node.replace_all_uses_with(earlier)
+                graph.erase_node(node)

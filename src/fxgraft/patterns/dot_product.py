@@ -22,6 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxgraft._torch import fakes
+from fxgraft.graph import layout
 from fxgraft.graph.values import sizes
 from fxgraft.rewrite.forms import MATMUL
 from fxgraft.rewrite.numbers import number_in
@@ -42,6 +43,8 @@ _STEP_EXAMPLES: dict[str, tuple[Any, ...]] = {
     "dropped": (FLAGS, -math.inf),
 }
 _SWALLOWS_ANY_SCORE = -1e30
+_FUSED_KINDS = ("aten::scaled_dot_product_attention", "aten::_scaled_dot_product_flash_attention_for_cpu")
+"""The public op, and what autograd turns it into on a CPU."""
 
 
 class Recipe(NamedTuple):
@@ -83,6 +86,23 @@ def _apply(steps: Sequence[str], tensor: Tensor, given: Iterator[Any]) -> Tensor
     return tensor
 
 
+def _unfolded(*args: Any) -> list[Any]:
+    """The arguments, with batch and heads apart in each if they are in any. Some models fold them to call `bmm`."""
+    query = args[0]
+    apart = [each.shape[:2] for each in args if isinstance(each, Tensor) and each.dim() == 4]
+    if not apart or query.dim() not in (3, 4):
+        return list(args)
+    folded = layout.numel(sizes(query.shape)[:-2])
+    batch = next((each[0] for each in apart if fakes.plain(each[0]) != 1), 1)
+    heads = next((each[1] for each in apart if fakes.plain(each[1]) != 1), -1)
+    if fakes.plain(batch) == 1:
+        batch = 1 if fakes.plain(heads) == -1 else -1
+    return [
+        each.unflatten(0, (batch, heads)) if getattr(each, "ndim", 0) == 3 and sizes(each.shape)[0] == folded else each
+        for each in args
+    ]
+
+
 def _with_parameters(function: Callable[..., Any], count: int) -> Callable[..., Any]:
     names = ["query", "key", "value", *(f"step_{i}" for i in range(count))]
     function.__signature__ = inspect.Signature(
@@ -96,7 +116,8 @@ def _spelling(recipe: Recipe) -> Spelling:
     steps = (*recipe.query, *recipe.key, *recipe.scores)
     example = [each for step in steps for each in _STEP_EXAMPLES[step]]
 
-    def function(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    def function(*args: Any) -> Tensor:
+        query, key, value, *rest = _unfolded(*args)
         given = iter(rest)
         if recipe.grouped:
             key, value = _spread(key, query), _spread(value, query)
@@ -104,7 +125,8 @@ def _spelling(recipe: Recipe) -> Spelling:
         turned = _apply(recipe.key, key.mT, given) if recipe.key_scaled_turned else _apply(recipe.key, key, given).mT
         return _apply(recipe.scores, query @ turned.to(query.dtype), given).softmax(-1).to(value.dtype) @ value
 
-    def arguments(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Any, ...]:
+    def arguments(*args: Any) -> tuple[Any, ...]:
+        query, key, value, *rest = _unfolded(*args)
         given, scale, mask = iter(rest), 1.0, None
         for step in steps:
             first = next(given)
@@ -134,6 +156,7 @@ def _spelling(recipe: Recipe) -> Spelling:
     return Spelling(_with_parameters(function, len(example)), (QUERY, key, key, *example), arguments, applies=applies)
 
 
+@functools.cache
 def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool) -> Spelling:
     def unpack(rest: Sequence[Any]) -> tuple[Any, Any]:
         return rest[0] if masked else None, rest[-1] if scaled else None
@@ -163,22 +186,16 @@ def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool) -> Spelling:
     return Spelling(_with_parameters(function, len(example) - 3), example, arguments, finish, fused=True)
 
 
-_fused_once = functools.cache(_fused)
-
-
 class _Attention(Pattern):
     def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
         found = []
         for node in scene.nodes("aten::_softmax"):
             found += map(_spelling, _recipes(scene, scene.forms(scene.ref(node).term)[0].operands[0], ()))
-        for node in scene.nodes("aten::scaled_dot_product_attention"):
+        for node in (each for kind in _FUSED_KINDS for each in scene.nodes(kind)):
             form = scene.forms(scene.ref(node).term)[0]
-            options = form.options
-            found.append(
-                _fused_once(
-                    len(form.operands) > 3, options["is_causal"], options["scale"] is not None, options["enable_gqa"]
-                )
-            )
+            query, key, _, *mask = form.operands
+            grouped = form.options.get("enable_gqa", query.shape[-3:-2] != key.shape[-3:-2])
+            found.append(_fused(bool(mask), form.options["is_causal"], form.options["scale"] is not None, grouped))
         return list(dict.fromkeys(found))
 
 

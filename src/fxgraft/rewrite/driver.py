@@ -33,6 +33,8 @@ class Origin:
     rule: str
     after: Origin | None
     """Set if the site was made wholly of replacements: the one with the shortest history."""
+    holds_pattern: bool
+    """Whether the replacement has the rule's own pattern in it."""
 
     def history(self) -> list[str]:
         return [*(self.after.history() if self.after else ()), self.rule]
@@ -53,13 +55,14 @@ class Driver:
         self._rules, self._observer, self._post_grad = rules, observer, post_grad
         self._dialects = dialects_of(graph)
         self._misses: dict[str, dict[fx.Node, Miss]] = {}
+        self._recursive: dict[fx.GraphModule, bool] = {}
         self.sites = dict.fromkeys(rules, 0)
 
     def apply(self, name: str) -> int:
         """Replace the sites that the rule has now. Returns their number."""
         before = self.sites[name]
         self._misses[name] = {}
-        for spelling, skeleton in self._skeletons(self._rules[name]):
+        for spelling, skeleton in self._skeletons(self._rules[name], self._scene):
             unfold_written_views(self._scene, skeleton)
             search = Search(skeleton, self._scene)
             matcher = Matcher(self._rules[name], spelling, skeleton, self._scene, self._tracer, self._dialects[0])
@@ -76,8 +79,8 @@ class Driver:
             found = list(self._flaws(self._rules[name]))
         return [Refusal(name, reason, where(node)) for node, reason in dict.fromkeys(found)]
 
-    def _skeletons(self, rule: Rule) -> Iterator[tuple[Spelling, Skeleton]]:
-        for spelling in rule.pattern.spellings_in(self._scene):
+    def _skeletons(self, rule: Rule, scene: Scene) -> Iterator[tuple[Spelling, Skeleton]]:
+        for spelling in rule.pattern.spellings_in(scene):
             if spelling.fused and rule.built_in:
                 continue
             first = spelling.skeleton(rule.pattern.example, self._dialects[0])
@@ -99,9 +102,19 @@ class Driver:
                 misses[anchor] = found
 
     def _is_own_work(self, name: str, candidate: Candidate) -> bool:
-        """Whether the candidate is all from one firing of this rule, which a default rule may have tidied since."""
+        """Whether the rule would be rewriting its own replacement, which a default rule may have tidied since."""
         origins = {self._before_tidying(each.theirs.node.meta.get(ORIGIN), name) for each in candidate.pairings}
-        return len(origins) == 1 and getattr(origins.pop(), "rule", None) == name
+        own = [each for each in origins if each is not None and each.rule == name]
+        return any(each.holds_pattern for each in own) or (len(own) == len(origins) == 1)
+
+    def _holds_pattern(self, name: str, replacement: fx.GraphModule) -> bool:
+        if replacement not in self._recursive:
+            scene = Scene(replacement.graph)
+            searches = [Search(skeleton, scene) for _, skeleton in self._skeletons(self._rules[name], scene)]
+            self._recursive[replacement] = any(
+                next(each.at(anchor), None) for each in searches for anchor in each.anchors()
+            )
+        return self._recursive[replacement]
 
     def _before_tidying(self, origin: Origin | None, name: str) -> Origin | None:
         while (
@@ -112,7 +125,8 @@ class Driver:
 
     def _fire(self, name: str, site: Site, candidate: Candidate) -> None:
         origins = [each.theirs.node.meta.get(ORIGIN) for each in candidate.pairings]
-        origin = Origin(name, min(origins, key=lambda each: len(each.history())) if all(origins) else None)
+        after = min(origins, key=lambda each: len(each.history())) if all(origins) else None
+        origin = Origin(name, after, self._holds_pattern(name, site.replacement))
         history = origin.history()
         if any(history.count(each) > _MOST_GENERATIONS for each in history):
             names = [each for each in dict.fromkeys(history) if history.count(each) > 1]
@@ -126,7 +140,7 @@ class Driver:
     def _flaws(self, rule: Rule) -> Iterator[tuple[fx.Node, str]]:
         # One op in two is little to go by, and is enough only if the pattern has no other spelling.
         least = 2 if len(rule.pattern.spellings) == 1 else 3
-        skeletons = [skeleton for _, skeleton in self._skeletons(rule) if skeleton.size >= least]
+        skeletons = [skeleton for _, skeleton in self._skeletons(rule, self._scene) if skeleton.size >= least]
         for skeleton in sorted(skeletons, key=lambda each: -each.size):
             search = Search(skeleton, self._scene, allow_flaw=True)
             flaws = [

@@ -19,7 +19,7 @@ from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import Candidate
 from fxgraft.rewrite.signatures import by_position
 from fxgraft.rewrite.site import Result, Site
-from fxgraft.rewrite.skeleton import Skeleton, first_line, producer
+from fxgraft.rewrite.skeleton import Skeleton, first_line, producer, trace_pattern
 from fxgraft.rewrite.terms import Ref, Term
 
 if TYPE_CHECKING:
@@ -48,10 +48,9 @@ class Tracer:
         """The model has run these ops already, so any guard that they need is there."""
 
         def work() -> Trace:
+            fresh = [fakes.fresh(each, self.mode, contiguous=True) for each in args]
             with fakes.guards_ignored(self.mode):
-                return trace(
-                    function, [fakes.fresh(each, self.mode, contiguous=True) for each in args], self.mode, dialect
-                )
+                return trace_pattern(function, fresh, self.mode, dialect)
 
         return self.once((function, dialect), args, work)
 

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft.graph import arguments
+from fxgraft.graph import effects
 from fxgraft.graph.values import attribute, value_of
 from fxgraft.lower.floats import OPEN_FLOAT
 from fxgraft.rewrite.terms import Ref, seen_through
@@ -39,32 +39,49 @@ def number_in(operand: Any) -> Any:
         return operand if isinstance(operand, NUMBERS) else None
     if not isinstance(operand.value, torch.Tensor) or operand.value.dim() or operand.node is None:
         return None
-    number = _computed(operand.node)
-    if isinstance(number, (int, float)):
-        with fakes.real_tensors():
-            for each in reversed(operand.chain()):
-                number = torch.tensor(number, dtype=torch.float64).to(each.value.dtype).item()
-    return number
+    constant = _constant(operand.node)
+    if constant is None:
+        return _from_open_floats(operand.node)
+    with fakes.real_tensors():
+        return constant.item()
 
 
-def _computed(node: Any) -> Any:
-    if not isinstance(node, fx.Node) or not isinstance(value := value_of(node), torch.Tensor):
-        return value_of(node)
-    if value.dim():
+def _constant(node: fx.Node) -> Any:
+    """The real value of a node of no dimensions that is computed from constants alone."""
+    if getattr(value_of(node), "ndim", None) != 0:
         return None
-    if (source := seen_through(node)) is not None:
-        return _computed(source)
+    if node.op == "get_attr":
+        return None if isinstance(attribute(node), fakes.FakeTensor) else attribute(node)
+    if (
+        getattr(node.target, "namespace", None) not in ("aten", "prims")
+        or effects.has_effect(node)
+        or "empty" in str(node.target)
+    ):
+        return None
+    known = {}
+    for source in node.all_input_nodes:
+        known[source] = _constant(source)
+        if known[source] is None:
+            return None
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+    with fakes.real_tensors():
+        return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def _from_open_floats(node: fx.Node) -> Any:
+    """The symbolic float that a node is. Lowering turns arithmetic on one into ops on float64 tensors."""
+    value, source = value_of(node), seen_through(node)
+    if getattr(value, "ndim", None) != 0 or value.dtype not in (torch.float32, torch.float64):
+        return None
+    if source is not None:
+        return _from_open_floats(source)
     if node.op == "placeholder":
         return node.meta.get(OPEN_FLOAT)
-    if node.op == "get_attr":
-        with fakes.real_tensors():
-            return None if isinstance(attribute(node), fakes.FakeTensor) else attribute(node).item()
-    if node.target in (aten.scalar_tensor.default, aten.full.default):
-        given = arguments(node)
-        return value_of(given.get("s", given.get("fill_value")))
+    if node.target is aten.scalar_tensor.default:
+        return value_of(node.args[0])
     if node.target in _ARITHMETIC and value.dtype == torch.float64 and not node.kwargs:
-        parts = [_computed(each) for each in node.args]
-        if any(isinstance(each, torch.SymFloat) for each in parts) and all(each is not None for each in parts):
+        parts = [_from_open_floats(each) if isinstance(each, fx.Node) else each for each in node.args]
+        if all(each is not None for each in parts):
             return _ARITHMETIC[node.target](*parts)
     return None
 

@@ -48,11 +48,14 @@ class Scene:
             if node.op == "call_function" and BACKWARD not in node.meta:
                 self._index.setdefault(called_op(node), []).append(node)  # type: ignore[union-attr]
 
+    def reread(self, node: fx.Node) -> None:
+        if node in self._refs and self._refs[node].parent is None:
+            self._refs[node].term.forms = None
+
     def changed(self, node: fx.Node) -> None:
         """Read afresh whatever reads `node`, which has taken another's place."""
         for user in node.users:
-            if user in self._refs and self._refs[user].parent is None:
-                self._refs[user].term.forms = None
+            self.reread(user)
         for view in looks_at(node):
             self._refs.pop(view, None)
             self.changed(view)

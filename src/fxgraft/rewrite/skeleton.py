@@ -12,8 +12,9 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.tracing import Dialect, Trace, trace
+from fxgraft.graph import edit
 from fxgraft.rewrite.forms import EMPTY, ITEM
-from fxgraft.rewrite.numbers import NUMBERS, number_in
+from fxgraft.rewrite.numbers import NUMBERS, number_in, same_number
 from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.terms import Form, Ref, Term
 
@@ -71,7 +72,9 @@ class Skeleton:
         return found
 
     def _trace(self, example: Sequence[Any]) -> Trace:
-        return trace(self.function, [fakes.fresh(each, self._mode) for each in example], self._mode, self.dialect)
+        return trace_pattern(
+            self.function, [fakes.fresh(each, self._mode) for each in example], self._mode, self.dialect
+        )
 
     def _roots(self) -> dict[int, Term]:
         """By position, the outputs that no other is computed from. Each shares a value with those before it."""
@@ -107,7 +110,7 @@ class Skeleton:
             constants = self._constants(traced, Scene(traced.module.graph))
             seen.append((other, constants))
             for key, (term, constant) in own.items():
-                if constant == value and key in constants and constants[key][1] == other:
+                if key in constants and _is(constant, value) and _is(constants[key][1], other):
                     return Capture(term, key[1])
         for key, (term, _) in own.items():
             points = [(given, constants[key][1]) for given, constants in seen if key in constants]
@@ -132,6 +135,15 @@ class Skeleton:
             for slot in _slots(form)
         }
         return dict(sorted(found.items(), key=lambda item: item[0][1][0] == "size"))
+
+
+def trace_pattern(
+    function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTensorMode, dialect: Dialect
+) -> Trace:
+    """An expression that the pattern writes twice is one value, whether a site has it once or twice."""
+    traced = trace(function, args, mode, dialect)
+    edit.merge_repeats(traced.module.graph)
+    return traced
 
 
 def producer(scene: Scene, term: Term) -> Term:
@@ -165,6 +177,10 @@ def _slots(form: Form) -> Iterator[Slot]:
             yield from (("size", position, dim) for dim in range(-1, -operand.value.dim() - 1, -1))
     for name, option in form.options.items():
         yield from (("option", name, i) for i in range(len(option))) if isinstance(option, list) else [("option", name)]
+
+
+def _is(constant: Any, number: Any) -> bool:
+    return isinstance(constant, NUMBERS) and same_number(constant, number, torch.float32)
 
 
 def _other_values(value: Any) -> list[Any]:

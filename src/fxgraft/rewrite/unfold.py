@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import wrappers, writes
-from fxgraft.graph import View, arguments, edit, layout, output
-from fxgraft.graph.values import sizes, value_of
+from fxgraft._torch import fakes, wrappers, writes
+from fxgraft.graph import View, arguments, edit, effects, layout, output
+from fxgraft.graph.values import signature, sizes, value_of
 from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.skeleton import Skeleton
 
@@ -30,32 +30,54 @@ def unfold_written_views(scene: Scene, skeleton: Skeleton) -> None:
 
 
 def _unfold(scene: Scene, node: fx.Node, name: str, view: View) -> None:
-    graph, updated = node.graph, output(node, name)
+    graph, updated, base = node.graph, output(node, name), view.base
     with graph.inserting_before(node):
-        part = edit.call(node, view.op, view.base, *view.args)
-        is_reshape = (
-            layout.is_contiguous(value_of(part))
-            and layout.is_contiguous(value_of(view.base))
-            and _numel(part) == _numel(view.base)
-        )
-        if is_reshape and view.op is aten.as_strided.default:
-            part.target, part.args = aten.view.default, (view.base, view.args[0])
+        part = edit.call(node, view.op, base, *view.args)
+    is_reshape = (
+        layout.is_contiguous(value_of(part)) and layout.is_contiguous(value_of(base)) and _numel(part) == _numel(base)
+    )
+    if is_reshape and view.op is aten.as_strided.default:
+        part.target, part.args = aten.view.default, (base, view.args[0])
     writes.replace_base(node, name, part)
+    if base.target is _SCATTERS[view.op] and repr(base.args[2:]) == repr(view.args):  # Written there just before.
+        writes.replace_base(node, name, base.args[1])  # type: ignore[arg-type]
+        base = base.args[0]  # type: ignore[assignment]
     edit.infer(node)
-    added = [part]
     if updated is not None:
         with graph.inserting_before(updated):
             new = edit.call(node, operator.getitem, *updated.args)
             if part.target is aten.view.default:
-                whole = edit.call(node, aten.view.default, new, _shape_of(view.base))
+                whole = edit.call(node, aten.view.default, new, _shape_of(base))
             else:
-                whole = edit.call(node, _SCATTERS[view.op], view.base, new, *view.args)
+                whole = edit.call(node, _SCATTERS[view.op], base, new, *view.args)
         updated.replace_all_uses_with(whole)
         graph.erase_node(updated)
+        _read_directly(scene, whole, part, new)
         scene.changed(whole)
-        added += [new, whole]
-    scene.changed(part)
-    scene.added(added)
+        scene.added([new, whole])
+    scene.reread(node)
+    edit.erase_unused([part, view.base])
+
+
+def _read_directly(scene: Scene, whole: fx.Node, part: fx.Node, new: fx.Node) -> None:
+    """Ops that read the written view again get it straight from the write."""
+    views = effects.aliases(whole)[1:]
+    if whole.target is aten.view.default or signature(value_of(new)) != signature(value_of(part)):
+        return
+    for view in views:
+        for user in list(view.users) if _is_same_view(view, part) else ():
+            if user.op == "call_function" and user not in views:
+                user.replace_input_with(view, new)
+    edit.erase_unused(views)
+    scene.changed(new)
+
+
+def _is_same_view(first: fx.Node, second: fx.Node) -> bool:
+    """For two nodes whose fake values have their place in equally laid out storage."""
+    values = value_of(first), value_of(second)
+    if not all(isinstance(each, torch.Tensor) for each in values):
+        return False
+    return len({(signature(each), fakes.plain(each.storage_offset())) for each in values}) == 1
 
 
 def _numel(node: fx.Node) -> Any:

@@ -13,7 +13,7 @@ from fxgraft._torch.effects import CONTEXTS, SET_GRAD_MODE
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.graph.outline import is_free, outline
-from fxgraft.graph.values import value_of
+from fxgraft.graph.values import attribute, value_of
 from fxgraft.split.marks import runs_between
 
 _VIEW_NAMES = "view reshape flatten unflatten squeeze unsqueeze t transpose permute expand select narrow slice movedim"
@@ -46,7 +46,11 @@ def split_graph(graph_module: fx.GraphModule, at: OpName | Iterable[OpName]) -> 
     runs = runs_between(graph, outside.__contains__)
     # A run that only opens and closes modes is left to the outer module.
     work = [run for run in runs if not all(is_loose(node) or _sets_mode(node) for node in run)]
-    return outline(module, work, is_loose)
+    outer = outline(module, work, is_loose)
+    for call in outer.graph.find_nodes(op="call_module"):
+        if isinstance(child := attribute(call), fx.GraphModule):  # With its code written, as a user expects it.
+            setattr(outer, call.target, fx.GraphModule(child, child.graph))
+    return outer
 
 
 def _sets_mode(node: fx.Node) -> bool:

@@ -1,0 +1,10 @@
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _apart(tmp_path_factory, monkeypatch):
+    """No test sees another's compiled functions or random state, or the user's cache."""
+    monkeypatch.setenv("FXGRAFT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "fxgraft-cache"))
+    torch.compiler.reset()
+    torch.manual_seed(0)

@@ -1,0 +1,115 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from watching import agrees, barrier, tensors
+
+import fxgraft as fg
+
+FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
+MINE = fg.Rule(fg.patterns.attention, lambda *args: barrier(fg.patterns.attention(*args)))
+
+
+def repeated(x):
+    return x[:, :2, None].expand(2, 2, 2, 5, 8).reshape(2, 4, 5, 8)
+
+
+def folded(q, k, v, m):
+    scores = torch.baddbmm(m.expand(2, 4, 5, 5).flatten(0, 1).sin(), q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.3)
+    return torch.bmm((scores.view(2, 4, 5, 5) + m).softmax(-1).view(8, 5, 5), v.flatten(0, 1))
+
+
+SPELLED = {
+    "bare": lambda q, k, v, m: (q @ k.mT).softmax(-1) @ v,
+    "scale after": lambda q, k, v, m: (q @ k.transpose(2, 3) * 0.3 + m).softmax(3) @ v,
+    "divided": lambda q, k, v, m: (m + q @ k.mT / math.sqrt(8)).softmax(-1) @ v,
+    "scale before": lambda q, k, v, m: ((q * 0.3) @ k.mT + m).softmax(-1) @ v,
+    "scale on both": lambda q, k, v, m: ((q * 0.5) @ (k * 0.5).mT).softmax(-1) @ v,
+    "scale on the turned key": lambda q, k, v, m: (q @ (k.mT / 3)).softmax(-1) @ v,
+    "scale after the mask": lambda q, k, v, m: ((q @ k.mT + m) * 0.3).softmax(-1) @ v,
+    "many masks": lambda q, k, v, m: (q @ k.mT + m + m[0].cos() + m[0, 0, 0] + m.sin()).softmax(-1) @ v,
+    "filled": lambda q, k, v, m: (q @ k.mT + m).masked_fill(FUTURE, -math.inf).softmax(-1) @ v,
+    "where": lambda q, k, v, m: torch.where(~FUTURE, q @ k.mT, torch.finfo(q.dtype).min).softmax(-1) @ v,
+    "wide softmax": lambda q, k, v, m: (
+        F.dropout((q @ k.mT).softmax(-1, dtype=torch.float32).to(q.dtype), training=False) @ v
+    ),
+    "repeated heads": lambda q, k, v, m: (q @ repeated(k).mT + m).softmax(-1) @ repeated(v),
+    "interleaved heads": lambda q, k, v, m: (
+        (q @ k[:, :2].repeat_interleave(2, 1).mT).softmax(-1) @ v[:, :2].repeat_interleave(2, 1)
+    ),
+    "tiled heads": lambda q, k, v, m: (q @ k[:, :2].repeat(1, 2, 1, 1).mT).softmax(-1) @ v,
+    "one shared head": lambda q, k, v, m: (q @ k[:, :1].mT).softmax(-1) @ v[:, :1],
+    "einsum": lambda q, k, v, m: torch.einsum("bhij,bhjd->bhid", torch.einsum("bhid,bhjd->bhij", q, k).softmax(-1), v),
+    "no batch": lambda q, k, v, m: (q[0] @ k[0].mT + m[0]).softmax(-1) @ v[0],
+    "no heads": lambda q, k, v, m: (q[0, 0] @ k[0, 0].t()).softmax(-1) @ v[0, 0],
+    "one query": lambda q, k, v, m: (q[:, :, :1] @ repeated(k).mT * 0.3).softmax(-1) @ repeated(v),
+    "folded": folded,
+}
+
+
+def inputs(dtype=torch.float32):
+    return tensors((2, 4, 5, 8), (2, 4, 5, 8), (2, 4, 5, 8), (2, 1, 5, 5), dtype=dtype)
+
+
+@pytest.mark.parametrize("name", SPELLED)
+def test_spelled_out(name):
+    watch = agrees(SPELLED[name], inputs(), passes=None)
+    assert watch.count == len(watch.calls(F.scaled_dot_product_attention)) == 1, watch.reasons
+    assert not watch.calls(["aten::bmm", "aten::mm", "aten::_softmax"])
+    assert agrees(SPELLED[name], inputs(torch.bfloat16), passes=[MINE], tolerance=0.1).count == 1
+
+
+def test_repeated_heads_are_not_copied():
+    (call,) = agrees(SPELLED["repeated heads"], inputs(), passes=None).calls(F.scaled_dot_product_attention)
+    assert [each.meta["val"].shape[1] for each in call.args[:3]] == [4, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda q, k, v, m: (q @ k.mT).softmax(-2) @ v,
+        lambda q, k, v, m: (q @ k.mT).softmax(-1).mT @ v,
+        lambda q, k, v, m: (q @ k.mT).tanh().softmax(-1) @ v,
+        lambda q, k, v, m: (q @ k.mT).masked_fill(FUTURE, -5.0).softmax(-1) @ v,
+        lambda q, k, v, m: (lambda weights: (weights @ v, weights))((q @ k.mT).softmax(-1)),
+    ],
+)
+def test_what_the_fused_op_cannot_do(program):
+    assert agrees(program, inputs(), passes=None).count == 0
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
+@pytest.mark.parametrize("lowest", ["-inf", "min"])
+def test_rows_that_are_masked_wholly(dtype, tolerance, lowest):
+    q, k, v, _ = inputs(dtype)
+    padding = torch.tensor([[1, 1, 0, 0, 0], [0] * 5], dtype=torch.bool)[:, None, None]
+    mask = torch.zeros(2, 1, 5, 5, dtype=dtype).masked_fill(
+        FUTURE | padding, -math.inf if lowest == "-inf" else torch.finfo(dtype).min
+    )
+    assert SPELLED["scale after"](q, k, v, mask).isnan().any() == (lowest == "-inf")
+    assert agrees(SPELLED["scale after"], (q, k, v, mask), passes=None, tolerance=tolerance).count == 1
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v),
+        lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, m, scale=0.3),
+        lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, FUTURE),
+        lambda q, k, v, m: F.scaled_dot_product_attention(q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True),
+    ],
+)
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_users_kernel_takes_the_fused_ops_place(program, trained):
+    q, *rest = inputs()
+    args = q.requires_grad_(trained), *rest
+    assert agrees(program, args, passes=[MINE]).count == 1
+    assert agrees(program, args, passes=None).count == 0
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_dynamic_lengths(compiler):
+    calls = [tensors((2, 4, n, 8), (2, 4, n + 3, 8), (2, 4, n + 3, 8), (2, 1, n, n + 3)) for n in (3, 7)]
+    watch = agrees(SPELLED["scale after"], *calls, passes=None, dynamic=True, compiler=compiler)
+    assert (watch.graphs, watch.count) == (1, 1), watch.reasons

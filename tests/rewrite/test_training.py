@@ -1,0 +1,84 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny import Transformer
+from torch.utils.checkpoint import checkpoint
+from watching import Watch, agrees, tensors
+
+import fxgraft as fg
+
+
+@torch.library.custom_op("training::swiglu", mutates_args=())
+def no_backward(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return F.silu(gate) * up
+
+
+no_backward.register_fake(lambda gate, up: gate * up)
+SWIGLU = fg.Rule(fg.patterns.swiglu, no_backward)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f, *args: f(*args), lambda f, *args: checkpoint(f, *args, use_reentrant=False)]
+)
+def test_a_kernel_needs_no_backward(wrap):
+    def layer(x, w):
+        return F.silu(x @ w) * x
+
+    watch = agrees(
+        lambda x, w: wrap(layer, wrap(layer, x, w), w), tensors((4, 6), (6, 6), requires_grad=True), passes=[SWIGLU]
+    )
+    assert watch.count == len(watch.calls(no_backward)) == 2
+
+
+def test_the_backward_pass_is_not_rewritten():
+    product = fg.Rule(lambda a, b: a * b, lambda a, b: b * a)
+    assert agrees(lambda x, y: (x * y).sin(), tensors((4,), (4,), requires_grad=True), passes=[product]).count == 1
+
+
+def test_a_replacement_that_writes_leaves_saved_values_alone():
+    @fg.op("training::swiglu_", mutates=("gate",))
+    def swiglu_(gate: torch.Tensor, up: torch.Tensor) -> None:
+        gate.copy_(F.silu(gate) * up)
+
+    rule = fg.Rule(fg.patterns.swiglu, lambda gate, up: swiglu_(gate, up) or gate)
+    assert agrees(lambda x, w: F.silu(x @ w) * x, tensors((4, 6), (6, 6), requires_grad=True), passes=[rule]).count == 1
+
+
+def test_a_dropout_whose_mask_the_backward_needs():
+    rule = fg.Rule(
+        lambda a: torch.native_dropout(a, 0.5, True)[0].exp(), lambda a: torch.native_dropout(a, 0.5, True)[0].exp()
+    )
+    watch = agrees(
+        lambda x: torch.native_dropout(x, 0.5, True)[0].exp(), tensors((40,), requires_grad=True), passes=[rule]
+    )
+    assert watch.count == 0
+
+
+def test_the_graph_can_be_retained():
+    x = torch.randn(4, requires_grad=True)
+    loss = torch.compile(lambda x: (F.silu(x.exp()) * x).sum(), backend=fg.Backend([SWIGLU], compiler="eager"))(x)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)))
+
+
+@pytest.mark.parametrize(("compiler", "checkpointed"), [("inductor", False), ("eager", True)])
+def test_twenty_steps_under_autocast_follow_eager(compiler, checkpointed):
+    def losses(model, run):
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+        for step in range(20):
+            ids = (torch.arange(18).view(2, 9) * 3 + step) % 50
+            with torch.autocast("cpu", dtype=torch.bfloat16):
+                loss = F.cross_entropy(run(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    model, watch = Transformer(layers=2, checkpointed=checkpointed), Watch()
+    other = copy.deepcopy(model)
+    expected = list(losses(model, model))
+    backend = fg.Backend(compiler=compiler).replace(observer=watch)
+    assert list(losses(other, torch.compile(other, backend=backend))) == pytest.approx(expected, rel=0.02)
+    assert expected[-1] < 0.9 * expected[0]
+    assert watch.sites == {"rms_norm": 5, "attention": 2}

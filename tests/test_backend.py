@@ -1,0 +1,115 @@
+import copy
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny import Transformer, ids
+from torch._inductor import config
+from watching import Watch, agrees, barrier, tensors
+
+import fxgraft as fg
+from fxgraft.rewrite import PassError
+
+
+@fg.op("backend::swiglu")
+def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return F.silu(gate) * up
+
+
+SWIGLU = fg.Rule(fg.patterns.swiglu, swiglu)
+
+
+def test_the_default_backend_by_name():
+    model, args = Transformer(layers=2), ids()
+    with torch.inference_mode():
+        torch.testing.assert_close(torch.compile(model, backend="fxgraft")(*args), model(*args))
+
+
+def test_post_grad_passes_run_beside_the_users_hook_and_turn_sharing_off():
+    order = []
+    with torch.no_grad():
+        watch = agrees(
+            Transformer(layers=3),
+            ids(),
+            compiler="inductor",
+            post_grad_passes=[SWIGLU, lambda graph: order.append(len(fg.graph.find_all(graph, swiglu)))],
+            inductor_config={"post_grad_custom_post_pass": lambda graph: order.append("hook")},
+        )
+    assert (watch.count, len(watch.pieces), order) == (3, 1, ["hook", 3])
+    assert config.post_grad_custom_post_pass is None
+
+
+def test_mode_and_options_reach_inductor():
+    seen = []
+    backend = fg.Backend(
+        post_grad_passes=[lambda graph: seen.append((config.max_fusion_size, config.unroll_reductions_threshold))],
+        inductor_config={"max_fusion_size": 7},
+        cache=False,
+    )
+    torch.compile(lambda x: x.view(-1) + 1, backend=backend, options={"unroll_reductions_threshold": 3})(torch.ones(2))
+    assert seen == [(7, 3)]
+    assert config.max_fusion_size != 7
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"compiler": "indcutor"}, "'inductor', 'eager' or a function"),
+        ({"compiler": "eager", "post_grad_passes": [SWIGLU]}, "need compiler='inductor'"),
+        ({"inductor_config": {"no_such_option": 1}}, "no_such_option"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        fg.Backend(**options)
+
+
+def test_a_copy_of_a_backend_works_and_compiles_nothing_anew():
+    watch = Watch()
+    backend = fg.Backend([SWIGLU], compiler="eager", split_at=[barrier]).replace(observer=watch)
+
+    def program(x):
+        return F.silu(x) * x
+
+    for each in (backend, copy.deepcopy(backend)):
+        torch.testing.assert_close(torch.compile(program, backend=each)(torch.ones(3)), program(torch.ones(3)))
+    assert (watch.graphs, watch.count) == (1, 1)
+
+
+def test_a_pass_that_raises_is_named_and_leaves_no_state():
+    def broken(graph):
+        raise KeyError("missing")
+
+    before = config.get_config_copy(), torch.compiler.config.cache_key_tag, torch.is_grad_enabled()
+    for options in ({"passes": [broken]}, {"post_grad_passes": [broken]}):
+        with pytest.raises(Exception, match=f"{PassError.__name__}: The pass broken failed with KeyError"):
+            agrees(lambda x: x + 1, tensors((2,)), compiler="inductor", **options)
+    assert before == (config.get_config_copy(), torch.compiler.config.cache_key_tag, torch.is_grad_enabled())
+
+
+def test_without_a_cpp_compiler():
+    with pytest.raises(Exception, match="--compiler eager"):
+        agrees(lambda x: x + 1, tensors((2,)), compiler="inductor", inductor_config={"cpp.cxx": ("no-such-compiler",)})
+
+
+def test_two_backends_in_several_threads():
+    models, args = [Transformer(layers=2), Transformer(layers=3)], ids()
+    watches = [Watch(), Watch()]
+    backends = [fg.Backend([SWIGLU], compiler="eager"), fg.Backend(compiler="eager")]
+    compiled = [
+        torch.compile(m, backend=b.replace(observer=w)) for m, b, w in zip(models, backends, watches, strict=True)
+    ]
+    results = {}
+
+    def work(index):
+        with torch.no_grad():
+            results[index] = [compiled[index % 2](*args) for _ in range(5)]
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            step(thread)
+    for index in range(4):
+        torch.testing.assert_close(results[index], [models[index % 2](*args)] * 5)
+    assert [set(each.sites) for each in watches] == [{"swiglu"}, {"rms_norm", "attention"}]
