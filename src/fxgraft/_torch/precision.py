@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxgraft._torch import effects, fakes
+from fxgraft._torch import effects, fakes, replay
 from fxgraft._torch.operators import OpOverload
 
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
@@ -37,10 +37,11 @@ class Widened(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, OpOverload):
-            return op(*fakes.tree_map(widen, args), **fakes.tree_map(widen, kwargs))
-        if op._can_decompose() or (reference := self._reference_of(op)) is not None:
             with self:
-                return op.decompose(*args, **kwargs) if op._can_decompose() else reference(*args, **kwargs)  # type: ignore[misc]
+                return replay.run_opened(op, args, kwargs)
+        if (body := op.decompose if op._can_decompose() else self._reference_of(op)) is not None:
+            with self:
+                return body(*args, **kwargs)
         if op is torch.ops.aten.view.dtype:
             raise NotImplementedError("A program that reads the bits of its numbers has no float64 form")
         if op.is_view or torch.Tag.inplace_view in op.tags:

@@ -90,7 +90,7 @@ def _backend(rules: Path | None, compiler: Compiler, offload: Runtime | None, de
 def _run(loaded: "Loaded", backend: "fg.Backend", step: Callable[..., None], **settings: object) -> "fg.Report":
     import torch
 
-    from fxgraft.testing.checker import RUNNING_EAGERLY
+    from fxgraft.testing.session import RUNNING_EAGERLY
 
     steps = []
 
@@ -122,8 +122,10 @@ def _add_idle_rules(report: "fg.Report", backend: "fg.Backend") -> None:
 def _show(report: "fg.Report", as_json: bool) -> None:
     from fxgraft.report.text import render
 
+    console = Console()
     if as_json:
         typer.echo(report.to_json())
+    elif console.is_terminal:
+        console.print(render(report))
     else:
-        console = Console()
-        Console(width=None if console.is_terminal else 1000).print(render(report))
+        typer.echo(str(report))

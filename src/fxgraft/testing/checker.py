@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
-from fxgraft._torch import isolation
 from fxgraft.backend import Backend
 from fxgraft.graph.names import OpName
-from fxgraft.rewrite.skeleton import first_line
-from fxgraft.testing.compare import compare
 from fxgraft.testing.expectations import Expectations, Expected
 from fxgraft.testing.program import Call, Program
-from fxgraft.testing.recorder import Recorder
 from fxgraft.testing.report import Report
-from fxgraft.testing.summary import nodes_after_last_pass, summarise
-from fxgraft.testing.tolerance import Tolerance, worst
+from fxgraft.testing.session import Session
+from fxgraft.testing.tolerance import Tolerance
+
+log = logging.getLogger(__name__)
 
 
 def check(
@@ -32,31 +30,42 @@ def check(
     grad: bool = False,
     dynamic: bool | None = None,
     then: Iterable[tuple[Sequence[Any], Mapping[str, Any] | None]] = (),
+    timed: bool = False,
+    progress: Callable[[str], object] | None = None,
 ) -> Report:
-    """Run `fn` eagerly and compiled, and report what fired and what differs. A finding does not raise."""
-    backend = backend if isinstance(backend, Backend) else Backend()
-    expectations, tolerance = Expectations(expect, forbid), Tolerance(rtol, atol)
-    calls: list[Call] = [(tuple(a), dict(k or {})) for a, k in [(args, kwargs), *then]]
-    program = Program(fn, calls, grad)
-    expected = program.eager()
-    recorder = Recorder(lambda name: None)
-    config = {"fallback_random": True} | backend.inductor_config
-    watched = backend.replace(observer=recorder, cache=False, inductor_config=config)
-    failures, actual = [], []
-    with isolation.compiled_apart(fn, watched, dynamic) as compiled, closing(program.run(compiled)) as outcomes:
-        try:
-            actual.extend(outcomes)
-        except Exception as error:
-            failures.append(f"The compiled call raised {first_line(isolation.cause_of(error))}")
-    report = summarise(recorder, backend)
-    measures = [
-        measure
-        for i, (got, want) in enumerate(zip(actual, expected, strict=False))
-        for measure in compare(got, want, tolerance, lambda i=i: program.precise and program.precise[i])
-    ]
-    report.error = worst(measures) if measures else None
-    report.missing, report.forbidden, unmet = expectations.judge(nodes_after_last_pass(recorder))
-    report.failures = failures + [str(each) for each in measures if each.fault] + unmet
-    if not recorder.runs and not failures:
-        report.failures.append("Nothing was compiled")
+    """Run `fn` eagerly and compiled, and report what fired, what differs and what is to blame.
+
+    A finding does not raise; an error in the eager run does. `docs/check.md` describes the arguments.
+    """
+    if not callable(fn):
+        raise TypeError(f"check needs a function or a module, not a {type(fn).__name__}")
+    chosen, expectations, tolerance = _backend(backend), Expectations(expect, forbid), Tolerance(rtol, atol)
+    program = Program(fn, [_call(args, kwargs), *map(_later_call, then)], grad)
+    try:
+        report = Session(program, chosen, tolerance, progress or log.debug).run(expectations, dynamic, timed)
+    finally:
+        program.restore()
+    report.name = getattr(program.function, "__name__", type(program.function).__name__)
     return report
+
+
+def _backend(backend: object) -> Backend:
+    if backend is None or backend == "fxgraft":
+        return Backend()
+    if not isinstance(backend, Backend):
+        raise TypeError(f"check watches an fg.Backend, not {backend!r}: write fg.Backend(passes, compiler=...)")
+    return backend
+
+
+def _call(args: object, kwargs: object) -> Call:
+    if not isinstance(args, (tuple, list)):
+        raise TypeError(f"args must be a tuple, such as (x,), not a {type(args).__name__}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dict or None, not a {type(kwargs).__name__}")
+    return tuple(args), dict(kwargs or {})
+
+
+def _later_call(call: object) -> Call:
+    if not isinstance(call, (tuple, list)) or len(call) != 2 or not isinstance(call[0], (tuple, list)):
+        raise TypeError("Each call in `then` is a pair (args, kwargs), such as ((x,), {})")
+    return _call(*call)

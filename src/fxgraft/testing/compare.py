@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from fxgraft.testing.nested import Container, structure_difference
 from fxgraft.testing.program import Outcome
-from fxgraft.testing.tolerance import Measure, Tolerance, dense
+from fxgraft.testing.tolerance import Measure, Tolerance
 
 
 def compare(
@@ -43,21 +43,3 @@ def _other_differences(actual: Outcome, expected: Outcome) -> Iterator[Measure]:
     for path, value in expected.state.items():
         if path not in actual.state and isinstance(value, Tensor):
             yield Measure(path, fault="was not set")
-
-
-def within_chance(measure: Measure, actual: Outcome, draws: Sequence[Outcome]) -> bool:
-    """Whether a value differs from eager's only as eager runs with other seeds differ among themselves."""
-    path = measure.path.removesuffix(" afterwards")
-    values = [each.values.get(path) for each in (actual, *draws)]
-    if not measure.error or not all(isinstance(each, (Tensor, float)) for each in values):
-        return False
-    got, *others = (dense(each).double() for each in values)
-    if any(each.shape != got.shape for each in others):
-        return True
-    sample = torch.stack(others)
-    finite = sample.isfinite().all(0)
-    got, sample = got[finite], sample[:, finite]
-    spread = sample.var(0).mean().sqrt()
-    distance = (got - sample.mean(0)).square().mean().sqrt()
-    slack = 1.2 + 8 / max(got.numel(), 1) ** 0.5
-    return bool(spread > 0 and distance <= slack * spread)

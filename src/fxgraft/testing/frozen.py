@@ -36,7 +36,9 @@ def all_nodes(graph: fx.Graph) -> list[fx.Node]:
 
 def wiring(graph: fx.Graph) -> list[Any]:
     """Differs after any edit, since FX gives a node new argument tuples whenever they change."""
-    return [each for node in all_nodes(graph) for each in (node, node.target, node.args, node.kwargs)]
+    return [
+        each for node in all_nodes(graph) for each in (node, node.target, node.args, node.kwargs, node.meta.get("val"))
+    ]
 
 
 def _is_graph(value: Any) -> bool:

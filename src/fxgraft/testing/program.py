@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,11 +20,12 @@ from fxgraft._torch import fakes, isolation
 from fxgraft.testing import tensors
 from fxgraft.testing.float64 import in_float64
 from fxgraft.testing.nested import flatten
-from fxgraft.testing.randomness import RandomState
+from fxgraft.testing.randomness import RandomState, seeded
 from fxgraft.testing.reach import reach
 from fxgraft.testing.state import State
 
 log = logging.getLogger(__name__)
+_TIMING_SECONDS = 2
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -56,6 +58,9 @@ class Program:
         self._name = "model" if isinstance(self.function, nn.Module) else "fn"
         self._state = State({self._name: self.function} | self._arguments(self.calls))
 
+    def restore(self) -> None:
+        self._state.restore()
+
     def run(self, function: Callable[..., Any], around: Callable[[], Any] = nullcontext) -> Iterator[Outcome]:
         """Make each call through `function`, inside `around()`. Close the iterator to put the state back."""
         try:
@@ -69,9 +74,7 @@ class Program:
             self._state.restore()
 
     def eager(self, seed: int | None = None) -> list[Outcome]:
-        if seed is not None:
-            torch.manual_seed(seed)
-        with torch.compiler.set_stance("force_eager"):
+        with nullcontext() if seed is None else seeded(seed), torch.compiler.set_stance("force_eager"):
             return list(self.run(self.function))
 
     @functools.cached_property
@@ -87,6 +90,19 @@ class Program:
             return None
         finally:
             self._state.restore()
+
+    def seconds_a_call(self, compiled: Callable[..., Any]) -> tuple[float, float]:
+        """The median time of the first call, compiled and eager. The two take turns, each from the same state."""
+        times: tuple[list[float], list[float]] = [], []
+        end = time.perf_counter() + _TIMING_SECONDS
+        while len(times[0]) < 3 or (len(times[0]) < 100 and time.perf_counter() < end):
+            for function, stance, own in zip((compiled, self.function), ("default", "force_eager"), times, strict=True):
+                try:
+                    with self._grad_mode(), torch.compiler.set_stance(stance):
+                        own.append(_timed(function, self._with_fresh_history()[0])[1])
+                finally:
+                    self._state.restore()
+        return statistics.median(times[0]), statistics.median(times[1])
 
     def _grad_mode(self) -> AbstractContextManager[object]:
         return torch.enable_grad() if self.grad else nullcontext()
@@ -124,12 +140,9 @@ class Program:
         roots = self._arguments([call]) | {self._name: self.function}
         sources = {path: each for path, each in reach(roots) if _is_tracked(each)} if self.grad else {}
         edges = {path: torch.autograd.graph.get_gradient_edge(each) for path, each in sources.items()}
-        generators, start = RandomState(), time.perf_counter()
+        generators = RandomState()
         with around():
-            result = function(*call[0], **call[1])
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
+            result, seconds = _timed(function, call)
         output = flatten(result, "output", any_object=True)
         state = {path: each for path, each in reach(roots) if isinstance(each, (Tensor, int, float))}
         tracked = {path for path, each in output.items() if _is_tracked(each)}
@@ -159,6 +172,14 @@ class _Source(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[None, None]:
         return None, None
+
+
+def _timed(function: Callable[..., Any], call: Call) -> tuple[Any, float]:
+    start = time.perf_counter()
+    result = function(*call[0], **call[1])
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - start
 
 
 def _is_tracked(value: Any) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch import nn
 from fxgraft.testing.nested import PLAIN
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_INSTALLED += (str(Path(__file__).parents[1]) + os.sep,)
 _NOT_THE_USERS = sys.stdlib_module_names | {"torch", "fxgraft", "sympy", "numpy", "pytest", "_pytest", "pluggy"}
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -25,7 +28,7 @@ class Globals:
 
     def __init__(self, function: FunctionType) -> None:
         self.scope = function.__globals__
-        self.names = [name for name in _names_in(function.__code__) if name in self.scope]
+        self.names = [name for name in names_in(function.__code__) if name in self.scope]
 
 
 def reach(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -75,7 +78,7 @@ def _behind_code(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, functools.partial):
         yield from ((f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     elif isinstance(value, FunctionType):
-        if _is_users(value.__code__.co_filename):
+        if is_users(value.__code__.co_filename):
             yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             yield from ((f"{path}.__defaults__", value.__defaults__), (f"{path}.__globals__", Globals(value)))
         elif hasattr(value, "__wrapped__"):
@@ -84,17 +87,22 @@ def _behind_code(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield path, value.cell_contents
     elif isinstance(value, Globals):
         yield from ((name, value.scope[name]) for name in value.names if not isinstance(value.scope[name], ModuleType))
-    elif isinstance(value, type) and _is_users(getattr(sys.modules.get(value.__module__), "__file__", None) or ""):
-        if value.__module__.partition(".")[0] not in _NOT_THE_USERS:
-            members = {name: each for name, each in vars(value).items() if name == "__call__" or name[:2] != "__"}
-            yield from ((f"{value.__name__}.{name}", each) for name, each in members.items())
-            yield from ((base.__name__, base) for base in value.__bases__)
+    elif isinstance(value, type) and _is_users_class(value):
+        members = {name: each for name, each in vars(value).items() if name == "__call__" or name[:2] != "__"}
+        yield from ((f"{value.__name__}.{name}", each) for name, each in members.items())
+        yield from ((base.__name__, base) for base in value.__bases__)
 
 
-def _is_users(file: str) -> bool:
+def _is_users_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return is_users(file) and kind.__module__.partition(".")[0] not in _NOT_THE_USERS
+
+
+def is_users(file: str) -> bool:
+    """Whether a source file is the user's own, and not an installed library's."""
     return not file.startswith(_INSTALLED)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _names_in(each)]
+def names_in(code: CodeType) -> list[str]:
+    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in names_in(each)]
     return list(dict.fromkeys([*code.co_names, *inner]))

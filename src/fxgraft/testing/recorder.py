@@ -1,159 +1,161 @@
-"""The observer that keeps what each stage did."""
+"""The observer through which a check watches the stages."""
 
 from __future__ import annotations
 
 import operator
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
 from fxgraft._torch import aot, isolation
+from fxgraft.graph.identity import identify
 from fxgraft.observer import Observer, Role, Stage
-from fxgraft.rewrite import Refusal, Site
+from fxgraft.rewrite import Pass, Refusal, Rule, Site
 from fxgraft.runtime.tune import Choice
 from fxgraft.share import Piece
+from fxgraft.testing import broken
 from fxgraft.testing.frozen import freeze, wiring
+from fxgraft.testing.inspector import Inspector
+from fxgraft.testing.journey import Built, Journey, Rewrites, Step
 from fxgraft.testing.records import GraphRecord, SiteRecord
+from fxgraft.testing.shadow import Shadow
 
 if TYPE_CHECKING:
     from fxgraft.offload import Block
 
 
-@dataclass
-class Step:
-    """One run of a pass that changed the graph."""
-
-    name: str
-    before: fx.GraphModule
-    after: fx.GraphModule
-    piece: int | None
-    """For a post-grad pass, which of the pieces it saw."""
-
-
-@dataclass
-class Built:
-    """The later stages of an inference, forward or backward graph."""
-
-    role: Role
-    record: GraphRecord
-    blocks: Sequence[Block] = ()
-    pieces: Sequence[Piece] = ()
-    outer_nodes: Sequence[fx.Node] = ()
-    post_grad: dict[int, fx.GraphModule] = field(default_factory=dict)
-    """By piece, Inductor's graph after the last post-grad pass."""
-    steps: list[Step] = field(default_factory=list)
-    """The post-grad ones."""
-    compiles: int = 0
-    is_compiled: bool = False
-
-
 class Recorder(Observer):
-    """Hands each captured graph to a `Journey` of its own. `progress` hears the name of each stage."""
+    """Keeps a `Journey` for each graph. `before_run` is shown the inputs of every run of a compiled graph."""
 
-    def __init__(self, progress: Callable[[str], object]) -> None:
+    def __init__(self, passes: Mapping[str, Pass], inspector: Inspector, on_stage: Callable[[Stage], object]) -> None:
+        self.passes, self.inspector, self.on_stage = passes, inspector, on_stage
+        self.before_run: Callable[[Built, Sequence[Any]], object] = inspector.inspect
         self.journeys: list[Journey] = []
         self.seconds: dict[str, float] = defaultdict(float)
-        self.progress = progress
         self.runs = 0
-        self.stage_now: Stage | None = None
+        self.unfinished: Stage | None = None
+        """The stage that is running, or that raised."""
+        self.latest: fx.GraphModule | None = None
+        """What the latest pass was given."""
 
     def captured(self, graph_module: fx.GraphModule) -> Observer:
         # A graph that was never built is one that Dynamo dropped, to capture its frame again.
         self.journeys = [each for each in self.journeys if each.built]
-        self.journeys.append(Journey(self, graph_module))
-        return self.journeys[-1]
+        self.journeys.append(Journey(aot.working_copy(graph_module), isolation.recompile_reason()))
+        return _Watcher(self, self.journeys[-1])
 
     @property
     def built(self) -> list[Built]:
         return [each for journey in self.journeys for each in journey.built]
 
 
-class Journey(Observer):
-    """One captured graph on its way through the stages."""
+class _Watcher(Observer):
+    """Follows one captured graph."""
 
-    def __init__(self, recorder: Recorder, captured: fx.GraphModule) -> None:
-        self._recorder = recorder
-        self._captured, self._reason = aot.working_copy(captured), isolation.recompile_reason()
+    def __init__(self, recorder: Recorder, journey: Journey) -> None:
+        self._recorder, self._journey = recorder, journey
         self._wiring: list[Any] = []
-        self._frozen = self._captured
-        self._before: dict[str, fx.GraphModule] = {}
-        self._after: dict[str, fx.GraphModule] = {}
-        self._distinct: dict[Any, tuple[fx.GraphModule, fx.GraphModule]] = {}
-        self.steps: list[Step] = []
-        self.built: list[Built] = []
-        self.sites: list[SiteRecord] = []
-        self.refusals: list[Refusal] = []
-        self.choices: list[Choice] = []
-        self.copies: Counter[str] = Counter()
+        self._frozen = journey.captured
+        self._distinct: dict[tuple[str, ...], tuple[fx.GraphModule, fx.GraphModule]] = {}
+        self._shadow: Shadow | None = None
+        self._rewrites = journey.rewrites
 
     @contextmanager
     def stage(self, name: Stage) -> Iterator[None]:
-        self._recorder.progress(name)
-        self._recorder.stage_now, start = name, time.perf_counter()
+        self._recorder.on_stage(name)
+        self._recorder.unfinished, start = name, time.perf_counter()
         try:
             yield
         finally:
             self._recorder.seconds[name] += time.perf_counter() - start
-        self._recorder.stage_now = None
-        if name == "compile":
-            self.built[-1].compiles += 1
+        self._recorder.unfinished = None
+        if name == "compile" and self._journey.built:
+            self._built.compiles += 1
 
     def lowered(self, graph_module: fx.GraphModule, joint: bool) -> None:
-        self._lowered = self._freeze(graph_module.graph)
+        lowered = self._rewrites.last = self._freeze(graph_module.graph)
+        self._record = self._passed = GraphRecord(self._journey.captured, lowered, lowered)
 
     def before_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
-        before = self.built[-1].record.before if post_grad else self._before
-        before.setdefault(name, self._freeze(graph))
+        if post_grad:
+            self._rewrites = self._built.post_grad.setdefault(self._built.compiles, Rewrites())
+        frozen = self._recorder.latest = self._freeze(graph)
+        if frozen is not self._rewrites.last:
+            self._shadow = None
+        self._graph = graph
+        self._record.before.setdefault(name, frozen)
 
     def fired(self, name: str, site: Site) -> None:
-        key = name, site.replacement, tuple(node.target for node in site.nodes)
-        if key not in self._distinct:
-            self._distinct[key] = site.before(), site.after()
-        self.sites.append(SiteRecord(name, site.where, *self._distinct[key]))
+        if self._is_repeat():
+            return
+        modules = site.before(), site.after()
+        modules = self._distinct.setdefault((name, *(identify(each).key for each in modules)), modules)
+        self._journey.sites.append(SiteRecord(name, site.where, *modules))
+        if self._shadow is None:
+            self._shadow = Shadow(self._graph)
+            self._rewrites.shadows.append(self._shadow)
+        self._shadow.add(site.outputs[0].graph, site.inputs, self._recorder.inspector.probe(self._journey.sites[-1]))
 
     def after_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
         before, after = self._frozen, self._freeze(graph)
-        steps, record = (self.built[-1].steps, self.built[-1].record.after) if post_grad else (self.steps, self._after)
+        self._rewrites.last = after
+        if self._is_repeat():
+            return
+        if after is not before or name not in self._record.after:
+            self._record.after[name] = after
         if after is not before:
-            steps.append(Step(name, before, after, self.built[-1].compiles if post_grad else None))
-        if after is not before or name not in record:
-            record[name] = after
-        if post_grad:
-            self.built[-1].post_grad[self.built[-1].compiles] = after
+            function, findings = self._recorder.passes[name], self._recorder.inspector.findings
+            step = Step(findings.number(), name, isinstance(function, Rule), before, after)
+            self._rewrites.steps.append(step)
+            if not step.is_rule:
+                self._shadow = None  # Its edits may give old nodes new meanings.
+                step.is_flawed = broken.verify(step, function, findings)
 
     def refused(self, refusal: Refusal) -> None:
-        self.refusals.append(refusal)
+        if not self._is_repeat():
+            self._journey.refusals.append(refusal)
 
     def copied(self, name: str) -> None:
-        self.copies[name] += 1
+        self._journey.copies[name] += 1
 
     def final(self, graph_module: fx.GraphModule, role: Role) -> None:
-        stages = self._captured, self._lowered, freeze(graph_module.graph), dict(self._before), dict(self._after)
-        self.built.append(Built(role, GraphRecord(*stages, role, self._reason)))
+        passed = self._passed
+        reason = None if role == "backward" else self._journey.recompile_reason
+        copied = {"before": dict(passed.before), "after": dict(passed.after)}
+        self._record = replace(passed, final=freeze(graph_module.graph), role=role, recompile_reason=reason, **copied)
+        self._journey.built.append(Built(role, self._record, Rewrites() if role == "backward" else self._rewrites))
 
     def offloaded(self, blocks: Sequence[Block], role: Role) -> None:
-        self.built[-1].blocks = list(blocks)
+        self._built.blocks = list(blocks)
 
     def shared(self, pieces: Sequence[Piece], role: Role) -> None:
-        self.built[-1].pieces = list(pieces)
-        self.built[-1].outer_nodes = list(pieces[0].call.graph.nodes) if pieces else []
+        self._built.pieces, self._built.compiles = list(pieces), 0
 
     def tuned(self, choice: Choice) -> None:
-        self.choices.append(choice)
+        self._journey.choices.append(choice)
 
     def compiled(self, run: aot.Run, role: Role) -> aot.Run:
-        self.built[-1].is_compiled = True
+        recorder, built = self._recorder, self._built
 
-        def counted(inputs: list[Any]) -> Sequence[Any]:
-            self._recorder.runs += 1
+        def watched(inputs: list[Any]) -> Sequence[Any]:
+            recorder.runs += 1
+            recorder.before_run(built, inputs)
             return run(inputs)
 
-        return counted
+        return watched
+
+    @property
+    def _built(self) -> Built:
+        return self._journey.built[-1]
+
+    def _is_repeat(self) -> bool:
+        """Whether a piece is being compiled again, for one of the backend's `sizes`."""
+        return bool(self._journey.built) and self._built.compiles >= len(self._built.pieces)
 
     def _freeze(self, graph: fx.Graph) -> fx.GraphModule:
         now = wiring(graph)

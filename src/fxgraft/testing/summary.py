@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
 
 from fxgraft.backend import Backend
 from fxgraft.graph.source import where
-from fxgraft.lower.training import BACKWARD
 from fxgraft.rewrite import Rule
 from fxgraft.testing.frozen import all_nodes
-from fxgraft.testing.recorder import Built, Recorder
+from fxgraft.testing.journey import Built
+from fxgraft.testing.recorder import Recorder
 from fxgraft.testing.records import Part
 from fxgraft.testing.report import Report
+from fxgraft.testing.spies import as_given
 
 
 def summarise(recorder: Recorder, backend: Backend) -> Report:
@@ -25,7 +27,7 @@ def summarise(recorder: Recorder, backend: Backend) -> Report:
     counts, copies = Counter(each.rule for each in sites), sum((each.copies for each in journeys), Counter[str]())
     codes = _code_numbers(built, shared=not backend.post_grad_passes)
     pieces = [piece for each in built for piece in each.pieces]
-    blocks = [block for each in built for block in each.blocks]
+    blocks = [as_given(block) for each in built for block in each.blocks]
     return Report(
         matches={name: counts[name] for name in rules},
         sites=sites,
@@ -36,7 +38,7 @@ def summarise(recorder: Recorder, backend: Backend) -> Report:
         unique_pieces=len(set(codes)),
         blocks=blocks,
         piece_map=[_part(f"piece {code}", piece.graph) for code, piece in zip(codes, pieces, strict=True)],
-        block_map=[_part(delegate_name(each.delegate), each.graph, each.reasons) for each in blocks],
+        block_map=[replace(_part(each.name, each.graph, each.reasons), ops=each.ops) for each in blocks],
         kernels=list({each.site: each for journey in journeys for each in journey.choices}.values()),
         stage_seconds=dict(recorder.seconds),
     )
@@ -49,14 +51,11 @@ def nodes_after_last_pass(recorder: Recorder) -> list[fx.Node]:
 
 def _last_nodes(built: Built) -> list[fx.Node]:
     if not built.post_grad:
-        return [node for node in all_nodes(built.record.final.graph) if BACKWARD not in node.meta]
-    outside = [node for node in built.outer_nodes if node.op == "call_function"]
-    modules = [built.post_grad.get(index, piece.graph) for index, piece in enumerate(built.pieces)]
-    return outside + [node for module in modules for node in all_nodes(module.graph)]
-
-
-def delegate_name(delegate: Any) -> str:
-    return "PyTorch" if delegate is None else str(getattr(delegate, "name", type(delegate).__name__))
+        return all_nodes(built.record.final.graph)
+    seen = {at: each.last for at, each in built.post_grad.items()}
+    pieces = [seen.get(at) or piece.graph for at, piece in enumerate(built.pieces)]
+    blocks = [each.graph for each in built.blocks if each.delegate is not None]
+    return [*built.pieces[0].call.graph.nodes, *(node for each in pieces + blocks for node in all_nodes(each.graph))]
 
 
 def _code_numbers(built: Sequence[Built], shared: bool) -> list[int]:

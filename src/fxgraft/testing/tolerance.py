@@ -28,6 +28,8 @@ class Measure:
     error: float = 0.0
     tolerance: float = 0.0
     fault: str | None = None
+    exceeded: tuple[str, float] | None = None
+    """The bound that the fault is about, where it is not `tolerance`: `typical` or `scale`, with its value."""
 
     @property
     def share(self) -> float:
@@ -100,6 +102,9 @@ class Tolerance:
         self, path: str, actual: Tensor, expected: Tensor, precise: Precise, dtype: torch.dtype | None = None
     ) -> Measure:
         dtype = dtype or expected.dtype
+        if dtype.itemsize > 1 and not self.explicit and torch.equal(actual, expected):
+            top = expected.abs().max().reshape(1).double().nan_to_num(posinf=0)
+            return Measure(path, 0.0, _Bounds.of_rounding(top, dtype).largest)
         got, want = _numbers(actual), _numbers(expected)
         if fault := _special_values_differ(got, want):
             return Measure(path, math.inf, 0.0, fault)
@@ -225,14 +230,16 @@ class _Bounds:
         return _Bounds(floor.largest + 2 * rtol * float(want.abs().max()), floor.typical + rtol * _rms(want), math.inf)
 
     def apply(self, path: str, error: Tensor, want: Tensor) -> Measure:
-        largest, fault = float(error.abs().max()), None
+        largest, fault, exceeded = float(error.abs().max()), None, None
         if largest > self.largest:
             fault = _too_far(largest, self.largest)
         elif (typical := _rms(error)) > self.typical:
             fault = f"is off by {typical:.3g} in the mean, where {self.typical:.3g} is allowed"
+            exceeded = "typical", self.typical
         elif want.any() and abs(scale := float(error @ want / (want @ want))) > self.scale:
             fault = f"is scaled by {scale:+.2%}, where {self.scale:.2%} is allowed"
-        return Measure(path, largest, self.largest, fault)
+            exceeded = "scale", self.scale
+        return Measure(path, largest, self.largest, fault, exceeded)
 
 
 def _default_rtol(dtype: torch.dtype) -> float:

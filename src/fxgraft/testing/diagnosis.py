@@ -1,0 +1,162 @@
+"""Finding the stage that went wrong when no site or pass did, in a second run of the compiled calls."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxgraft._torch import aot, isolation
+from fxgraft.backend import Backend
+from fxgraft.graph.source import Where, where
+from fxgraft.observer import Observer
+from fxgraft.runtime.compilers import example_inputs
+from fxgraft.testing import repro, shrink
+from fxgraft.testing.audit import Auditor
+from fxgraft.testing.broken import stand_ins
+from fxgraft.testing.findings import Finding
+from fxgraft.testing.inspector import Inspector, each_piece
+from fxgraft.testing.journey import Built, Rewrites
+from fxgraft.testing.repro.sources import Sources
+from fxgraft.testing.spies import Code, Spies, as_given
+from fxgraft.testing.tensors import copies
+from fxgraft.testing.trial import Fault, Trial
+
+Build = Callable[[fx.GraphModule, Sequence[Any]], Code]
+
+
+class Diagnosis:
+    """Shown the inputs of each run of a compiled graph, it goes through the stages until one is wrong."""
+
+    def __init__(self, inspector: Inspector, backend: Backend, spies: Spies) -> None:
+        self._inspector, self._backend, self._spies = inspector, backend, spies
+        self._findings, self._tolerance = inspector.findings, inspector.tolerance
+
+    def __call__(self, built: Built, inputs: Sequence[Any]) -> None:
+        self._spies.listener = None
+        for stage in (self._passes, self._custom_ops, self._writes, self._pieces, self._capture):
+            if not self._findings:
+                with contextlib.suppress(Exception):  # What raises is found where it is run alone.
+                    stage(built, inputs)
+        blocks = itertools.cycle([as_given(each) for each in built.blocks if each.delegate is not None])
+        self._spies.listener = lambda code, args: self._block(next(blocks), code, args)
+
+    def script_for_crash(self, title: str, built: Built) -> str:
+        """For a compiler that raised on one of the pieces."""
+
+        def build(module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
+            return lambda *args: self._compile(aot.working_copy(module), args)(*args)
+
+        for module in {piece.key: piece.graph for piece in built.pieces}.values():
+            trial = Trial(module, build(module, ()), stand_ins(module))
+            if fault := trial.fault(self._tolerance):
+                trial, fault = self._shrunk(trial, fault, build)
+                return repro.for_trial(title, trial, fault, self._tolerance, self._compiler_source)
+        return ""
+
+    def _passes(self, built: Built, inputs: Sequence[Any]) -> None:
+        self._steps(built.rewrites, inputs)
+
+    def _steps(self, rewrites: Rewrites, inputs: Sequence[Any]) -> None:
+        for step in rewrites.steps:
+            if not self._findings:
+                self._inspector.step(step, inputs, aliasing=True)
+
+    def _custom_ops(self, built: Built, inputs: Sequence[Any]) -> None:
+        """Lowering takes the model's own ops at their word."""
+        auditor, final = Auditor(), built.record.final
+        trial = Trial(final, final, inputs)
+        trial.run(final, auditor)
+        if (breach := auditor.breach) is not None:
+            write = self._inspector.writer(trial, Fault(breach.sentence, breach=breach))
+            finding = Finding("lowering", "The lowered graph", where(breach.node), breach.sentence)
+            self._findings.add(self._findings.number(), finding, lambda: write)
+
+    def _writes(self, built: Built, inputs: Sequence[Any]) -> None:
+        if built.role == "inference" and built.rewrites.last is not None:
+            trial = Trial(built.rewrites.last, built.record.final, copies(inputs))
+            if fault := trial.fault(self._tolerance):
+                finding = Finding("lowering", "Lowering", Where(), f"after the last pass, {fault.sentence}")
+                self._findings.add(self._findings.number(), finding, lambda: self._inspector.writer(trial, fault))
+
+    def _pieces(self, built: Built, inputs: Sequence[Any]) -> None:
+        def visit(at: int, args: Sequence[Any]) -> None:
+            piece, post_grad = built.pieces[at], built.post_grad.get(at, Rewrites())
+            self._steps(post_grad, args)
+            trial = Trial(piece.graph, piece.call.target, args)  # type: ignore[arg-type]
+            self._try("compiler", "The compiler", trial, self._compile, self._compiler_source)
+
+        each_piece(built, inputs, visit)
+
+    def _block(self, block: Any, code: Code, args: Sequence[Any]) -> None:
+        def build(module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
+            return block.delegate.compile(fx.GraphModule(module, module.graph), copies(inputs))
+
+        self._try("delegate", f"The delegate {block.name}", Trial(block.graph, code, args), build)
+
+    def _capture(self, built: Built, inputs: Sequence[Any]) -> None:
+        """The captured graph against its own lowering, with no pass and no compiler."""
+        places = [aot.input_position(node) for node in built.record.lowered.graph.find_nodes(op="placeholder")]
+        given, captured = dict(zip(places, inputs, strict=False)), built.record.captured
+        wanted = range(len(captured.graph.find_nodes(op="placeholder")))
+        if built.role != "backward" and all(at in given for at in wanted):
+            args = [given[at] for at in wanted]
+            self._try("lowering", "Lowering", Trial(captured, self._lower(captured, args), args), self._lower)
+
+    def _try(
+        self, name: str, culprit: str, trial: Trial, build: Build, source: Callable[..., Any] | None = None
+    ) -> None:
+        if self._findings or not (fault := trial.fault(self._tolerance)):
+            return
+        trial, fault = self._shrunk(trial.on(copies(trial.inputs)), fault, build)
+        last = [node for node in trial.before.graph.nodes if node.op in ("call_function", "call_method")][-1]
+        self._findings.add(
+            self._findings.number(),
+            Finding(name, culprit, where(last), fault.sentence),
+            lambda: lambda title: repro.for_trial(title, trial, fault, self._tolerance, source),
+        )
+
+    def _shrunk(self, whole: Trial, fault: Fault, build: Build) -> tuple[Trial, Fault]:
+        smallest = whole, fault
+
+        def fails(nodes: Sequence[fx.Node]) -> bool:
+            nonlocal smallest
+            module, sources = shrink.cut_out(nodes)
+            try:
+                inputs = shrink.values_of(sources, whole.before.graph, whole.inputs)
+                trial = Trial(module, build(aot.working_copy(module), inputs), inputs)
+            except Exception:
+                return False
+            if (own := trial.fault(self._tolerance)) is None or own.kind != fault.kind:
+                return False
+            smallest = trial, own
+            return True
+
+        shrink.narrow(whole.before.graph, fails)
+        return smallest
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
+        if callable(self._backend.compiler):
+            return self._backend.compiler(fx.GraphModule(module, module.graph), example_inputs(module))
+        return self._through(module, post_grad_passes={})
+
+    def _lower(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
+        return self._through(module, compiler="eager", tune=False, post_grad_passes={})
+
+    def _through(self, module: fx.GraphModule, **changes: Any) -> Code:
+        backend = self._backend.replace(passes={}, offload=None, cache=False, observer=Observer(), **changes)
+        forward = fx.GraphModule(module, aot.working_copy(module).graph).forward
+
+        def run(*inputs: Any) -> Sequence[Any]:
+            with isolation.compiled_apart(forward, backend, dynamic=False) as compiled:
+                return compiled(*inputs)
+
+        return run
+
+    def _compiler_source(self, sources: Sources) -> str:
+        sources.imports["import fxgraft as fg"] = None
+        backend = f"fg.Backend((), compiler={sources.expression(self._backend.compiler, 'compiler')}, cache=False)"
+        return f"torch.compile(before, backend={backend})"

@@ -1,0 +1,87 @@
+"""Checking each site and each hand-written pass on the real values of a call, just before the call runs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxgraft.graph.source import Where, where
+from fxgraft.testing import repro, shrink
+from fxgraft.testing.audit import Auditor
+from fxgraft.testing.evaluate import evaluate, may_communicate, safe_to_write, with_tangents
+from fxgraft.testing.findings import Finding, Findings, Writer
+from fxgraft.testing.journey import Built, Rewrites, Step
+from fxgraft.testing.randomness import seeded
+from fxgraft.testing.records import SiteRecord
+from fxgraft.testing.tensors import copies
+from fxgraft.testing.tolerance import Tolerance
+from fxgraft.testing.trial import Fault, Trial
+
+
+class Inspector:
+    def __init__(self, tolerance: Tolerance) -> None:
+        self.tolerance, self.findings = tolerance, Findings()
+        self.seconds = 0.0
+
+    def probe(self, site: SiteRecord) -> Callable[..., None]:
+        """A function that checks the site, given its inputs."""
+        number = self.findings.number()
+
+        def probe(*inputs: Any) -> None:
+            trial = Trial(site.before, site.after, inputs)
+            if fault := trial.fault(self.tolerance):
+                finding = Finding(site.rule, f"The rule {site.rule}", site.where, fault.sentence)
+                self.findings.add(number, finding, lambda: self.writer(trial.on(copies(inputs)), fault))
+
+        return probe
+
+    def inspect(self, built: Built, inputs: Sequence[Any]) -> None:
+        start = time.perf_counter()
+        self._rewrites(built.rewrites, inputs)
+        if any(each.steps for each in built.post_grad.values()):
+            each_piece(built, inputs, lambda at, args: self._rewrites(built.post_grad.get(at, Rewrites()), args))
+        self.seconds += time.perf_counter() - start
+
+    def step(self, step: Step, inputs: Sequence[Any], aliasing: bool = False) -> None:
+        """Compare the whole graph before and after one run of a pass."""
+        given = with_tangents(step.before.graph, inputs)
+        trial = Trial(step.before, step.after, given or inputs, aliasing)
+        if given is None or not (fault := trial.fault(self.tolerance)):
+            return
+        trial, place = trial.on(safe_to_write(step.before.graph, given)), Where()
+        for part, node in () if may_communicate(step.before.graph) else shrink.edits(trial):
+            if own := part.fault(self.tolerance):
+                trial, fault, place = part, own, where(node)
+                break
+        finding = Finding(step.name, step.culprit, place, fault.sentence)
+        kept = trial if trial.before is step.before else trial.on(copies(trial.inputs))
+        self.findings.add(step.number, finding, lambda: self.writer(kept, fault))
+
+    def writer(self, trial: Trial, fault: Fault) -> Writer:
+        if may_communicate(trial.before.graph):
+            return lambda title: repro.in_words(title, "It takes several processes to run.")
+        return lambda title: repro.for_trial(title, trial, fault, self.tolerance)
+
+    def _rewrites(self, rewrites: Rewrites, inputs: Sequence[Any]) -> None:
+        for shadow in rewrites.shadows:
+            shadow.run(inputs)
+        for step in rewrites.steps:
+            if not step.is_rule and not step.is_flawed:
+                self.step(step, inputs)
+
+
+def each_piece(built: Built, inputs: Sequence[Any], visit: Callable[[int, Sequence[Any]], None]) -> None:
+    """Run the compiled graph once more, and show `visit` the number and the inputs of each piece."""
+    places = {piece.call: at for at, piece in enumerate(built.pieces)}
+
+    def caller(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if node in places:
+            visit(places[node], args)
+        return Auditor()(node, args, kwargs)
+
+    if places:
+        with seeded(0):
+            evaluate(built.pieces[0].call.graph, safe_to_write(built.record.final.graph, inputs), caller=caller)

@@ -1,0 +1,197 @@
+"""The steps of one check."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fxgraft._torch import isolation
+from fxgraft.backend import Backend
+from fxgraft.graph.source import Where
+from fxgraft.rewrite import PassError
+from fxgraft.rewrite.skeleton import first_line
+from fxgraft.testing import broken, chance, repro
+from fxgraft.testing.compare import compare
+from fxgraft.testing.diagnosis import Diagnosis
+from fxgraft.testing.evaluate import in_process_group, may_communicate
+from fxgraft.testing.expectations import Expectations
+from fxgraft.testing.findings import Finding
+from fxgraft.testing.inspector import Inspector
+from fxgraft.testing.program import Outcome, Program
+from fxgraft.testing.recorder import Recorder
+from fxgraft.testing.report import Report
+from fxgraft.testing.spies import Spies
+from fxgraft.testing.summary import nodes_after_last_pass, summarise
+from fxgraft.testing.tolerance import Measure, Tolerance, worst
+
+RUNNING_EAGERLY = "Running eagerly"
+_STEPS = {
+    "lower": "Lowering",
+    "rewrite": "Applying rules",
+    "offload": "Offloading",
+    "share": "Finding repeated layers",
+    "tune": "Timing kernels",
+    "compile": "Compiling",
+}
+_BLAMED_FOR = {"offload": "delegate", "tune": "compiler", "compile": "compiler"}
+_CULPRITS = {"lowering": "Capture or lowering", "compiler": "The compiler", "delegate": "Offloading"}
+_NOT_COMPILED = "Nothing was compiled for {}: compilation is disabled, or the function has no tensor op to capture"
+_AT_LIMIT = "Dynamo reached its recompile limit"
+_MOST_DIFFERENCES = 3
+
+
+class Session:
+    def __init__(
+        self, program: Program, backend: Backend, tolerance: Tolerance, progress: Callable[[str], object]
+    ) -> None:
+        self._program, self._backend, self._tolerance, self._progress = program, backend, tolerance, progress
+        self._inspector, self._spies = Inspector(tolerance), Spies()
+        self._findings = self._inspector.findings
+        passes = backend.passes | backend.post_grad_passes
+        self._recorder = Recorder(passes, self._inspector, lambda stage: progress(_STEPS.get(stage, stage)))
+        self._problems: list[str] = []
+        self._differences: list[tuple[int, Measure]] = []
+        self._error: BaseException | None = None
+
+    def run(self, expectations: Expectations, dynamic: bool | None, timed: bool) -> Report:
+        self._progress(RUNNING_EAGERLY)
+        self._expected = self._program.eager()
+        with isolation.compiled_apart(self._program.function, self._watched_backend(), dynamic) as compiled:
+            self._progress("Capturing")
+            self._run_compiled(compiled)
+            report = summarise(self._recorder, self._backend)
+            nodes = nodes_after_last_pass(self._recorder)
+            self._progress("Comparing with eager")
+            self._compare(report)
+            self._find_cause(compiled, report)
+            if timed and not (self._problems or self._error):
+                self._progress("Timing calls")
+                self._recorder.before_run = lambda built, inputs: None
+                report.call_seconds, report.eager_call_seconds = self._program.seconds_a_call(compiled)
+        report.missing, report.forbidden, unmet = expectations.judge(nodes)
+        report.failures = [*self._findings.sentences(), *self._problems, *self._described_differences()]
+        report.failures += unmet if report.graphs or self._error is None else []
+        report.blame = self._findings.blame()
+        return report
+
+    def _watched_backend(self) -> Backend:
+        backend = self._backend
+        return backend.replace(
+            observer=self._recorder,
+            cache=False,
+            offload=backend.offload and self._spies.planted_in(backend.offload),
+            inductor_config={"fallback_random": True} | backend.inductor_config,
+        )
+
+    def _run_compiled(self, compiled: Callable[..., Any]) -> None:
+        self._actual: list[Outcome] = []
+        runs = 0
+        try:
+            with contextlib.closing(self._program.run(compiled)) as outcomes:
+                for outcome in outcomes:
+                    if self._recorder.runs == runs:
+                        self._problems.append(_NOT_COMPILED.format(_call_name(len(self._actual))))
+                    if not self._actual:
+                        outcome.seconds -= self._inspector.seconds
+                    runs = self._recorder.runs
+                    self._actual.append(outcome)
+        except isolation.FailOnRecompileLimitHit:
+            self._problems.append(f"Nothing was compiled for {_call_name(len(self._actual))}: {_AT_LIMIT}")
+        except Exception as error:
+            self._error, self._failed_in = isolation.cause_of(error), self._recorder.unfinished
+
+    def _compare(self, report: Report) -> None:
+        if in_process_group():
+            self._precise(0)  # Every process makes the same calls, whatever its own values need.
+        measures = [
+            (at, measure)
+            for at, (got, want) in enumerate(zip(self._actual, self._expected, strict=False))
+            for measure in compare(got, want, self._tolerance, functools.partial(self._precise, at))
+        ]
+        self._differences = [(at, each) for at, each in measures if each.fault]
+        report.error = worst([each for _, each in measures]) if measures else None
+        report.first_result_seconds = self._actual[0].seconds if self._actual else None
+        report.stage_seconds["check sites"] = self._inspector.seconds
+        if self._program.grad and not any(g is not None for each in self._expected for g in each.gradients.values()):
+            self._problems.append("No gradient was compared: no output depends on anything that requires one")
+
+    def _precise(self, at: int) -> Outcome | None:
+        return self._program.precise[at] if self._program.precise else None
+
+    def _find_cause(self, compiled: Callable[..., Any], report: Report) -> None:
+        error = self._error
+        if isinstance(error, PassError) and error.name in self._recorder.passes and self._recorder.latest:
+            broken.raised(error, self._recorder.passes[error.name], self._recorder.latest, self._findings)
+            return
+        if error is not None:
+            self._problems.append(f"Compiled, {_call_name(len(self._actual))} raised {first_line(error)}")
+        if self._findings or not (self._differences or error):
+            return
+        if any(may_communicate(each.record.final.graph) for each in self._recorder.built):
+            report.notes.append("No stage is blamed, since that takes a second run in every process.")
+            return
+        self._progress("Looking for the cause")
+        self._recorder.before_run = Diagnosis(self._inspector, self._backend, self._spies)
+        with contextlib.suppress(Exception):  # It raises as it did the first time.
+            list(self._program.run(compiled))
+        self._spies.listener = None
+        if not self._findings:
+            self._excuse_chance(report)
+            self._blame_by_elimination()
+
+    def _excuse_chance(self, report: Report) -> None:
+        """Every stage is right on equal random numbers, so the compiled code may have drawn them in another order."""
+        if not any(each.is_random for each in self._expected):
+            return
+        draws = [self._program.eager(seed) for seed in chance.SEEDS]
+
+        def is_chance(at: int, measure: Measure) -> bool:
+            path = measure.path.removesuffix(" afterwards")
+            values = [each.values.get(path) for each in (self._actual[at], *(draw[at] for draw in draws))]
+            return chance.within_chance(values[0], values[1:])
+
+        left = [each for each in self._differences if not is_chance(*each)]
+        if len(left) < len(self._differences):
+            report.notes.append("The compiled code draws other random numbers, so results were judged by their spread.")
+            report.error = left[0][1] if left else None
+        self._differences = left
+
+    def _blame_by_elimination(self) -> None:
+        if self._error is not None:
+            name = _BLAMED_FOR.get(self._failed_in or "", "lowering")
+            finding = Finding(
+                name, _CULPRITS[name], broken.users_line(self._error), f"it raised {first_line(self._error)}"
+            )
+            self._problems.pop()
+            self._findings.add(self._findings.number(), finding, lambda: self._script_for_error)
+        elif self._differences:
+            at, measure = self._differences[0]
+            values = [
+                each[at].values.get(measure.path.removesuffix(" afterwards")) for each in (self._actual, self._expected)
+            ]
+            finding = Finding("lowering", _CULPRITS["lowering"], Where(), "every later stage keeps the graph's results")
+            self._findings.add(
+                self._findings.number(),
+                finding,
+                lambda: lambda title: repro.for_results(title, values[0], values[1], measure, self._tolerance),
+            )
+
+    def _script_for_error(self, title: str) -> str:
+        built = self._recorder.built
+        if self._failed_in not in ("tune", "compile") or not built:
+            return ""
+        return Diagnosis(self._inspector, self._backend, self._spies).script_for_crash(title, built[-1])
+
+    def _described_differences(self) -> list[str]:
+        sentences = [
+            f"Compiled, {measure}" + (f", in {_call_name(at)}" if len(self._expected) > 1 else "")
+            for at, measure in self._differences
+        ]
+        more = len(sentences) - _MOST_DIFFERENCES
+        return sentences[:_MOST_DIFFERENCES] + ([f"{more} more values differ from eager's"] if more > 0 else [])
+
+
+def _call_name(index: int) -> str:
+    return f"the call then[{index - 1}]" if index else "the first call"

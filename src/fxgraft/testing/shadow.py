@@ -1,0 +1,69 @@
+"""Getting the real values that reach each site, in one run of the graph, without keeping them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft.graph import edit
+from fxgraft.testing.audit import Auditor
+from fxgraft.testing.evaluate import evaluate, safe_to_write
+from fxgraft.testing.frozen import all_nodes, freeze, inner_modules
+from fxgraft.testing.randomness import seeded
+
+log = logging.getLogger(__name__)
+_UNKNOWN = object()
+
+
+class Shadow:
+    """A copy of a graph in which no rule fires. Each site gets a probe, which is called with the site's inputs."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.module = freeze(graph)
+        self._copies = dict(zip(all_nodes(graph), all_nodes(self.module.graph), strict=True))
+        self._graphs = {node.graph: copy.graph for node, copy in self._copies.items()}
+        self._probes: list[fx.Node] = []
+
+    def add(self, live: fx.Graph, inputs: Sequence[fx.Node], probe: Callable[..., None]) -> None:
+        """`live` is the original graph, or a branch in it. `inputs` may come from earlier replacements."""
+        graph, args = self._graphs[live], tuple(map(self._copy, inputs))
+        with _after(graph, args):
+            self._probes.append(graph.call_function(probe, args))
+
+    def run(self, inputs: Sequence[Any]) -> None:
+        graph = self.module.graph
+        wanted = [each for each in self._probes if each.graph is graph]
+        if len(wanted) < len(self._probes):
+            wanted += [user for node in graph.find_nodes(op="get_attr") for user in node.users]
+            for module in inner_modules(graph):
+                module.recompile()
+        missing = [_UNKNOWN] * (len(graph.find_nodes(op="placeholder")) - len(inputs))
+        with seeded(0):
+            evaluate(graph, [*safe_to_write(graph, inputs), *missing], wanted, _call_if_possible)
+
+    def _copy(self, node: fx.Node) -> fx.Node:
+        if node not in self._copies:
+            graph = self._graphs[node.graph]
+            with _after(graph, [self._copy(each) for each in node.all_input_nodes]):
+                self._copies[node] = edit.copy_node(node, graph, graph.owning_module, self._copies.__getitem__)
+        return self._copies[node]
+
+
+def _after(graph: fx.Graph, nodes: Sequence[fx.Node]) -> Any:
+    latest = max([*nodes, *graph.find_nodes(op="placeholder")[-1:]], default=None)
+    return graph.inserting_before(None) if latest is None else graph.inserting_after(latest)
+
+
+def _call_if_possible(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A replacement that raises must not keep the other sites, or its own, from being checked."""
+    if any(each is _UNKNOWN for each in fakes.tree_leaves((args, kwargs))):
+        return _UNKNOWN
+    try:
+        return Auditor()(node, args, kwargs)
+    except Exception:
+        log.info("%s raised, so the sites that read it are not checked", node.name, exc_info=True)
+        return _UNKNOWN

@@ -1,0 +1,128 @@
+"""A graph and what took its place, on the same real inputs."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxgraft._torch import fakes, isolation, replay
+from fxgraft.graph import called_op, effects
+from fxgraft.rewrite.skeleton import first_line
+from fxgraft.testing import chance
+from fxgraft.testing.audit import Auditor, Breach
+from fxgraft.testing.evaluate import evaluate, may_communicate, safe_to_write
+from fxgraft.testing.float64 import in_float64
+from fxgraft.testing.frozen import all_nodes
+from fxgraft.testing.randomness import seeded
+from fxgraft.testing.tensors import copies, storage_key
+from fxgraft.testing.tolerance import Measure, Tolerance
+
+Subject = fx.GraphModule | Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """How a trial went wrong. With no `measure`, `breach` or `aliased`, it raised."""
+
+    sentence: str
+    measure: Measure | None = None
+    breach: Breach | None = None
+    aliased: bool = False
+    index: int = 0
+    """Of the value that differs, among the outputs followed by the inputs afterwards."""
+
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        return self.measure is None, self.breach is None, self.aliased
+
+
+@dataclass(frozen=True)
+class Trial:
+    before: fx.GraphModule
+    after: Subject
+    """A graph, or compiled code."""
+    inputs: Sequence[Any]
+    aliasing: bool = False
+    """Whether the outputs must also share storage as before."""
+
+    def fault(self, tolerance: Tolerance) -> Fault | None:
+        """What `after` gets wrong. Inputs on which `before` cannot run prove nothing."""
+        try:
+            expected = self.run(self.before)
+        except Exception:
+            return None
+        auditor = Auditor(excused={called_op(node) for node in self.before.graph.nodes if node.op == "call_function"})
+        try:
+            actual = self.run(self.after, auditor)
+        except Exception as error:
+            sentence = f"it raised {first_line(isolation.cause_of(error))}"
+            return Fault(auditor.breach.sentence if auditor.breach else sentence, breach=auditor.breach)
+        if auditor.breach is not None:
+            return Fault(auditor.breach.sentence, breach=auditor.breach)
+        if len(actual) != len(expected):
+            counts = (len(each) - len(self.inputs) for each in (actual, expected))
+            return Fault("it has {} results, not {}".format(*counts), Measure("the results"))
+        return self._difference(actual, expected, tolerance) or self._new_alias(actual, expected)
+
+    def run(self, subject: Subject, auditor: Auditor | None = None, seed: int = 0) -> list[Any]:
+        """The outputs, followed by the inputs as they are afterwards."""
+        with seeded(seed):
+            if isinstance(subject, fx.GraphModule):
+                inputs = safe_to_write(subject.graph, self.inputs)
+                return [*evaluate(subject.graph, inputs, caller=auditor or Auditor()), *inputs]
+            inputs = copies(self.inputs)
+            with replay.as_lowered():
+                return [*fakes.tree_leaves(subject(*inputs)), *inputs]
+
+    def on(self, inputs: Sequence[Any]) -> Trial:
+        return replace(self, inputs=inputs)
+
+    def _difference(self, actual: list[Any], expected: list[Any], tolerance: Tolerance) -> Fault | None:
+        precise = functools.cache(self.precise)
+        if may_communicate(self.before.graph):
+            precise()  # Every process makes the same calls, whatever its own values need.
+        draws = functools.cache(lambda: [self.run(self.before, seed=seed) for seed in chance.SEEDS])
+        outputs = len(expected) - len(self.inputs)
+        for at, (got, want) in enumerate(zip(actual, expected, strict=True)):
+            result = "the result" if outputs == 1 else f"result {at}"
+            path = result if at < outputs else f"input {at - outputs} afterwards"
+            measure = tolerance.judge(path, got, want, lambda at=at: (exact := precise()) and exact[at])  # type: ignore[misc]
+            if measure.fault and not (self._draws_otherwise() and chance.within_chance(got, [d[at] for d in draws()])):
+                return Fault(str(measure), measure, index=at)
+        return None
+
+    def _new_alias(self, actual: list[Any], expected: list[Any]) -> Fault | None:
+        got, want = ([keys.index(each) for each in keys] for keys in map(_storages, (actual, expected)))
+        if not self.aliasing or got == want:
+            return None
+        return Fault("its results share memory with one another or with its inputs, unlike before", aliased=True)
+
+    def precise(self) -> list[Any] | None:
+        """What `run` gives for `before` in float64, if it runs so."""
+        try:
+            with warnings.catch_warnings(), seeded(0):
+                warnings.simplefilter("ignore")
+                inputs = safe_to_write(self.before.graph, self.inputs)
+                with in_float64():
+                    return [*evaluate(self.before.graph, inputs), *inputs]
+        except Exception:
+            return None
+
+    def _draws_otherwise(self) -> bool:
+        """Whether the two may use the same random numbers in different places."""
+        own = _random_ops(self.before)
+        is_same = isinstance(self.after, fx.GraphModule) and _random_ops(self.after) == own
+        return bool(own) and not is_same and not may_communicate(self.before.graph)
+
+
+def _random_ops(module: fx.GraphModule) -> list[Any]:
+    return [node.target for node in all_nodes(module.graph) if node.op == "call_function" and effects.is_random(node)]
+
+
+def _storages(values: Sequence[Any]) -> list[Any]:
+    return [storage_key(each) or at if isinstance(each, Tensor) else at for at, each in enumerate(values)]

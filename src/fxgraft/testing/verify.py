@@ -1,0 +1,70 @@
+"""Whether a pass left a graph that later stages can rely on."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft._torch.operators import HigherOrderOperator
+from fxgraft.graph import op_name
+from fxgraft.graph.values import describe, mode_of, sizes, value_of
+from fxgraft.rewrite.skeleton import first_line
+from fxgraft.testing.evaluate import call, outputs_of
+
+
+def flaws(before: fx.Graph, after: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
+    """Each with the node that shows it. Only the nodes that the pass touched are worked out again."""
+    if len(ends := after.find_nodes(op="output")) != 1:
+        yield next(iter(before.nodes)), f"it leaves the graph with {len(ends)} output nodes"
+        return
+    old = {node.name: definition(node) for node in before.nodes}
+    values = {node.name: value_of(node) for node in before.nodes}
+    revalued = {node for node in after.nodes if values.get(node.name) is not value_of(node)}
+    mode = mode_of(after)
+    for node in after.nodes:
+        touched = node in revalued or old.get(node.name) != definition(node) or revalued & {*node.all_input_nodes}
+        if touched and node.op in ("call_function", "call_method") and (flaw := _stale(node, mode)):
+            yield node, flaw
+    yield from _changed_ends(before, after)
+
+
+def definition(node: fx.Node) -> Any:
+    """Equal for a node and its frozen copy, until either is edited."""
+    return node.op, node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{each.name}"))
+
+
+def _stale(node: fx.Node, mode: fakes.FakeTensorMode) -> str | None:
+    sources = [value_of(each) for each in (node, *node.all_input_nodes)]
+    unknown = any(each is None for each in sources) or fakes.depends_on_data(sources)
+    if unknown or isinstance(node.target, HigherOrderOperator) or node.is_impure():
+        return None
+    try:
+        with fakes.running_fake(mode), fakes.guards_ignored(mode):
+            value = call(node, *fx.node.map_arg((node.args, node.kwargs), value_of))
+    except Exception as error:
+        return f"it leaves a call of {op_name(node)} that cannot run: {first_line(error)}"
+    for real, noted in zip(fakes.tree_leaves(value), fakes.tree_leaves(value_of(node)), strict=False):
+        if isinstance(real, torch.Tensor) and noted is not None and _outline(real) != _outline(noted):
+            return f"it leaves a stale shape: {op_name(node)} gives {describe(real)}, but is noted as {describe(noted)}"
+    return None
+
+
+def _changed_ends(before: fx.Graph, after: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
+    inputs, outputs = [each.find_nodes(op="placeholder") for each in (before, after)], map(outputs_of, (before, after))
+    for kind, (old, new) in (("input", inputs), ("output", outputs)):
+        if len(old) != len(new):
+            yield after.output_node(), f"it leaves the graph with {len(new)} {kind}s, not {len(old)}"
+        for at, (was, now) in enumerate(zip(old, new, strict=False)):
+            if value_of(now) is not None and _outline(value_of(was)) != _outline(value_of(now)):
+                node = now if isinstance(now, fx.Node) else after.output_node()
+                yield node, f"it turns {kind} {at} from {describe(value_of(was))} into {describe(value_of(now))}"
+
+
+def _outline(value: Any) -> Hashable:
+    if not isinstance(value, torch.Tensor):
+        return None
+    return value.dtype, value.device, tuple(map(str, sizes(value.shape)))
