@@ -67,5 +67,5 @@ def test_partition_rules_reach_the_scheduler_and_are_restored():
 
 @pytest.mark.parametrize("op", ["aten::add", F.silu, "aten::mm", F.scaled_dot_product_attention])
 def test_an_op_that_inductor_lowers_is_refused(op):
-    with pytest.raises(ValueError, match="lowers aten::.* itself"):
+    with pytest.raises(ValueError, match=r"lowers aten::.* itself"):
         fg.inductor.partition_rules([op])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxgraft import delegates, graph, inductor, patterns, testing
     from fxgraft.backend import Backend
+    from fxgraft.compiled import compile, starts
     from fxgraft.lower.options import Lowering
     from fxgraft.offload import Block, Offload
     from fxgraft.ops import Op, op
@@ -30,6 +31,7 @@ __all__ = [
     "check",
     "check_op",
     "check_rule",
+    "compile",
     "default_rules",
     "delegates",
     "graph",
@@ -37,6 +39,7 @@ __all__ = [
     "op",
     "patterns",
     "split_graph",
+    "starts",
     "testing",
 ]
 
@@ -53,9 +56,11 @@ _HOMES = {
     "check": "testing",
     "check_op": "testing",
     "check_rule": "testing",
+    "compile": "compiled",
     "default_rules": "patterns.defaults",
     "op": "ops",
     "split_graph": "split",
+    "starts": "compiled",
 }
 
 

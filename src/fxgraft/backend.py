@@ -159,10 +159,10 @@ class _Compile:
 
 
 @functools.cache
-def _default() -> Backend:
+def shared_default() -> Backend:
     return Backend()
 
 
 def default_backend(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """What `torch.compile(backend="fxgraft")` runs."""
-    return _default()(graph_module, example_inputs, **options)
+    return shared_default()(graph_module, example_inputs, **options)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from fxgraft._torch import inductor
+from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
@@ -67,11 +68,12 @@ def _partition_entries(ops: Iterable[OpName]) -> dict[str, Any]:
     wanted = OpSet(ops)
     if not wanted:
         return {}
-    if not wanted.overloads:
+    overloads = list(filter(is_dispatched, wanted.overloads))
+    if not overloads:
         raise ValueError(f"Inductor can split only at dispatcher ops, not at {', '.join(wanted.names)}")
-    if lowered := sorted(op_name(op) for op in wanted.overloads if inductor.is_lowered_by_inductor(op)):
+    if lowered := sorted(op_name(op) for op in overloads if inductor.is_lowered_by_inductor(op)):
         raise ValueError(
             f"Inductor lowers {lowered[0]} itself, so it would never split there. "
             "Wrap the call in an op of your own, or use Backend(split_at=...)."
         )
-    return {inductor.PARTITION_OPS: sorted(map(inductor.partition_name, wanted.overloads))}
+    return {inductor.PARTITION_OPS: sorted(map(inductor.partition_name, overloads))}

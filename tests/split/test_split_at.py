@@ -59,6 +59,12 @@ def test_a_compiler_of_the_users_own_gets_each_distinct_piece_once():
     assert seen == [[(3,)], [(3,)]]
 
 
+@pytest.mark.parametrize("name", ["aten::add", torch.add, "aten.add.Tensor"])
+def test_an_aten_op_in_any_spelling(name):
+    watch = agrees(lambda x: torch.add((x.exp() + x).sin(), x).cos().add(x).tan(), tensors((3,)), split_at=[name])
+    assert len(watch.pieces) == 4
+
+
 def test_graph_breaks():
     def program(x):
         y = barrier(x.exp()).sin()

@@ -55,6 +55,11 @@ def in_place_variant(op: OpOverload) -> OpOverload | None:
     return variant if parameters[0] == parameters[1] and not op._schema.is_mutable else None
 
 
+def is_dispatched(op: OpOverload) -> bool:
+    """False for an overload that only TorchScript has, such as `aten::add.int`."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
 def is_ordered(op: Any) -> bool:
     """Whether calls of `op` must keep their order among such calls: collectives, and ops with a declared effect."""
     return op is with_effects or (isinstance(op, OpOverload) and op.namespace in _COLLECTIVES)

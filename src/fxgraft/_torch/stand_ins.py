@@ -19,6 +19,7 @@ from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxgraft._torch import fakes
+from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.operators import OpOverload
 
 
@@ -124,7 +125,8 @@ def can_stay_whole(op: OpOverload) -> bool:
     """Whether `op` is a composite that returns new tensors and nothing else, so that it can stand in a graph."""
     schema = op._schema
     return (
-        op._can_decompose()
+        is_dispatched(op)
+        and op._can_decompose()
         and all(each.alias_info is None for each in schema.arguments)
         and torch.Tag.maybe_aliasing_or_mutating not in op.tags
         and bool(schema.returns)

@@ -16,6 +16,7 @@ from fxgraft._torch.tracing import Dialect, trace
 from fxgraft.graph import edit, effects
 from fxgraft.graph.values import signature, sizes, strides, value_of
 from fxgraft.lower import attention
+from fxgraft.lower.constants import fold_constants
 from fxgraft.lower.tidy import drop_idle
 
 log = logging.getLogger(__name__)
@@ -60,20 +61,23 @@ class Decomposer:
     """Opens calls, again and again, until only calls that `accepts` are left. Equal calls are traced once."""
 
     def __init__(
-        self, accepts: Callable[[fx.Node], bool], may_open: Callable[[fx.Node], bool] = lambda node: True
+        self,
+        accepts: Callable[[fx.Node], bool],
+        may_open: Callable[[fx.Node], bool] = lambda node: True,
+        fold: bool = False,
     ) -> None:
-        self._accepts, self._may_open = accepts, may_open
+        self._accepts, self._may_open, self._fold = accepts, may_open, fold
         self._bodies: dict[Hashable, fx.GraphModule | None] = {}
 
     def body(self, node: fx.Node, above: tuple[Any, ...] = ()) -> fx.GraphModule | None:
-        """A graph from the call's input nodes to its tensors, with their strides; None if there is no such graph."""
+        """A graph from the call's input nodes to the results that are used, with their strides; None if there is no such graph."""
         if node.target in above or decomposition_of(node.target) is None or not self._may_open(node):
             return None
         inputs = node.all_input_nodes
         if any(value_of(each) is None for each in (node, *inputs)):
             return None
         arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{inputs.index(each)}")
-        key = node.target, repr(arguments), signature([value_of(each) for each in inputs])
+        key = node.target, repr(arguments), tuple(used_results(node)), signature([value_of(each) for each in inputs])
         if key not in self._bodies:
             self._bodies[key] = self._accepted(_one_step(node), (*above, node.target))
         return self._bodies[key]
@@ -81,6 +85,8 @@ class Decomposer:
     def _accepted(self, body: fx.GraphModule | None, above: tuple[Any, ...]) -> fx.GraphModule | None:
         if body is None:
             return None
+        if self._fold:
+            fold_constants(body, keep=lambda node: False)
         for node in list(body.graph.nodes):
             if isinstance(node.target, OpOverload) and not is_number(node) and not self._accepts(node):
                 if (inner := self.body(node, above)) is None:
@@ -93,6 +99,20 @@ def is_number(node: fx.Node) -> bool:
     return isinstance(value_of(node), (*fakes.SYMBOLIC, int, float))
 
 
+def used_results(node: fx.Node) -> dict[int, Any]:
+    """The values of a call's results that something reads, by position."""
+    value = value_of(node)
+    if not isinstance(value, (tuple, list)):
+        return {0: value}
+    items = all(user.target is operator.getitem for user in node.users)
+    used = set(map(_position, node.users)) if items else range(len(value))
+    return {position: each for position, each in enumerate(value) if each is not None and position in used}
+
+
+def _position(item: Any) -> int:
+    return item.args[1] % len(value_of(item.args[0]))
+
+
 def inherited_meta(node: fx.Node) -> dict[str, Any]:
     """What the nodes that take a call's place keep of it: its source, and its marks for later stages."""
     return {key: each for key, each in node.meta.items() if key not in _OWN_VALUE}
@@ -100,16 +120,15 @@ def inherited_meta(node: fx.Node) -> dict[str, Any]:
 
 def splice(node: fx.Node, body: fx.GraphModule) -> None:
     """Put `body` in the call's place."""
-    graph, value = node.graph, value_of(node)
+    graph = node.graph
     with graph.inserting_before(node):
         results, copies = edit.inline(graph, body, node.all_input_nodes, inherited_meta(node))
-    if isinstance(value, Tensor):
+    if isinstance(value_of(node), Tensor):
         node.replace_all_uses_with(results[0])
     else:
-        remaining = iter(results)
-        by_position = [None if each is None else next(remaining) for each in value]
+        by_position = dict(zip(used_results(node), results, strict=True))
         for item in list(node.users):
-            item.replace_all_uses_with(by_position[item.args[1]])  # type: ignore[index]
+            item.replace_all_uses_with(by_position.get(_position(item)))  # type: ignore[arg-type]
             graph.erase_node(item)
     graph.erase_node(node)
     edit.erase_unused(copies.values())
@@ -125,8 +144,8 @@ def _one_step(node: fx.Node) -> fx.GraphModule | None:
 
     def opened(*values: Any) -> list[Tensor]:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
-        pairs = zip(fakes.tree_leaves(function(*args, **kwargs)), fakes.tree_leaves(expected), strict=True)
-        return [_like(result, wanted) for result, wanted in pairs if wanted is not None]
+        results = fakes.tree_leaves(function(*args, **kwargs))
+        return [_like(results[position], wanted) for position, wanted in used_results(node).items()]
 
     mode = fakes.mode_of([*fakes.tree_leaves(expected), *map(value_of, inputs)])
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -46,12 +47,16 @@ class Block:
 
     delegate: Delegate | None
     """None for PyTorch."""
-    graph: fx.GraphModule = field(repr=False)
-    """Returns a tuple. Nothing edits it once the block is made."""
+    make_graph: Callable[[], fx.GraphModule] = field(repr=False)
     ops: int
     """How many compute ops of the planned graph it holds. Views, `getitem`, constants and size arithmetic are none."""
     causes: tuple[Reason, ...] = ()
     """One for each op left in PyTorch. A delegate's block has some only if another delegate failed to compile them."""
+
+    @functools.cached_property
+    def graph(self) -> fx.GraphModule:
+        """The block's calls, which return a tuple. Nothing edits it."""
+        return self.make_graph()
 
     @property
     def name(self) -> str:

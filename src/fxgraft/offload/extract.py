@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,12 +46,12 @@ def cut_out(planner: Planner, plan: Plan, failures: Refusals) -> list[Cutout]:
     cutouts = []
     for step, region in zip(plan.steps, regions, strict=True):
         inputs, outputs = list(region.inputs), [node for node in region.nodes if node in rest.inputs]
-        module = edit.extract(region.nodes, inputs, outputs)
-        if step.owner is not None:
-            inputs = _opened(module, [*inputs, *region.nodes], step.owner, planner.sizes)
-        delegate = step.owner and step.owner.delegate
         causes = tuple(_causes(planner, plan, step, failures))
-        cutouts.append(Cutout(step, Block(delegate, module, planner.ops(step), causes), inputs, outputs))
+        graph = functools.partial(edit.extract, region.nodes, inputs, outputs)
+        block = Block(step.owner and step.owner.delegate, graph, planner.ops(step), causes)
+        if step.owner is not None and not step.owner.bodies.keys().isdisjoint(region.nodes):
+            inputs = _opened(block.graph, [*inputs, *region.nodes], step.owner, planner.sizes)
+        cutouts.append(Cutout(step, block, inputs, outputs))
     return cutouts
 
 
@@ -104,8 +105,6 @@ def _opened(module: fx.GraphModule, originals: list[fx.Node], support: Support, 
     pairs = list(zip(originals, graph.nodes, strict=False))
     inputs = {copy: original for original, copy in pairs if copy.op == "placeholder"}
     bodies = [(copy, support.bodies[node]) for node, copy in pairs if copy not in inputs and node in support.bodies]
-    if not bodies:
-        return list(inputs.values())
     for copy, body in bodies:
         splice(copy, body)
     for node in reversed([each for each in graph.nodes if each.op == "call_function" and is_number(each)]):

@@ -96,12 +96,20 @@ def counts_as_compute(node: fx.Node, kind: Kind) -> bool:
 
 
 def has_effect(node: fx.Node) -> bool:
+    """For a call that computes."""
+    if isinstance(node.target, OpOverload) and _is_plain_function(node.target):
+        return False
     if isinstance(node.target, (OpOverload, HigherOrderOperator)):
         return effects.has_effect(node)
     if node.op == "call_module":
         module = attribute(node)
         return module.training and ("Dropout" in type(module).__name__ or any(True for _ in module.buffers()))
     return any(map(schemas.is_random, _overloads(node)))
+
+
+@functools.cache
+def _is_plain_function(op: OpOverload) -> bool:
+    return op.namespace == "aten" and torch.Tag.core in op.tags and not schemas.is_random(op)
 
 
 def _is_higher_order(node: fx.Node) -> bool:

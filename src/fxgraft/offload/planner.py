@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 Refusals = dict[tuple[fx.Node, Support], str]
 """Why a call is not given to a delegate that supports it."""
+_Problem = tuple[Needs, Mapping[fx.Node, Owner]]
 _Strategy = Callable[[Needs, Mapping[fx.Node, Owner]], list[Step]]
 
 
@@ -52,10 +54,11 @@ class Planner:
         self.sizes = Sizes(graph)
         self._supports = [Support(each, self._kept, self.sizes) for each in options.delegates]
         self._obstacles: dict[fx.Node, str | None] = {}
-        self._declared = all(is_declared(node, kind_of(node)) for node in graph.nodes)
+        self.kinds = {node: kind_of(node) for node in graph.nodes}
+        self._declared = all(itertools.starmap(is_declared, self.kinds.items()))
         if self._declared:
             self._tidy()
-        self.kinds = {node: kind_of(node) for node in graph.nodes}
+            self.kinds = {node: kind_of(node) for node in graph.nodes}
         self._positions = {node: position for position, node in enumerate(self.kinds)}
         self._compute = {node for node, kind in self.kinds.items() if counts_as_compute(node, kind)}
 
@@ -64,17 +67,18 @@ class Planner:
         for query in [node for op in SIZE_QUERIES for node in graph.find_nodes(op="call_function", target=op)]:
             if value_of(query) is not None and self.sizes.knows(value_of(query)):
                 query.replace_all_uses_with(self.sizes.node(value_of(query)))
-        separate_arithmetic(graph, self.has_taker)
+        if Kind.WRITE in self.kinds.values():
+            separate_arithmetic(graph, self.has_taker)
         drop_idle(graph)
         fold_constants(self.module, keep=lambda node: is_outside(node) or self._kept(node))
         self.sizes.forget_erased()
 
     def plan(self, failures: Refusals, min_block_size: int) -> Plan:
         early, late = self._of_kind(Kind.VIEW), self._of_kind(Kind.CHECK, Kind.WRITE) - self._compute
-        needs: dict[frozenset[fx.Node], Needs] = {}
+        start = self._problem(failures)
 
         def arranged(strategy: _Strategy) -> Plan:
-            return self._arranged(strategy, dict(failures), min_block_size, needs)
+            return self._arranged(strategy, start, dict(failures), min_block_size)
 
         fast = arranged(functools.partial(in_order, early=early, late=late))
         if self._options.strategy == "fast":
@@ -85,16 +89,16 @@ class Planner:
         fewer = [each for each in fewer if len(each.offloaded) <= len(fast.offloaded)]
         return min(fewer, key=lambda each: (-sum(map(self.ops, each.offloaded)), len(each.offloaded), len(each.steps)))
 
-    def _arranged(
-        self, strategy: _Strategy, refusals: Refusals, least: int, needs: dict[frozenset[fx.Node], Needs]
-    ) -> Plan:
+    def _problem(self, refusals: Refusals) -> _Problem:
+        owners = self._owners(refusals)
+        return needs_of(self.kinds, owners, self._declared), owners
+
+    def _arranged(self, strategy: _Strategy, start: _Problem, refusals: Refusals, least: int) -> Plan:
         """A block that is too small for one delegate is offered to the next."""
         steps: list[Step] = []
+        at_start = len(refusals)
         for support in self._supports:
-            owners = self._owners(refusals)
-            if (placed := frozenset(owners)) not in needs:
-                needs[placed] = needs_of(self.kinds, placed, self._declared)
-            steps = strategy(needs[placed], owners)
+            steps = strategy(*(start if len(refusals) == at_start else self._problem(refusals)))
             last = support is self._supports[-1]
             for step in steps:
                 if step.owner is not None and (last or step.owner is support) and self.ops(step) < least:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import fx
@@ -62,11 +63,11 @@ def why_no_delegate(node: fx.Node, kept: Kept, sizes: Sizes) -> str | None:
             return reason
         if is_number(node):
             return "it gives a Python number"
-    tensors = [value_of(each) for each in (node, *node.all_input_nodes) if not is_number(each)]
-    if not sizes.knows(tensors):
-        return "its sizes do not follow from those of the inputs"
-    if any(isinstance(each, torch.Tensor) and each.layout != torch.strided for each in tensors):
-        return "it works on a sparse tensor"
+    for each in map(value_of, (node, *node.all_input_nodes)):
+        if isinstance(each, torch.Tensor) and each.layout != torch.strided:
+            return "it works on a sparse tensor"
+        if isinstance(each, (torch.Tensor, tuple, list)) and not sizes.knows(each):
+            return "its sizes do not follow from those of the inputs"
     return None
 
 
@@ -90,7 +91,7 @@ class Support:
         """The decomposition of each call that the delegate takes only so."""
         self._kept, self._sizes = kept, sizes
         self._answers: dict[fx.Node, bool] = {}
-        self._decomposer = Decomposer(self._takes_part, _may_open)
+        self._decomposer = Decomposer(self._takes_part, _may_open, fold=True)
 
     def takes(self, node: fx.Node) -> bool:
         if node not in self._answers:
@@ -123,6 +124,6 @@ def _is_size(node: fx.Node) -> bool:
 
 def _may_open(node: fx.Node) -> bool:
     """Core ATen's functions of one element, such as `relu` and `sigmoid`, are what other ops are opened into."""
-    op: OpOverload = node.target  # type: ignore[assignment]
+    op: Any = node.target
     elementary = {torch.Tag.core, torch.Tag.pointwise} <= set(op.tags) and len(operators.schema_of(op).arguments) == 1
     return not elementary

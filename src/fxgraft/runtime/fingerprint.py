@@ -23,6 +23,7 @@ from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverload
 from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.names import OpSet
 from fxgraft.rewrite import Spelling
+from fxgraft.runtime.code_digest import code_digest, nested_codes
 from fxgraft.runtime.machine import own_version
 
 log = logging.getLogger(__name__)
@@ -54,12 +55,20 @@ class Unkeyable(Exception):
 
 def fingerprint(value: Any) -> str | None:
     """The same in every process for as long as the behaviour is; None if that cannot be promised."""
+    try:
+        return key_of(value)
+    except Unkeyable as error:
+        log.info("Not cached: %s", error)
+        return None
+
+
+def key_of(value: Any) -> str:
+    """The fingerprint, or `Unkeyable` with the reason why there is none."""
     digest = _Digest()
     try:
         digest.add([sys.version, torch.__version__, own_version(), value])
-    except (Unkeyable, RecursionError) as error:
-        log.info("Not cached: %s", error)
-        return None
+    except RecursionError:
+        raise Unkeyable("the objects that are reached lie too deep") from None
     return digest.hash.hexdigest()
 
 
@@ -105,13 +114,7 @@ class _Digest:
         elif isinstance(value, types.FunctionType):
             yield from self._function_parts(value)
         elif isinstance(value, types.CodeType):
-            yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_freevars)
-            yield from (
-                value.co_argcount,
-                value.co_kwonlyargcount,
-                value.co_flags,
-                getattr(value, "co_exceptiontable", b""),
-            )
+            yield code_digest(value)
         elif isinstance(value, types.MethodType):
             yield from (value.__func__, value.__self__)
         elif isinstance(value, functools.partial):
@@ -143,8 +146,8 @@ class _Digest:
             yield function.__module__, function.__qualname__, function.__code__.co_firstlineno
             return
         yield from (function.__code__, vars(function))
-        instructions = [each for code in _codes(function.__code__) for each in dis.get_instructions(code)]
-        names = sorted({name for code in _codes(function.__code__) for name in code.co_names})
+        instructions = [each for code in nested_codes(function.__code__) for each in dis.get_instructions(code)]
+        names = sorted({name for code in nested_codes(function.__code__) for name in code.co_names})
         if impure := _IMPURE.intersection(names):
             raise Unkeyable(f"{function.__qualname__} uses {impure.pop()}")
         reached = [
@@ -174,10 +177,6 @@ def _imported(name: str) -> types.ModuleType:
         raise Unkeyable(f"the import of {name!r} inside a function cannot be followed") from error
 
 
-def _codes(code: types.CodeType) -> list[types.CodeType]:
-    return [code, *(inner for each in code.co_consts if isinstance(each, types.CodeType) for inner in _codes(each))]
-
-
 def _is_filled(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
@@ -185,7 +184,8 @@ def _is_filled(cell: types.CellType) -> bool:
 def _op_parts(overload: OpOverload) -> Iterator[Any]:
     yield str(operators.schema_of(overload)), tuple(overload.tags)
     if own := ops.lookup(overload):
-        yield own.reference, own.fake
+        # With a shape rule of its own, the body is no part of compiled code, and is free to call an extension.
+        yield own.fake, own.reference if own.fake is None else fingerprint(own.reference) or code_digest(own.reference)
     elif overload.namespace not in _TORCH_NAMESPACES:
         code = custom_ops.tracing_code(overload)
         if code is None:
@@ -217,7 +217,7 @@ def _instance_parts(value: Any) -> Iterator[Any]:
     elif hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
         yield value.__wrapped__
         return
-    elif not all(base is object or base is types.SimpleNamespace or _is_python_class(base) for base in kind.__mro__):
+    elif not keeps_state_in_python(kind):
         raise Unkeyable(f"the state of a {kind.__qualname__} is hidden")
     state = dict(getattr(value, "__dict__", {}))
     if isinstance(value, Spelling):
@@ -230,6 +230,10 @@ def _instance_parts(value: Any) -> Iterator[Any]:
     ]
     yield from state.items()
     yield from ((name, getattr(value, name, None)) for name in slots if not name.startswith("__"))
+
+
+def keeps_state_in_python(kind: type) -> bool:
+    return all(base is object or base is types.SimpleNamespace or _is_python_class(base) for base in kind.__mro__)
 
 
 def _is_python_class(kind: type) -> bool:

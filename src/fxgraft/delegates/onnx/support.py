@@ -22,7 +22,7 @@ from fxgraft.delegates.onnx.convert import to_model
 from fxgraft.delegates.onnx.session import Provider, load
 from fxgraft.graph import arguments, edit, effects
 from fxgraft.graph.values import dtype_name, sizes, value_of
-from fxgraft.lower.decompose import Decomposer, is_number
+from fxgraft.lower.decompose import Decomposer, is_number, used_results
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class Support:
 
 
 def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    values = fakes.tree_leaves([value_of(each) for each in (*node.all_input_nodes, node)])
+    values = [*map(value_of, node.all_input_nodes), *used_results(node).values()]
     return [each for each in values if isinstance(each, torch.Tensor)]
 
 
@@ -117,7 +117,7 @@ def _key(node: fx.Node) -> Hashable:
         _outline(given[each.name], exact=not re.search("SymInt|number|Tensor|float", str(each.real_type)))
         for each in parameters
     )
-    return node.target, *parts, _outline(value_of(node), exact=False)
+    return node.target, *parts, *((i, _outline(each, exact=False)) for i, each in used_results(node).items())
 
 
 def _outline(argument: Any, exact: bool) -> Hashable:
@@ -130,12 +130,12 @@ def _outline(argument: Any, exact: bool) -> Hashable:
 
 
 def _alone(node: fx.Node) -> fx.GraphModule:
-    """A graph of the call, with the results that the op has."""
+    """A graph of the call, with the results that are used."""
     module = edit.extract([node], node.all_input_nodes, [node])
     value, end = value_of(node), module.graph.output_node()
     if isinstance(value, (tuple, list)):
         call = end.all_input_nodes[0]
         with module.graph.inserting_before(end):
-            items = [edit.call(call, operator.getitem, call, i) for i, each in enumerate(value) if each is not None]
+            items = [edit.call(call, operator.getitem, call, i) for i in used_results(node)]
         end.args = (tuple(items),)
     return module

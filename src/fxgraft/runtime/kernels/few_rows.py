@@ -27,12 +27,26 @@ def load(dtype: torch.dtype, cache: Cache | None = None) -> bool:
     return _functions[dtype] is not None
 
 
+def load_stored(cache: Cache) -> None:
+    """Makes ready the kernels that need no build."""
+    for dtype in _FLAGS:
+        if dtype not in _functions and cache.get("library", _key(dtype)) is not None:
+            load(dtype, cache)
+
+
+def _source() -> str:
+    return files(__package__).joinpath("few_rows.cpp").read_text()
+
+
+def _key(dtype: torch.dtype) -> str:
+    return f"{dtype} {machine()} {_source()}"
+
+
 def _load(dtype: torch.dtype, cache: Cache | None) -> tuple[Callable[..., int], Callable[..., int]] | None:
-    source = files(__package__).joinpath("few_rows.cpp").read_text()
-    key = f"{dtype} {machine()} {source}"
+    key = _key(dtype)
     try:
         if (binary := cache and cache.get("library", key)) is None:
-            binary = native.build(source, ("-ffp-contract=fast", *_FLAGS[dtype]))
+            binary = native.build(_source(), ("-ffp-contract=fast", *_FLAGS[dtype]))
             if cache is not None:
                 cache.put("library", key, binary)
         library = native.load(binary, ctypes.CDLL)

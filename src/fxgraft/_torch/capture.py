@@ -1,0 +1,163 @@
+"""Running a model under Dynamo from a frame of our own, and taking what was captured out of the process."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import importlib
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import ConstantSource
+from torch._dynamo.utils import orig_code_map
+from torch._guards import Guard, TracingContext
+
+from fxgraft._torch import guards, sources
+from fxgraft._torch.facts import Check, Describe, Facts
+from fxgraft._torch.reuse import Reuse
+
+Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Calls a model with `args` and `kwargs`."""
+
+_OUR_LOCALS = ("L['at_trace_time']", "L['begin']")
+_numbers = itertools.count()
+
+
+class NotPortable(Exception):
+    """A capture holds something that exists only in this process."""
+
+
+def frame_function(model: Any, begin: Callable[[Capture], None]) -> Any:
+    """A `Call` with a code object of its own, so that Dynamo keeps what it compiles and learns apart from others.
+
+    `begin` is called each time that Dynamo starts to trace it.
+    """
+    return _own_copy(_frame(lambda context: begin(Capture(context))), _home(model))
+
+
+def _frame(begin: Callable[[Any], None]) -> Any:
+    at_trace_time = comptime
+
+    def call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        at_trace_time(begin)
+        return model(*args, **kwargs)
+
+    return call
+
+
+def _own_copy(function: Any, home: dict[str, Any]) -> Any:
+    code = function.__code__.replace(co_name=f"compiled_model_{next(_numbers)}")
+    return types.FunctionType(code, home, closure=function.__closure__)
+
+
+def _home(model: Any) -> dict[str, Any]:
+    """Dynamo reads any globals but its frame's through an import, which a script that was run by path would fail."""
+    function = inspect.unwrap(model.forward if isinstance(model, torch.nn.Module) else model)
+    home = getattr(function, "__globals__", {})
+    importable = getattr(sys.modules.get(home.get("__name__", "")), "__dict__", None) is home
+    return {"__name__": __name__, "__builtins__": builtins} if importable or not home else home
+
+
+def under_dynamo(function: Call, backend: Any, dynamic: bool | None, end: Callable[[Any], None]) -> Call:
+    """`end` is called with the guards of each frame that has been compiled, before it runs."""
+    return torch._dynamo.optimize(backend, dynamic=dynamic, guard_export_fn=end)(function)
+
+
+class Capture:
+    """One attempt of Dynamo's at the frame."""
+
+    def __init__(self, context: Any) -> None:
+        tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        self._output, self._code = tx.output, tx.f_code
+        self.frame_locals, self._globals = dict(tx.f_locals), tx.f_globals
+        self._has_modes = bool(self._output.torch_function_mode_stack)
+        self.reuse = Reuse(tx)
+
+    def is_being_compiled(self) -> bool:
+        return (
+            TracingContext.try_get() is not None
+            and TracingContext.get().guards_context.dynamo_guards is self._output.guards
+        )
+
+    def has(self, frame_guards: Any) -> bool:
+        return frame_guards is self._output.guards
+
+    def guard_hooks(self) -> None:
+        """Has a hook that is added later lead to a new capture."""
+        for guard in [
+            each for each in self._output.guards if guards.holds_hooks(each) and "forward" in each.name[-20:]
+        ]:
+            if isinstance(self.reuse.values.value(guard.originating_source), dict):
+                length = Guard(guard.originating_source, GuardBuilder.SEQUENCE_LENGTH, stack=guard.stack)
+                self._output.guards.add(length)
+
+    def traced_code(self) -> list[types.CodeType]:
+        return [each for each in self._output.tracing_context.traced_code if each is not self._code]
+
+    def frame(self, describe: Describe) -> Frame:
+        """Once the guards are built. Raises `NotPortable` or `UnknownGuard`."""
+        output = self._output
+        code = convert_frame.output_codes.seen[-1]()
+        if output.compile_subgraph_reason.graph_break or code is None or orig_code_map.get(code) is not self._code:
+            raise NotPortable("the model has a graph break")
+        if self._has_modes or output.aotautograd_guards:
+            raise NotPortable("a torch function mode is on, or inputs that share storage are written")
+        if any(isinstance(sources.root(each), ConstantSource) for each in output.root_tracer.traced_sources):
+            raise NotPortable("the result of a function is assumed to be constant")
+        if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in dis.get_instructions(code)):
+            raise NotPortable("the model assigns to a global")
+        facts = Facts.of(output, self.reuse.values, describe, _OUR_LOCALS)
+        texts = " ".join([template for _, template in facts.steps] + facts.tests)
+        used = [name for name in output.installed_globals if name in code.co_names or f"G['{name}']" in texts]
+        (graph,) = [name for name in used if name.startswith("__compiled_fn")]
+        table = output.name_of_builtins_dict_key_in_fglobals
+        held = {name: self._globals[name] for name in used if name not in (graph, table)}
+        if not all(isinstance(each, (type, types.ModuleType)) for each in held.values()):
+            raise NotPortable("the captured code holds an object of this process")
+        return Frame(code, graph, table, dict(output.import_sources), held, facts)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The code that Dynamo wrote in the frame's place, the names that it added to the globals, and its guards."""
+
+    code: types.CodeType
+    graph_name: str
+    builtins_name: str
+    imports: Mapping[str, str]
+    held: Mapping[str, Any]
+    facts: Facts
+
+    def check(self, function: Any, frame_locals: Mapping[str, Any], describe: Describe) -> Check:
+        """For the frame function of this process. Raises `Mismatch`."""
+        return self.facts.bind(frame_locals, self._globals(function), describe)
+
+    def function(self, function: Any, graph: Callable[..., Sequence[Any]]) -> Call:
+        scope = self._globals(function)
+        scope[self.graph_name] = graph
+        return types.FunctionType(self.code, scope, closure=function.__closure__)
+
+    def _globals(self, function: Any) -> _Globals:
+        scope = _Globals(self.held, __builtins__=builtins, **{self.builtins_name: vars(builtins)})
+        scope.imports, scope.home = self.imports, function.__globals__
+        return scope
+
+
+class _Globals(dict[str, Any]):
+    imports: Mapping[str, str]
+    home: Mapping[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self.imports:
+            return self.home[name]
+        module = self[name] = importlib.import_module(self.imports[name])
+        return module

@@ -1,0 +1,185 @@
+"""The arguments and the result of one call of a module, as Dynamo holds them while it captures."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import variables
+from torch._dynamo.variables.base import ValueMutationNew, VariableTracker
+from torch._dynamo.variables.lazy import LazyVariableTracker
+
+from fxgraft._torch import fakes
+
+_SEQUENCES = (variables.TupleVariable, variables.ListVariable)
+
+
+class NotReusable(Exception):
+    """A layer must be traced. The message says why."""
+
+
+def modes(output: Any) -> Hashable:
+    """The state that ops behave by, and that a `with` block in the model can change."""
+    return (
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        torch.is_inference_mode_enabled(),
+        torch._C._are_functorch_transforms_active(),
+        tuple(map(id, output.root_tx.symbolic_torch_function_state.mode_stack)),
+        repr(fx.traceback.get_current_meta().get("custom")),
+    )
+
+
+def bookkeeping(output: Any) -> Hashable:
+    """How much Dynamo has noted down to do outside the graph."""
+    effects = output.side_effects
+    notes = (output.random_calls, output.backward_state, output.root_tx.debug_locals, output.register_finalizer_fns)
+    return *map(len, notes), len(effects.tensor_hooks), len(effects.save_for_backward)
+
+
+def layout(value: Any) -> Hashable:
+    if not isinstance(value, torch.Tensor):
+        return type(value), fakes.plain(value)
+    if type(value) is not fakes.FakeTensor or value.layout != torch.strided or value.constant is not None:
+        return id(value)
+    numbers = tuple(map(fakes.plain, (*value.shape, *value.stride(), value.storage_offset())))
+    return value.dtype, value.device, value.requires_grad, value.is_conj(), numbers
+
+
+class Arguments:
+    """Tensors and sizes may be others in a later call. Constants must be equal, and all else the very same."""
+
+    def __init__(self, args: Sequence[VariableTracker], kwargs: Mapping[str, VariableTracker]) -> None:
+        self.containers: set[int] = set()
+        self.leaves: list[VariableTracker] = []
+        self._shape = list(kwargs), [self._flatten(each) for each in [*args, *kwargs.values()]]
+        self._layouts = {node: layout(node.meta.get("example_value")) for node in self.nodes}
+
+    def _flatten(self, variable: VariableTracker) -> Any:
+        variable = variable.unwrap()
+        if type(variable) in _SEQUENCES and variable.source is None:
+            self.containers.add(id(variable))
+            return type(variable), [self._flatten(each) for each in variable.items]  # type: ignore[attr-defined]
+        self.leaves.append(variable)
+        return None
+
+    @property
+    def nodes(self) -> list[fx.Node]:
+        return [node for each in self.leaves if (node := _node(each)) is not None]
+
+    @property
+    def opaque(self) -> list[VariableTracker]:
+        return [each for each in self.leaves if _node(each) is None]
+
+    def require_unchanged(self) -> None:
+        """After the call. An input of the frame that the call was the first to read is noted now."""
+        for node in self.nodes:
+            now = layout(node.meta.get("example_value"))
+            if self._layouts.setdefault(node, now) != now:
+                raise NotReusable("it changes the shape of an argument, or makes it need a gradient")
+
+    def renaming(self, later: Arguments, pinned: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
+        """Which of a later call's nodes stands for each of this one's."""
+        if self._shape != later._shape:
+            raise NotReusable("it takes other arguments than an earlier one")
+        pairs = []
+        for mine, other in zip(self.leaves, later.leaves, strict=True):
+            node, other_node = _node(mine), _node(other)
+            if node is not None and other_node is not None:
+                same = self._layouts[node] == layout(other_node.meta.get("example_value"))
+                same &= mine.python_type() is other.python_type() and (node is other_node or node not in pinned)
+                pairs.append((node, other_node))
+            else:
+                same = _is_same(mine.unwrap(), other.unwrap())
+            if not same:
+                raise NotReusable("an argument has another value, dtype, shape or strides than for an earlier one")
+        if not len(set(pairs)) == len({node for node, _ in pairs}) == len({node for _, node in pairs}):
+            raise NotReusable("one tensor is passed for two arguments")
+        return dict(pairs)
+
+
+def is_inert(variable: VariableTracker) -> bool:
+    """Whether it is a constant or a tensor, and so leads to no other object."""
+    if issubclass(type(variable), LazyVariableTracker):
+        return variable.peek_type() in (bool, int, float, str, type(None), torch.Tensor)  # type: ignore[attr-defined]
+    return type(variable) is variables.ConstantVariable or _node(variable) is not None
+
+
+def _node(variable: VariableTracker) -> fx.Node | None:
+    variable = variable.unwrap()
+    return variable.as_proxy().node if type(variable) in (variables.TensorVariable, variables.SymNodeVariable) else None
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if issubclass(type(first), LazyVariableTracker) or issubclass(type(second), LazyVariableTracker):
+        return first.source is not None and first.source == second.source
+    if type(first) is type(second) is variables.ConstantVariable:
+        return type(first.value) is type(second.value) and repr(first.value) == repr(second.value)
+    return first is second
+
+
+class Result:
+    """Tuples and lists of constants, of the call's arguments, and of tensors with storage of their own."""
+
+    def __init__(
+        self, result: VariableTracker, own: Collection[fx.Node], inputs: Sequence[fx.Node], arguments: Arguments
+    ) -> None:
+        self._own, self._passed = own, {id(each.unwrap()): at for at, each in enumerate(arguments.leaves)}
+        self._containers = set(arguments.containers)
+        given = fakes.tree_leaves([node.meta.get("example_value") for node in inputs])
+        self._storages = {fakes.storage_of(each) for each in given if isinstance(each, torch.Tensor)}
+        self._tensors: dict[fx.Node, torch.Tensor] = {}
+        self._tree = self._read(result)
+
+    def _read(self, variable: Any) -> tuple[Any, Any]:
+        variable = variable.unwrap()
+        if id(variable) in self._passed:
+            return "argument", self._passed[id(variable)]
+        if type(variable) is variables.ConstantVariable and variable.source is None:
+            return "constant", variable
+        if type(variable) in _SEQUENCES and variable.source is None and id(variable) not in self._containers:
+            self._containers.add(id(variable))
+            return type(variable), [self._read(each) for each in variable.items]
+        if type(variable) is not variables.TensorVariable or variable.proxy.node not in self._own:
+            raise NotReusable("it returns something other than new tensors and constants in tuples or lists")
+        node = variable.proxy.node
+        if node not in self._tensors:
+            self._tensors[node] = self._checked(node.meta["example_value"])
+        return "tensor", node
+
+    def _checked(self, value: Any) -> torch.Tensor:
+        """A copy, as later code may change the shape of the tensor itself."""
+        if not isinstance(layout(value), tuple) or value.is_conj() or 0 in map(fakes.plain, value.stride()):
+            raise NotReusable("it returns a tensor that is not dense")
+        if fakes.storage_of(value) in self._storages or fakes.plain(value.storage_offset()) != 0:
+            raise NotReusable("it returns a view of an input, or of another output")
+        self._storages.add(fakes.storage_of(value))
+        return _like(value)
+
+    def rebuild(self, tx: Any, nodes: Mapping[fx.Node, fx.Node], arguments: Arguments) -> VariableTracker:
+        from torch._dynamo.variables.builder import construct_tensor_variable
+
+        tensors = {
+            node: construct_tensor_variable(
+                variables.TensorVariable, tx, fx.Proxy(nodes[node], tx.output.root_tracer), _like(value), None, {}
+            )
+            for node, value in self._tensors.items()
+        }
+
+        def build(kind: Any, part: Any) -> Any:
+            if kind in _SEQUENCES:
+                mutation = ValueMutationNew() if kind is variables.ListVariable else None
+                return kind([build(*each) for each in part], mutation_type=mutation)
+            return arguments.leaves[part] if kind == "argument" else tensors[part] if kind == "tensor" else part
+
+        return build(*self._tree)
+
+
+def _like(value: Any) -> torch.Tensor:
+    with value.fake_mode, fakes.guards_ignored(value.fake_mode):
+        made = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+        if value.requires_grad:
+            with torch.enable_grad():
+                made.copy_(torch.empty_like(made, requires_grad=True))
+    return made

@@ -1,0 +1,104 @@
+"""Dynamo's sources: the Python expressions by which a frame reaches each value that it read."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch._dynamo.source import NNModuleSource
+from torch._guards import ChainedSource, Source
+
+
+@functools.cache
+def helpers() -> dict[str, Any]:
+    """The names that such an expression, or a guard on sizes, may use beside `L` and `G`."""
+    from torch._dynamo.guards import _get_closure_vars
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    return {**SYMPY_INTERP, **_get_closure_vars()}
+
+
+def step(source: Source) -> tuple[Source | None, str]:
+    """The source's base, if it has one, and its expression with `{0}` for the base."""
+    if not isinstance(source, ChainedSource):
+        return None, source.name.replace("{", "{{").replace("}", "}}")
+    template = source._name_template
+    return source.base, "{0}.__dict__" if template == "dict({0}.__dict__)" else template
+
+
+def root(source: Source) -> Source:
+    return source.get_base() if isinstance(source, ChainedSource) else source
+
+
+def is_argument(source: Source | None) -> bool:
+    """Whether the value is reached through an argument of the call, and not through the model or a global."""
+    return source is not None and root(source).name in ("L['args']", "L['kwargs']")
+
+
+def unwrapped(source: Source) -> Source:
+    """Without the marks that say that the value is a module."""
+    return unwrapped(source.base) if isinstance(source, NNModuleSource) else source
+
+
+class Evaluator:
+    """Evaluates expressions in one frame."""
+
+    def __init__(self, frame_locals: Mapping[str, Any], frame_globals: Mapping[str, Any]) -> None:
+        self._scope = {**helpers(), "L": frame_locals, "G": frame_globals}
+        self._functions: dict[str, Callable[[Any], Any]] = {}
+        self._values: dict[Source, Any] = {}
+
+    def apply(self, template: str, base: Any) -> Any:
+        if template not in self._functions:
+            self._functions[template] = eval(f"lambda base: {template.format('base')}", self._scope)
+        return self._functions[template](base)
+
+    def value(self, source: Source) -> Any:
+        if source not in self._values:
+            base, template = step(source)
+            self._values[source] = self.apply(template, None if base is None else self.value(base))
+        return self._values[source]
+
+
+class Move:
+    """Turns the sources that go through `old` into ones that go through `new`. Others stay as they are."""
+
+    def __init__(self, old: Source, new: Source) -> None:
+        self._moved = {old: new}
+
+    def __call__(self, source: Source) -> Source:
+        if not isinstance(source, ChainedSource):
+            return self._moved.get(source, source)
+        if (moved := self._moved.get(source)) is None:
+            parts = {name: each for name, each in vars(source).items() if isinstance(each, Source)}
+            changes: Any = {name: new for name, each in parts.items() if (new := self(each)) is not each}
+            moved = self._moved[source] = dataclasses.replace(source, **changes) if changes else False  # type: ignore[assignment]
+        return moved or source
+
+
+class Under:
+    """Tells the sources that go through `ancestor`."""
+
+    def __init__(self, ancestor: Source) -> None:
+        self._known = {ancestor: True}
+
+    def __call__(self, source: Source | None) -> bool:
+        if source is None:
+            return False
+        if source not in self._known:
+            self._known[source] = isinstance(source, ChainedSource) and self(source.base)
+        return self._known[source]
+
+
+def module_path(expression: str) -> str:
+    """A source's name as a node's `nn_module_stack` has it."""
+    return re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", expression)
+
+
+def describe(expression: str) -> str:
+    """A source's name as a user would write it."""
+    text = re.sub(r"G\['__import_(\w+)'\]", lambda found: found[1].replace("_dot_", "."), module_path(expression))
+    return re.sub(r"[LG]\['(\w+)'\]", r"\1", text)

@@ -1,0 +1,84 @@
+"""Torch's settings that a captured graph depends on."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import GlobalStateGuard
+from torch._dynamo import eval_frame
+
+_SET_BY_DYNAMIC = ("automatic_dynamic_shapes", "assume_static_by_default")
+
+
+def is_ordinary() -> bool:
+    """Whether compiled code would run now, with no mode or transform around it."""
+    return (
+        eval_frame._stance.stance in ("default", "fail_on_recompile", "eager_on_recompile")
+        and eval_frame._stance.backend is None
+        and not torch._C._len_torch_function_stack()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+        and not torch.jit.is_tracing()
+        and not torch._dynamo.config.disable
+    )
+
+
+def caches_are_disabled() -> bool:
+    return bool(getattr(torch.compiler.config, "force_disable_caches", False))
+
+
+def modes() -> dict[str, Any]:
+    """By name. Those that Dynamo guards at each call."""
+    found = json.loads(GlobalStateGuard().__getstate__())  # type: ignore[arg-type]
+    return {name.replace("_", " "): each for name, each in found.items()} | {
+        "inference mode": torch.is_inference_mode_enabled()
+    }
+
+
+def same_modes() -> Callable[[], bool]:
+    """A test that `modes` are still what they are now."""
+    guarded, inference = GlobalStateGuard().check, torch.is_inference_mode_enabled()
+    return lambda: guarded() and torch.is_inference_mode_enabled() is inference and is_ordinary()
+
+
+def settings() -> list[Any]:
+    """Those that are read only while compiling."""
+    from torch._functorch import config as functorch_config
+    from torch._inductor import config as inductor_config
+    from torch.fx.experimental import _config as shapes_config
+
+    entries = [
+        {name: value for name, value in _entries(config) if name not in _SET_BY_DYNAMIC}
+        for config in (torch._dynamo.config, functorch_config, inductor_config, shapes_config, torch.compiler.config)
+    ]
+    backends = torch.backends
+    kernels = [backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()]
+    attention = [
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_sdp_priority_order(),
+    ]
+    return [entries, kernels, attention, torch.get_float32_matmul_precision()]
+
+
+def _entries(config: Any) -> list[tuple[str, Any]]:
+    """Those that hold a set are left out: they name code to skip, and grow as modules are imported."""
+    entries = config.get_config_copy().items()
+    paths = ("debug_dir_root", "base_dir", "compile_threads", "repro_level")
+    return [
+        (name, value)
+        for name, value in entries
+        if not name.endswith(paths) and not name.startswith("trace.") and not isinstance(value, set)
+    ]
+
+
+def marks(function: Any) -> list[Any]:
+    """What Dynamo has been told about a function, which decides whether it looks inside."""
+    from torch._dynamo import trace_rules
+
+    told = sorted(name for name in getattr(function, "__dict__", ()) if name.startswith(("_dynamo", "_torchdynamo")))
+    return [told, trace_rules.is_callable_allowed(function), trace_rules.is_callable_disallowed(function)]

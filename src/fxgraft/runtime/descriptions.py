@@ -1,0 +1,111 @@
+"""Text that stands, in any process, for an object that a capture is guarded on.
+
+Dynamo guards all that it reads through the object, so a description need not follow globals or closures. It must
+cover what Dynamo takes to be fixed for the life of a process: the code of a function, and the methods of a class.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import os
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from fxgraft._torch import state
+from fxgraft._torch.operators import OpOverload, OpOverloadPacket
+from fxgraft.runtime.code_digest import code_digest, nested_codes
+from fxgraft.runtime.fingerprint import keeps_state_in_python, key_of
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
+_TORCH_PLAIN = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_PATCHED_BY_DYNAMO = ("__init__", "__setstate__")
+
+
+class Descriptions:
+    """Raises `Unkeyable` for an object that it cannot describe."""
+
+    def __init__(self) -> None:
+        self._classes: dict[type, str] = {}
+        self._codes: list[types.CodeType] = []
+
+    def __call__(self, value: Any) -> str:
+        kind = type(value)
+        if kind in _PLAIN or kind in _TORCH_PLAIN:
+            return repr(value)
+        if kind in (tuple, list, torch.Size):
+            return f"{kind.__name__}({', '.join(map(self, value))})"
+        if kind in (set, frozenset):
+            return f"set({', '.join(sorted(map(self, value)))})"
+        if isinstance(value, type):
+            return f"{value.__module__}.{value.__qualname__} {' '.join(map(self._members, value.__mro__))}"
+        if isinstance(value, enum.Enum):
+            return f"{self(kind)} {value.name} {self(value.value)}"
+        if kind is types.CodeType:
+            self._codes.append(value)
+            return code_digest(value)
+        if kind is types.FunctionType:
+            return self._function(value)
+        if isinstance(value, types.ModuleType):
+            return f"module {value.__name__}"
+        if kind in _BUILT_IN and isinstance(getattr(value, "__self__", None), (type(None), type, types.ModuleType)):
+            return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
+        if hasattr(kind, "cache_info"):
+            return self(value.__wrapped__)
+        if isinstance(value, (OpOverload, OpOverloadPacket)):
+            return str(value)
+        if keeps_state_in_python(kind):
+            constants = [(name, each) for name, each in getattr(value, "__dict__", {}).items() if type(each) in _PLAIN]
+            return f"{self(kind)} {constants}"
+        return key_of(value)
+
+    def uncovered(self, codes: Iterable[types.CodeType]) -> list[types.CodeType]:
+        """Those of the traced `codes` that are neither torch's nor Python's, nor part of anything described so far."""
+        covered = {id(each) for code in self._codes for each in nested_codes(code)}
+        return [each for each in codes if id(each) not in covered and not _is_versioned(each.co_filename)]
+
+    def _function(self, function: Any) -> str:
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        constants = [each for each in defaults if type(each) in _PLAIN]
+        return f"{function.__globals__.get('__name__')} {self(function.__code__)} {constants} {state.marks(function)}"
+
+    def _members(self, kind: type) -> str:
+        if kind not in self._classes:
+            torch_own = str(kind.__module__).partition(".")[0] == "torch"
+            found = [
+                (name, self._function(function))
+                for name, member in vars(kind).items()
+                if not (torch_own and name in _PATCHED_BY_DYNAMO)
+                for function in _functions_of(member)
+            ]
+            self._classes[kind] = hashlib.blake2b(repr(sorted(found)).encode(), digest_size=8).hexdigest()
+        return self._classes[kind]
+
+
+def _functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:
+    """The function behind a member of a class, and those that it wraps."""
+    inner: list[Any] = []
+    if type(member) is types.FunctionType:
+        yield member
+        inner = [vars(member).get("__wrapped__")]
+    elif isinstance(member, property):
+        inner = [member.fget, member.fset]
+    elif isinstance(member, (staticmethod, classmethod)):
+        inner = [member.__func__]
+    elif isinstance(member, (functools.cached_property, functools.partialmethod, functools.partial)):
+        inner = [member.func]
+    elif type(member).__name__ == "_lru_cache_wrapper":
+        inner = [member.__wrapped__]
+    for each in inner if depth < 16 else ():
+        yield from _functions_of(each, depth + 1)
+
+
+def _is_versioned(filename: str) -> bool:
+    folder = os.path.dirname(os.__file__) + os.sep
+    python_own = filename.startswith((folder, "<frozen ")) and "-packages" not in filename
+    return python_own or filename.startswith(os.path.dirname(torch.__file__) + os.sep)

@@ -1,0 +1,193 @@
+"""What runs a call of a model that `fg.compile` was given: a stored capture, or else Dynamo."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import aot, capture, state
+from fxgraft._torch.bare import BareCall, bare_call
+from fxgraft._torch.guards import UnknownGuard
+from fxgraft._torch.reuse import Tally
+from fxgraft.graph import op_name
+from fxgraft.observer import Observer, Role
+from fxgraft.runtime import warm
+from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.fingerprint import Unkeyable
+
+if TYPE_CHECKING:
+    from fxgraft.backend import Backend
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """How one version of the model came to run: from the cache, or by a capture."""
+
+    warm: bool
+    misses: Sequence[str] = ()
+    """Why no stored capture was used."""
+    not_stored: str | None = None
+    """Why this capture is not in the cache."""
+    layers: Mapping[str, Tally] = field(default_factory=dict)
+    """For each class of module that was called more than once."""
+
+    @property
+    def outcome(self) -> str:
+        if self.warm:
+            return "warm start"
+        text = "captured" + (f", because {'; '.join(dict.fromkeys(self.misses))}" if self.misses else "")
+        return f"{text}. Not stored, because {self.not_stored}" if self.not_stored else text
+
+    def __str__(self) -> str:
+        lines = [
+            f"  {name}: {each.traced} traced, {each.reused} reused"
+            + (f" ({each.reason})" if each.traced > 1 and each.reason else "")
+            for name, each in self.layers.items()
+        ]
+        return "\n".join([self.outcome, *lines])
+
+
+class Starter:
+    def __init__(self, model: Any, backend: Backend, dynamic: bool | None, starts: list[Start]) -> None:
+        self._model, self._backend, self._starts = model, backend, starts
+        function = capture.frame_function(model, self._begin)
+        self._compiled = capture.under_dynamo(function, _Noting(backend, self), dynamic, self._end)
+        self._cache = None if state.caches_are_disabled() else Cache.of(backend.cache)
+        self._warm = self._cache and warm.WarmStarts(self._cache, model, function, backend, dynamic)
+        self._loaded: list[warm.Loaded] = []
+        self._attempt: _Attempt | None = None
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._model(*args, **kwargs)
+        given = {"model": self._model, "args": args, "kwargs": kwargs}
+        loaded = next((each for each in self._loaded if each.serves(given)), None) or self._load(given)
+        return (self._compiled if loaded is None else loaded.call)(self._model, args, kwargs)
+
+    def _load(self, given: Mapping[str, Any]) -> warm.Loaded | None:
+        if self._warm is None or _obstacle(self._backend):
+            return None
+        with self._lock:
+            loaded = self._warm.load(given)
+            if loaded is not None:
+                self._loaded.append(loaded)
+                self._report(Start(warm=True))
+        return loaded
+
+    def _begin(self, captured: capture.Capture) -> None:
+        attempt = self._attempt = _Attempt(captured, _obstacle(self._backend) if self._warm else "the cache is off")
+        if self._warm is not None and attempt.obstacle is None:
+            try:
+                attempt.modes, attempt.conditions = state.modes(), self._warm.conditions()
+            except Unkeyable as error:
+                attempt.obstacle = str(error)
+
+    def compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        attempt = self._attempt
+        if attempt is None or not attempt.capture.is_being_compiled():
+            return self._backend(module, inputs)
+        attempt.capture.guard_hooks()
+        if attempt.obstacle is not None:
+            return self._backend(module, inputs)
+        attempt.note_captured(module, len(inputs))
+        return self._backend.replace(observer=attempt)(module, inputs)
+
+    def _end(self, frame_guards: Any) -> None:
+        attempt, self._attempt = self._attempt, None
+        if attempt is None:
+            return
+        obstacle = attempt.obstacle
+        if not attempt.capture.has(frame_guards):
+            obstacle = "the model has a graph break"
+        elif self._warm is not None and obstacle is None:
+            try:
+                self._warm.save(attempt.capture, attempt.graph(), attempt.modes, attempt.conditions)
+            except (Unkeyable, UnknownGuard, capture.NotPortable) as error:
+                obstacle = str(error)
+            except Exception as error:
+                log.debug("The capture could not be stored", exc_info=True)
+                obstacle = f"{type(error).__name__}: {error}"
+        tallies = attempt.capture.reuse.tallies.items()
+        layers = {kind.__name__: each for kind, each in tallies if each.traced + each.reused > 1}
+        self._report(Start(False, list(self._warm.misses) if self._warm else (), obstacle, layers))
+
+    def _report(self, start: Start) -> None:
+        log.info("%s: %s", warm.name_of(self._model), start)
+        self._starts.append(start)
+        if self._cache is not None:
+            warm.note_start(self._cache, self._model, start.outcome)
+
+
+class _Attempt(Observer):
+    """Gathers what is stored of one capture."""
+
+    def __init__(self, captured: capture.Capture, obstacle: str | None) -> None:
+        self.capture, self.obstacle = captured, obstacle
+        self.modes: Mapping[str, Any] = {}
+        self.conditions: Mapping[str, str] = {}
+        self._call: BareCall | None = None
+
+    def note_captured(self, module: fx.GraphModule, input_count: int) -> None:
+        self._input_count = input_count
+        graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+        calls = {node.target: node for graph in graphs for node in graph.nodes if node.op == "call_function"}
+        names = {target: op_name(node).partition(".")[0] for target, node in calls.items()}
+        self._ops = {name for name in names.values() if "::" in name}
+        for target, name in names.items():
+            home = str(getattr(target, "__module__", None) or "torch").partition(".")[0]
+            if "::" not in name and home not in ("torch", "_operator", "builtins", "math"):
+                self.obstacle = (
+                    f"the graph calls {getattr(target, '__name__', target)}, which Dynamo has not looked into"
+                )
+
+    def final(self, graph_module: fx.GraphModule, role: Role) -> None:
+        if role == "forward":
+            self.obstacle = "the call needs gradients"
+        elif role == "inference":
+            self._call = bare_call(graph_module, self._input_count)
+
+    def compiled(self, run: aot.Run, role: Role) -> aot.Run:
+        self._run = run
+        return run
+
+    def graph(self) -> warm.Graph:
+        if self._call is None:
+            raise Unkeyable("an output is a view of an input, or the graph holds a weight, or it has ordered effects")
+        return warm.Graph(self._call, self._run, self._ops)
+
+
+class _Noting:
+    """The backend as Dynamo sees it. Frames after a graph break are shared with other models that have this backend."""
+
+    __name__ = "fxgraft"
+
+    def __init__(self, backend: Backend, starter: Starter) -> None:
+        self._backend, self._starter = backend, weakref.ref(starter)
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        starter = self._starter()
+        return self._backend(module, inputs) if starter is None else starter.compile_graph(module, inputs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Noting) and other._backend is self._backend
+
+    def __hash__(self) -> int:
+        return id(self._backend)
+
+
+def _obstacle(backend: Backend) -> str | None:
+    if type(backend.observer) is not Observer:
+        return "an observer is watching the stages"
+    if callable(backend.compiler) or backend.offload is not None or backend.cuda_graphs:
+        return "the backend has a compiler of the user's, a delegate or CUDA graphs"
+    return None

@@ -1,0 +1,200 @@
+"""Storing a whole capture with its compiled code, so that a later process skips both."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import logging
+import pickle
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fxgraft import ops
+from fxgraft._torch import aot, operators, state
+from fxgraft._torch.bare import BareCall
+from fxgraft._torch.capture import Call, Capture, Frame
+from fxgraft._torch.facts import Mismatch
+from fxgraft.runtime import contest, pickling
+from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.descriptions import Descriptions
+from fxgraft.runtime.fingerprint import Unkeyable, key_of
+from fxgraft.runtime.kernels import few_rows
+from fxgraft.runtime.machine import gpus, machine, own_version
+
+if TYPE_CHECKING:
+    from fxgraft.backend import Backend
+
+log = logging.getLogger(__name__)
+
+_SLOTS = 16
+"""The most captures that are kept for one model: other sizes, modes, backends or machines."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A compiled inference graph, and the names of the ops that its captured form called."""
+
+    call: BareCall
+    run: aot.Run
+    ops: set[str]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A stored capture that runs the calls which it `serves`."""
+
+    serves: Callable[[Mapping[str, Any]], bool]
+    call: Call
+
+
+@dataclass(frozen=True)
+class _Stored:
+    modes: Mapping[str, Any]
+    conditions: Mapping[str, str]
+    ops: Mapping[str, str]
+    """The fingerprint of each op that is not torch's own."""
+    tuned: Sequence[str]
+    frame: bytes
+    graph_key: str
+
+
+class WarmStarts:
+    """The stored captures of one model. `function` is its frame function in this process."""
+
+    def __init__(self, cache: Cache, model: Any, function: Any, backend: Backend, dynamic: bool | None) -> None:
+        self._cache, self._model, self._function = cache, model, function
+        self._backend, self._dynamic = backend, dynamic
+        self._watcher = contest.Watcher(cache, lambda choice: None)
+        self._key = f"{name_of(model)} {_structure(model)}"
+        self._waiting: list[_Stored] | None = None
+        self._frames: dict[bytes, Frame] = {}
+        self.misses: list[str] = []
+
+    def load(self, frame_locals: Mapping[str, Any]) -> Loaded | None:
+        """A stored capture that holds for this call. One that cannot hold for a later call either is tried once."""
+        if self._waiting is None:
+            slots = (self._cache.get("start", self._slot(number)) for number in range(_SLOTS))
+            self._waiting = [pickle.loads(each) for each in slots if each is not None]
+            self.misses = [] if self._waiting else ["no capture of this model is stored"]
+        elif self._waiting:
+            self.misses = []
+        conditions, describe = functools.cache(self.conditions), Descriptions()
+        for stored in list(self._waiting) if state.is_ordinary() else ():
+            try:
+                loaded = self._load(stored, frame_locals, conditions, describe)
+            except Exception as error:
+                self.misses.append(str(error))
+                if not (isinstance(error, Mismatch) and error.about_call):
+                    self._waiting.remove(stored)
+            else:
+                self._waiting.remove(stored)
+                return loaded
+        return None
+
+    def conditions(self) -> dict[str, str]:
+        """By name, what a capture depends on besides the model, its inputs and the modes. Raises `Unkeyable`."""
+        options = {name: each for name, each in vars(self._backend).items() if name not in ("cache", "observer")}
+        return {
+            "the CPU, the GPU, or the version of Python or torch": f"{machine()} {gpus()}",
+            "the backend's passes or options": key_of([options, self._dynamic]),
+            "a setting of torch's": key_of(state.settings()),
+        }
+
+    def save(self, capture: Capture, graph: Graph, modes: Mapping[str, Any], conditions: Mapping[str, str]) -> None:
+        """Raises for a capture that cannot be stored, with the reason."""
+        describe = Descriptions()
+        frame = capture.frame(describe)
+        if uncovered := describe.uncovered(capture.traced_code()):
+            raise Unkeyable(f"a change to {uncovered[0].co_name} in {uncovered[0].co_filename} could not be seen")
+        code, called = pickling.dumps((graph.call, graph.run))
+        twins = {name: op.name for name in called if (op := contest.original(name)) is not None}
+        names = {twins.get(name, name) for name in called} | graph.ops
+        graph_key = hashlib.sha256(code).hexdigest()
+        stored = _Stored(
+            modes, conditions, _op_keys(names), sorted(twins.values()), pickling.dumps(frame)[0], graph_key
+        )
+        self._cache.put("graph", graph_key, code)
+        self._cache.put("start", self._free_slot(), pickle.dumps(stored))
+
+    def _slot(self, number: int) -> str:
+        return f"{self._key} {own_version()} {number}"
+
+    def _free_slot(self) -> str:
+        slots = [self._slot(number) for number in range(_SLOTS)]
+        return next((each for each in slots if self._cache.get("start", each) is None), None) or random.Random().choice(
+            slots
+        )
+
+    def _load(
+        self,
+        stored: _Stored,
+        frame_locals: Mapping[str, Any],
+        conditions: Callable[[], dict[str, str]],
+        describe: Descriptions,
+    ) -> Loaded:
+        _require_equal(stored.modes, state.modes(), about_call=True)
+        if stored.frame not in self._frames:
+            _require_equal(stored.conditions, conditions(), about_call=False)
+            self._frames[stored.frame] = pickle.loads(stored.frame)
+        frame = self._frames[stored.frame]
+        holds = frame.check(self._function, frame_locals, describe)
+        _require_equal(stored.conditions, conditions(), about_call=False)
+        _require_equal(stored.ops, _op_keys(stored.ops), about_call=False)
+        code = self._cache.get("graph", stored.graph_key)
+        if code is None:
+            raise Mismatch("the compiled code is damaged, or has made room for other entries", about_call=False)
+        for name in stored.tuned:
+            contest.Contest.of(_own(name), self._watcher)
+        few_rows.load_stored(self._cache)
+        call, run = pickle.loads(code)
+        same_modes, same_ops = state.same_modes(), _same_ops(stored.ops)
+        return Loaded(
+            lambda given: same_modes() and holds(given) and same_ops(),
+            frame.function(self._function, functools.partial(call, run)),
+        )
+
+
+def name_of(model: Any) -> str:
+    named = model if hasattr(model, "__qualname__") else type(getattr(model, "__self__", model))
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def note_start(cache: Cache, model: Any, outcome: str) -> None:
+    """For `fxgraft cache`."""
+    cache.put("outcome", name_of(model), json.dumps({"model": name_of(model), "outcome": outcome}).encode())
+
+
+def _structure(model: Any) -> str:
+    """Keeps apart the captures of one class at different sizes. The guards would tell them apart too."""
+    module = getattr(model, "__self__", model)
+    parameters = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
+    return str([(name, tuple(each.shape)) for name, each in parameters if not torch.nn.parameter.is_lazy(each)])
+
+
+def _op_keys(names: Iterable[str]) -> dict[str, str]:
+    packets = {name: operators.find_packet(name) for name in sorted(names) if not name.startswith("aten::")}
+    return {name: "missing" if packet is None else key_of(packet) for name, packet in packets.items()}
+
+
+def _own(name: str) -> ops.Op:
+    op = ops.lookup(name)
+    if op is None:
+        raise Mismatch(f"{name} is not registered", about_call=False)
+    return op
+
+
+def _same_ops(names: Iterable[str]) -> Callable[[], bool]:
+    """A test that none has been registered again."""
+    own = [(op, op.reference) for name in names if (op := ops.lookup(name)) is not None]
+    return lambda: all(op.reference is reference for op, reference in own)
+
+
+def _require_equal(stored: Mapping[str, Any], present: Mapping[str, Any], about_call: bool) -> None:
+    for name, value in present.items():
+        if stored.get(name) != value:
+            raise Mismatch(f"{name} has changed", about_call)
