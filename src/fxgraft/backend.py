@@ -16,6 +16,7 @@ from torch import fx
 from fxgraft import share, split
 from fxgraft._torch import aot, inductor
 from fxgraft.graph import OpSet
+from fxgraft.graph.effects import holds_collective
 from fxgraft.graph.names import OpName
 from fxgraft.lower.functional import lower
 from fxgraft.lower.in_place import put_writes_in_place
@@ -110,6 +111,8 @@ class _Compile:
 
     def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         backend = self._backend
+        if self._compile_piece.tuner is not None:
+            self._compile_piece.tuner.prepare(inputs)
         with self._lowering:
             self._lowering.enter_context(self._observer.stage("lower"))
             captured = aot.working_copy(captured)
@@ -131,6 +134,7 @@ class _Compile:
         with self._observer.stage("rewrite"):
             run_passes(passes, module.graph, self._observer)
             backend.lowering.after_passes(module)
+            split.mark(filter(holds_collective, module.graph.nodes))  # A compiler would not keep their order.
             split.mark(module.graph.nodes, backend.split_at)
 
     def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> aot.Run:

@@ -6,12 +6,16 @@ import torch.nn.functional as F
 
 from fxgraft.runtime.kernels import few_rows
 
+NARROWER = [("-mno-avx512f",)] if torch.backends.cpu.get_cpu_capability() == "AVX512" else []
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16])
-def dtype(request):
-    assert few_rows.load(request.param)
-    torch.manual_seed(0)
-    return request.param
+
+@pytest.fixture(params=itertools.product([torch.float32, torch.bfloat16], [(), *NARROWER]), ids=str)
+def dtype(request, monkeypatch):
+    dtype, flags = request.param
+    monkeypatch.setattr(few_rows, "_functions", {})
+    monkeypatch.setitem(few_rows._FLAGS, dtype, few_rows._FLAGS[dtype] + flags)
+    assert few_rows.load(dtype)
+    return dtype
 
 
 def assert_right(x, weight, bias):
@@ -21,20 +25,23 @@ def assert_right(x, weight, bias):
 
 
 def test_every_remainder_of_every_size(dtype):
-    for rows, outputs, depth in itertools.product([0, 1, 2, 3, 4, 32], [0, 1, 4, 7, 130], [0, 1, 8, 16, 47, 320]):
+    sizes = [0, 1, 2, 3, 4, 7, 13, 32, 45, 59], [0, 1, 4, 7, 24, 130], [0, 1, 8, 18, 47, 320]
+    for rows, outputs, depth in itertools.product(*sizes):
         x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(rows, depth), (outputs, depth), (outputs,)])
-        assert_right(x, weight, bias if depth % 2 else None)
-        assert_right(x, weight.T.contiguous().T, bias if depth % 2 else None)
+        assert_right(x, weight, bias if depth % 4 else None)
+        assert_right(x, weight.T.contiguous().T, bias if depth % 4 else None)
 
 
-def test_strided_operands(dtype):
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(40, 5), (20, 50), (20,)])
+@pytest.mark.parametrize("rows", [3, 15])
+def test_strided_operands(dtype, rows):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(40, rows), (20, 50), (20,)])
     assert_right(x.T, weight[::2, 3:43], bias[::2])
     assert_right(x.T[:, :10], weight[::2, 3:43].T, None)
 
 
-def test_nan_and_infinity_stay_in_their_row_and_column(dtype):
-    x, weight = torch.rand(2, 37).to(dtype) + 1, torch.rand(6, 37).to(dtype) + 1
+@pytest.mark.parametrize("rows", [2, 15])
+def test_nan_and_infinity_stay_in_their_row_and_column(dtype, rows):
+    x, weight = torch.rand(rows, 38).to(dtype) + 1, torch.rand(6, 38).to(dtype) + 1
     x[0, 3], weight[4, 0], weight[1, 36] = torch.nan, torch.inf, -torch.inf
     assert_right(x, weight, None)
 

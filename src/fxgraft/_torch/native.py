@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 Library = TypeVar("Library")
 
 
-def build(source: str, flags: Sequence[str] = ()) -> bytes:
-    """A shared library for this CPU. `flags` come after Inductor's own."""
+def build(source: str, flags: Sequence[str] = ()) -> Callable[[], bytes]:
+    """Starts to build a shared library for this CPU, once a process. What it returns waits for that.
+
+    `flags` come after Inductor's own.
+    """
     from torch._inductor.codecache import CppCodeCache
 
-    return Path(CppCodeCache.load_async(source, extra_flags=tuple(flags))()._name).read_bytes()
+    pool = ThreadPoolExecutor(1)
+    library = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=tuple(flags))
+    pool.shutdown(wait=False)
+    return lambda: Path(library()._name).read_bytes()
 
 
 def load(binary: bytes, opener: Callable[[str], Library]) -> Library:

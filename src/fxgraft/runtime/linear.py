@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from fxgraft.graph import arguments, edit, effects, layout
 from fxgraft.graph.values import dtype_name, sizes, strides, value_of
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.choices import Choice, Trials, choose, timed
+from fxgraft.runtime.kernels import few_rows
 from fxgraft.runtime.kernels.linear import KERNELS, STOCK, candidates, linear
 
 aten = torch.ops.aten
@@ -26,6 +27,13 @@ _TRIAL_PRODUCTS = 1 << 28
 _TRIAL_ROWS = 512
 _ROW_RANGES = {3: 8, 24: 64, 192: None}
 """For a dynamic number of rows: the numbers that are tried, and up to how many rows each result holds."""
+
+
+def prepare_kernels(inputs: Iterable[object], cache: Cache | None) -> None:
+    """Starts to build what linear layers with these weights could use."""
+    tensors = [each for each in inputs if isinstance(each, torch.nn.Parameter) and each.is_cpu and each.ndim == 2]
+    for dtype in {each.dtype for each in tensors if each.numel() >= _SMALLEST_WEIGHT}:
+        few_rows.prepare(dtype, cache)
 
 
 class ColdWeights:
@@ -59,7 +67,7 @@ class LinearSite:
     def all_in(graph: fx.Graph) -> Iterator[LinearSite]:
         for node in [each for each in graph.nodes if each.target in (aten.mm.default, aten.addmm.default)]:
             given = arguments(node)
-            site = LinearSite(node, *node.args[-2:], given["self"] if "beta" in given else None)  # type: ignore[arg-type, call-arg]
+            site = LinearSite(node, *node.args[-2:], given["self"] if "beta" in given else None)  # type: ignore[call-arg]
             if given.get("alpha", 1) == given.get("beta", 1) == 1 and site._is_plain():
                 yield site
 

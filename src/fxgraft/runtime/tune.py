@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import fx
 
@@ -10,7 +12,7 @@ from fxgraft.observer import Observer
 from fxgraft.runtime import contest
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.choices import Choice
-from fxgraft.runtime.linear import ColdWeights, LinearSite
+from fxgraft.runtime.linear import ColdWeights, LinearSite, prepare_kernels
 
 __all__ = ["Choice", "Tuner"]
 
@@ -26,6 +28,11 @@ class Tuner:
     def __call__(self, graph: fx.Graph) -> None:
         self.choose_for_linear_layers(graph)
         self.choose_among_kernels(graph)
+
+    def prepare(self, inputs: Iterable[object]) -> None:
+        """Lets the build of our own kernels run beside the earlier stages."""
+        if not torch.are_deterministic_algorithms_enabled():
+            prepare_kernels(inputs, self._cache)
 
     def choose_for_linear_layers(self, graph: fx.Graph) -> None:
         if torch.are_deterministic_algorithms_enabled():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.resources import files
 
 import torch
@@ -16,8 +17,16 @@ from fxgraft.runtime.machine import machine
 
 log = logging.getLogger(__name__)
 
+_PARTS = ("vectors", "depths_in_lanes", "rows_in_lanes", "outputs_in_lanes", "linear")
 _FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
-_functions: dict[torch.dtype, tuple[Callable[..., int], Callable[..., int]] | None] = {}
+_functions: dict[torch.dtype, Callable[..., int] | None] = {}
+
+
+def prepare(dtype: torch.dtype, cache: Cache | None) -> None:
+    """Starts the build that `load` would wait for."""
+    if dtype in _FLAGS and dtype not in _functions and _stored(dtype, cache) is None:
+        with suppress(RuntimeError, OSError):  # `load` meets the same error.
+            _build(dtype)
 
 
 def load(dtype: torch.dtype, cache: Cache | None = None) -> bool:
@@ -30,51 +39,56 @@ def load(dtype: torch.dtype, cache: Cache | None = None) -> bool:
 def load_stored(cache: Cache) -> None:
     """Makes ready the kernels that need no build."""
     for dtype in _FLAGS:
-        if dtype not in _functions and cache.get("library", _key(dtype)) is not None:
+        if dtype not in _functions and _stored(dtype, cache) is not None:
             load(dtype, cache)
 
 
 def _source() -> str:
-    return files(__package__).joinpath("few_rows.cpp").read_text()
+    return "\n".join((files(__package__) / "cpp" / f"{name}.cpp").read_text(encoding="utf-8") for name in _PARTS)
+
+
+def _build(dtype: torch.dtype) -> Callable[[], bytes]:
+    return native.build(_source(), ("-ffp-contract=fast", *_FLAGS[dtype]))
 
 
 def _key(dtype: torch.dtype) -> str:
     return f"{dtype} {machine()} {_source()}"
 
 
-def _load(dtype: torch.dtype, cache: Cache | None) -> tuple[Callable[..., int], Callable[..., int]] | None:
-    key = _key(dtype)
+def _stored(dtype: torch.dtype, cache: Cache | None) -> bytes | None:
+    return None if cache is None else cache.get("library", _key(dtype))
+
+
+def _load(dtype: torch.dtype, cache: Cache | None) -> Callable[..., int] | None:
     try:
-        if (binary := cache and cache.get("library", key)) is None:
-            binary = native.build(_source(), ("-ffp-contract=fast", *_FLAGS[dtype]))
+        if (binary := _stored(dtype, cache)) is None:
+            binary = _build(dtype)()
             if cache is not None:
-                cache.put("library", key, binary)
-        library = native.load(binary, ctypes.CDLL)
+                cache.put("library", _key(dtype), binary)
+        function = native.load(binary, ctypes.CDLL).linear
     except (RuntimeError, OSError) as error:
         log.info("The linear kernel for few rows could not be built: %s", error)
         return None
-    for function in (library.linear_few_rows, library.linear_depth_first):
-        function.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 5
-    return library.linear_few_rows, library.linear_depth_first
+    function.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 6
+    return function
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` of 2-D CPU tensors. Right for any number of rows, and meant for up to about 64."""
-    (rows, depth), (outputs, weight_depth), (row_step, step) = x.shape, weight.shape, weight.stride()
+    """`F.linear` of 2-D CPU tensors. Right for any number of rows, and meant for up to about 128."""
+    (rows, depth), (outputs, weight_depth), steps = x.shape, weight.shape, weight.stride()
     dtype = x.dtype
     fits = (
         weight.dtype is dtype
         and weight_depth == depth
-        and (step == 1 or row_step == 1)
+        and 1 in steps
         and (bias is None or (bias.dtype is dtype and bias.shape == (outputs,)))
     )
-    functions = _functions[dtype] if fits and rows and load(dtype) else None
-    if functions is None:
+    function = _functions[dtype] if fits and rows and load(dtype) else None
+    if function is None:
         return torch.nn.functional.linear(x, weight, bias)
-    function, stride = (functions[0], row_step) if step == 1 else (functions[1], step)
     x, out = x.contiguous(), x.new_empty(rows, outputs)
     bias = None if bias is None else bias.contiguous()
     pointers = x.data_ptr(), weight.data_ptr(), None if bias is None else bias.data_ptr(), out.data_ptr()
-    if function(*pointers, rows, outputs, depth, stride, torch.get_num_threads()):
+    if function(*pointers, rows, outputs, depth, *steps, torch.get_num_threads()):
         raise MemoryError(f"The linear kernel has no memory for a float32 copy of its {rows} x {depth} input")
     return out
