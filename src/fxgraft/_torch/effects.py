@@ -62,7 +62,11 @@ def is_dispatched(op: OpOverload) -> bool:
 
 def is_ordered(op: Any) -> bool:
     """Whether calls of `op` must keep their order among such calls: collectives, and ops with a declared effect."""
-    return op is with_effects or (isinstance(op, OpOverload) and op.namespace in _COLLECTIVES)
+    return op is with_effects or is_collective(op)
+
+
+def is_collective(op: Any) -> bool:
+    return isinstance(op, OpOverload) and op.namespace in _COLLECTIVES
 
 
 def is_random(op: Any) -> bool:

@@ -17,6 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxgraft._torch import fakes
+from fxgraft._torch.collectives import FunctionalCollectives, drop_copies_back
 from fxgraft._torch.operators import OpOverload
 from fxgraft._torch.stand_ins import StandIns
 
@@ -68,7 +69,7 @@ def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTen
             given = list(args)
             for position, value in zip(inputs, values, strict=True):
                 given[position] = FunctionalTensor.to_functional(value) if isinstance(value, torch.Tensor) else value
-            with stand_ins.catching():
+            with stand_ins.catching(), FunctionalCollectives():
                 returned = function(*given)
             results = [each for each in fakes.tree_leaves(returned) if each is not None]
             written.extend(position for position in inputs if _has_write(given[position]))
@@ -87,6 +88,7 @@ def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTen
     ):
         module = make_fx(functional, dict(dialect.decompositions()))(*(args[each] for each in inputs))
     stand_ins.expand(module)
+    drop_copies_back(module.graph)
     module.graph.eliminate_dead_code()
     if dialect.finish is not None:
         dialect.finish(module)
@@ -129,7 +131,7 @@ def _has_write(value: Any) -> bool:
     if not isinstance(value, FunctionalTensor):
         return False
     torch._sync(value)
-    if torch._functionalize_has_metadata_mutation(value.elem):  # type: ignore[attr-defined]
+    if torch._functionalize_has_metadata_mutation(value.elem):
         raise RuntimeError("it changes the shape or strides of an argument in place")
     return bool(torch._functionalize_has_data_mutation(value.elem))  # type: ignore[attr-defined]
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import fx
 
-from fxgraft._torch import effects, operators
+from fxgraft._torch import effects, operators, replay
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph.names import called_op
 from fxgraft.graph.queries import arguments
+
+_HOLDS_COLLECTIVE = "fxgraft_holds_collective"
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
@@ -66,7 +70,28 @@ def is_random(node: fx.Node) -> bool:
 
 def is_ordered(node: fx.Node) -> bool:
     """Whether the node is a collective or has a declared effect. Such nodes keep their order among themselves."""
-    return effects.is_ordered(node.target)
+    return effects.is_ordered(node.target) or holds_collective(node)
+
+
+def inherit_collectives(replaced: Iterable[fx.Node], added: Iterable[fx.Node]) -> None:
+    """Note that any custom op which takes the place of a collective may hold it now."""
+    if any(effects.is_collective(node.target) or holds_collective(node) for node in replaced):
+        for node in filter(is_custom, added):
+            node.meta[_HOLDS_COLLECTIVE] = True
+
+
+def holds_collective(node: fx.Node) -> bool:
+    return _HOLDS_COLLECTIVE in node.meta
+
+
+def is_custom(node: fx.Node) -> bool:
+    """Whether the node calls an op that is not torch's own, and so may do more than its schema says."""
+    return replay.is_custom(called_op(node))
+
+
+def has_other_ranks() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def has_effect(node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fxgraft._torch import aot, fakes
+from fxgraft._torch.collectives import drop_copies_back
 from fxgraft._torch.operators import packet_name
 from fxgraft._torch.stand_ins import StandIns
 from fxgraft._torch.tracing import Dialect
@@ -43,6 +44,7 @@ def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, lat
 
     def rewrite(module: fx.GraphModule, forward_outputs: int | None) -> None:
         stand_ins.expand(module)
+        drop_copies_back(module.graph)
         note_floats(module.graph, floats)
         module.graph.eliminate_dead_code()
         if dialect.finish is not None:
@@ -75,8 +77,8 @@ def _keep_whole(
     captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns, layers: Sequence[fx.GraphModule]
 ) -> None:
     names = {packet_name(op) for op in dialect.whole}
-    for module in dict.fromkeys([*captured.modules(), *layers]):
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+    for module in dict.fromkeys(each for each in (*captured.modules(), *layers) if isinstance(each, fx.GraphModule)):
+        for node in module.graph.nodes:
             if node.op in ("call_function", "call_method") and op_name(node).partition(".")[0] in names:
                 function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
                 node.op, node.target = "call_function", _unopened(function, stand_ins)

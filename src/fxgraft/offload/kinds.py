@@ -96,11 +96,11 @@ def counts_as_compute(node: fx.Node, kind: Kind) -> bool:
 
 
 def has_effect(node: fx.Node) -> bool:
-    """For a call that computes."""
+    """For a call that computes. In a process group, any custom op may hold a collective."""
     if isinstance(node.target, OpOverload) and _is_plain_function(node.target):
         return False
     if isinstance(node.target, (OpOverload, HigherOrderOperator)):
-        return effects.has_effect(node)
+        return effects.has_effect(node) or (effects.is_custom(node) and effects.has_other_ranks())
     if node.op == "call_module":
         module = attribute(node)
         return module.training and ("Dropout" in type(module).__name__ or any(True for _ in module.buffers()))

@@ -11,7 +11,7 @@ from torch import fx
 from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph import OpSet, captured
+from fxgraft.graph import OpSet, captured, effects
 from fxgraft.graph.values import value_of
 from fxgraft.lower.decompose import Decomposer, is_number
 from fxgraft.lower.kin import with_kin
@@ -54,6 +54,8 @@ def _packet_behind(function: object) -> str | None:
 
 def why_no_delegate(node: fx.Node, kept: Kept, sizes: Sizes) -> str | None:
     """What keeps a call in PyTorch whatever a delegate says."""
+    if effects.holds_collective(node):
+        return "it holds a collective"
     if is_outside(node):
         return "it is named in split_at"
     if kept(node):

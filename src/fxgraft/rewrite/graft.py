@@ -29,6 +29,7 @@ def graft(site: Site, scene: Scene, meta: Mapping[str, Any], track_storage: bool
     inherited = edit.provenance(last) | {key: last.meta[key] for key in _FOR_THE_PARTITIONER if key in last.meta}
     with graph.inserting_before(position):
         outputs, added = site.emit(graph, site.arguments, {**inherited, **meta})
+    effects.inherit_collectives(site.nodes, added)
     for node in added if track_storage else ():
         if node.op == "call_function":
             edit.infer(node)
