@@ -393,8 +393,13 @@ def test_an_op_of_the_model_with_a_hidden_write(tmp_path):
         doubled(y)
         return y
 
-    report = check(program, (torch.randn(4),))
-    assert not report.ok and report.blame.name == "lowering"
+    def drops_unused_calls(module, inputs):
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        return module
+
+    report = fg.check(program, (torch.randn(4),), backend=fg.Backend((), compiler=drops_unused_calls))
+    assert_blamed(report, "lowering", tmp_path, "does not declare")
 
 
 def test_a_program_that_is_captured_wrongly(tmp_path):

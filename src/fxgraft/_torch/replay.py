@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -35,8 +36,7 @@ def custom_op_kernel(op: OpOverload, device: str) -> Callable[..., Any] | None:
     if definition is None:
         return None
     wrapper = definition._backend_fns.get(device) or definition._backend_fns.get(None)
-    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)) if wrapper else {}
-    return cells["fn"].cell_contents if "fn" in cells else None
+    return wrapper and inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals.get("fn")
 
 
 def run_kernel(op: OpOverload, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -84,7 +84,8 @@ def _backend(rules: Path | None, compiler: Compiler, offload: Runtime | None, de
             inductor.require_cpp_compiler()
         except inductor.MissingCompiler as error:
             raise UsageError(str(error)) from None
-    return fg.Backend(passes, compiler=compiler.value, offload=offload and fg.Offload(fg.delegates.OnnxRuntime()))
+    chosen = None if offload is None else fg.Offload(fg.delegates.OnnxRuntime())
+    return fg.Backend(passes, compiler=compiler.value, offload=chosen)
 
 
 def _run(loaded: "Loaded", backend: "fg.Backend", step: Callable[..., None], **settings: object) -> "fg.Report":

@@ -78,4 +78,4 @@ def _file_of(name: str) -> str | None:
     if name in sys.modules:
         return str(getattr(sys.modules[name], "__file__", ""))
     spec = importlib.util.find_spec(name)
-    return spec and str(spec.origin)
+    return None if spec is None else str(spec.origin)

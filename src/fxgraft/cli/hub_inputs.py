@@ -28,12 +28,11 @@ def _input(name: str, model: Any, batch: int, length: int | None) -> torch.Tenso
     config = getattr(model.config, "encoder", None) or model.config
     if name == "input_ids":
         return _tokens(getattr(config, "text_config", config), batch, length)
+    shape = None
     if name == "pixel_values":
         shape = _image(getattr(config, "vision_config", config))
     elif name in ("input_features", "input_values"):
         shape = _sound(getattr(config, "audio_config", config), length or _LENGTH)
-    else:
-        shape = None
     if shape is None:
         raise UsageError(
             f"There is no recipe for the {name} of {type(model).__name__}: "

@@ -42,8 +42,8 @@ def load_model(name: str | None, options: ModelOptions) -> Loaded:
     torch.manual_seed(0)
     if name is None:
         _refuse(options, ("trust_remote_code", "attention"), "the built-in transformer")
-        model, args = builtin.build(options.batch or 1, options.length or 32)
-        return _moved(Loaded("built-in transformer", model, args, {}), options)
+        built = builtin.build(options.batch or 1, options.length or 32)
+        return _moved(Loaded("built-in transformer", *built, {}), options)
     file, colon, function = name.rpartition(":")
     if colon and file.endswith(".py"):
         return _from_function(Path(file).expanduser(), function, options)
@@ -67,7 +67,7 @@ def _from_function(file: Path, name: str, options: ModelOptions) -> Loaded:
         built = build()
     if not isinstance(built, (tuple, list)) or len(built) not in (2, 3) or not callable(built[0]):
         raise UsageError(f"{file}:{name} must return (model, args), not a {type(built).__name__} like this one")
-    model, args, kwargs = (*built, {})[:3]
+    model, args, kwargs = built[0], built[1], built[2] if len(built) == 3 else {}
     if isinstance(args, Mapping) and len(built) == 2:
         args, kwargs = (), args
     args = (args,) if isinstance(args, torch.Tensor) else args
@@ -96,7 +96,7 @@ def _from_exported(file: Path, options: ModelOptions) -> Loaded:
 def _moved(loaded: Loaded, options: ModelOptions) -> Loaded:
     if options.dtype is None and options.device is None:
         return loaded
-    dtype = options.dtype and getattr(torch, Dtype(options.dtype).value)
+    dtype = getattr(torch, Dtype(options.dtype).value) if options.dtype else None
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(device=options.device, dtype=dtype if tensor.is_floating_point() else None)

@@ -39,8 +39,8 @@ def to_data(report: Report) -> dict[str, Any]:
             for each in report.graphs
         ],
         "blocks": [
-            {"delegate": block.delegate and part.label, "ops": part.ops, "reasons": part.notes}
-            for block, part in zip(report.blocks, report.block_map, strict=True)
+            {"delegate": None if each.delegate is None else each.name, "ops": each.ops, "reasons": each.reasons}
+            for each in report.blocks
         ],
         "kernels": [
             {"site": each.site, "kernel": each.kernel, "seconds": dict(each.seconds)} for each in report.kernels

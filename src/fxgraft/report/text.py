@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console, Group, RenderableType
@@ -28,49 +28,44 @@ def plain(report: Report) -> str:
 def render(report: Report) -> RenderableType:
     verdict = Text("ok", "bold green") if report.ok else Text("FAILED", "bold red")
     head = [Text.assemble(verdict, "  ", (report.name, "bold")), *_failures(report)]
-    sections = [head, [_rules(report)] if report.matches else [], list(map(Text, nearest_misses(report)))]
+    rules, misses = [_rules(report)] if report.matches else [], list(map(Text, nearest_misses(report)))
+    sections: list[Sequence[RenderableType]] = [head, rules, misses]
     rest = [each for section in sections if section for each in (*section, Text())]
     return Group(*rest, _facts(report), *(Text(each, "dim") for each in report.notes))
 
 
-def nearest_misses(report: Report) -> Iterator[str]:
-    """For each rule with no site, its first few reasons, each with one place."""
-    for rule in (name for name, sites in report.matches.items() if not sites):
-        own = [each for each in report.refusals if each.rule == rule]
+def nearest_misses(report: Report, every_rule: bool = False) -> Iterator[str]:
+    """For each rule with no site, or for `every_rule`, its first few reasons, each with one place."""
+    for rule, sites in report.matches.items():
+        own = [each for each in report.refusals if each.rule == rule and (every_rule or not sites)]
         counts = Counter(each.reason for each in own)
         if own:
-            yield f"{rule} has no site. Nearest misses:"
+            yield f"Nearest misses of {rule}:" if sites else f"{rule} has no site. Nearest misses:"
         for reason in list(counts)[:_MOST_MISSES]:
             place = next(each.where for each in own if each.reason == reason)
             yield f"  {reason}"
             yield f"    at {place}" + (f" and {counts[reason] - 1} more" if counts[reason] > 1 else "")
 
 
-def facts(report: Report) -> Iterator[tuple[str, str]]:
-    """The headline figures, each with its label."""
-    yield "pieces", f"{report.pieces}, {report.unique_pieces} unique"
+def facts(report: Report) -> Iterator[tuple[str, str, str]]:
+    """The headline figures, each between its label and a remark."""
+    yield "pieces", str(report.pieces), f"{report.unique_pieces} unique"
     if len(report.graphs) > 1:
         recompiles = sum(each.recompile_reason is not None for each in report.graphs)
-        yield "graphs", f"{len(report.graphs)}" + (f", {recompiles} recompiled" if recompiles else "")
-    if report.block_map:
-        counts = Counter(each.label for each in report.block_map)
-        yield "blocks", ", ".join(f"{count} in {name}" for name, count in counts.items())
+        yield "graphs", str(len(report.graphs)), f"{recompiles} recompiled"
+    if report.blocks:
+        counts = Counter(each.name for each in report.blocks)
+        yield "blocks", str(len(report.blocks)), ", ".join(f"{count} in {name}" for name, count in counts.items())
     if report.kernels:
         counts = Counter(each.kernel for each in report.kernels)
-        yield (
-            "kernels",
-            ", ".join(f"{name} for {count} of {len(report.kernels)} shapes" for name, count in counts.items()),
-        )
-    if report.error is not None:
-        yield (
-            "largest error",
-            f"{report.error.error:.2g} (tolerance {report.error.tolerance:.2g}) in {report.error.path}",
-        )
+        yield "tuned shapes", str(counts.total()), ", ".join(f"{name} for {count}" for name, count in counts.items())
+    if (error := report.error) is not None:
+        yield "largest error", f"{error.error:.2g}", f"tolerance {error.tolerance:.2g}, in {error.path}"
     if report.first_result_seconds is not None:
-        yield "first result", duration(report.first_result_seconds)
+        yield "first result", duration(report.first_result_seconds), "with no cache"
     if report.call_seconds and report.eager_call_seconds:
         speed = report.eager_call_seconds / report.call_seconds
-        yield "a call", f"{duration(report.call_seconds)} (eager {duration(report.eager_call_seconds)}, {speed:.2f}x)"
+        yield "a call", duration(report.call_seconds), f"eager {duration(report.eager_call_seconds)}, {speed:.2f}x"
 
 
 def duration(seconds: float) -> str:
@@ -102,6 +97,6 @@ def _facts(report: Report) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
-    for label, value in facts(report):
-        table.add_row(label, Text(value))
+    for label, value, remark in facts(report):
+        table.add_row(label, Text.assemble(value, (f" ({remark})", "dim")))
     return table

@@ -1,7 +1,7 @@
 """Checks that a pass fired and was right."""
 
-from fxgraft.testing.check_op import check_op
 from fxgraft.testing.checker import check
+from fxgraft.testing.op_check import check_op
 from fxgraft.testing.records import Blame, GraphRecord
 from fxgraft.testing.report import Report
 from fxgraft.testing.rule_check import check_rule

@@ -62,6 +62,8 @@ def ancestors(nodes: Iterable[fx.Node], stop: Collection[fx.Node] = ()) -> set[f
 
 def safe_to_write(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
     """`inputs`, with copies of those that the graph writes, and of all that share their storage."""
+    if any("example_value" in node.meta for node in graph.nodes):  # A captured graph does not show its writes.
+        return copies(inputs)
     written = {effects.root(each) for node in graph.nodes for each in effects.written(node)}
     places = [at for at, node in enumerate(graph.find_nodes(op="placeholder")[: len(inputs)]) if node in written]
     keys = {storage_key(inputs[at]) for at in places} - {None}

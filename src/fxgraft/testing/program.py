@@ -7,7 +7,7 @@ import logging
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,7 +61,9 @@ class Program:
     def restore(self) -> None:
         self._state.restore()
 
-    def run(self, function: Callable[..., Any], around: Callable[[], Any] = nullcontext) -> Iterator[Outcome]:
+    def run(
+        self, function: Callable[..., Any], around: Callable[[], Any] = nullcontext
+    ) -> Generator[Outcome, None, None]:
         """Make each call through `function`, inside `around()`. Close the iterator to put the state back."""
         try:
             with self._grad_mode():

@@ -126,8 +126,8 @@ class _Watcher(Observer):
     def final(self, graph_module: fx.GraphModule, role: Role) -> None:
         passed = self._passed
         reason = None if role == "backward" else self._journey.recompile_reason
-        copied = {"before": dict(passed.before), "after": dict(passed.after)}
-        self._record = replace(passed, final=freeze(graph_module.graph), role=role, recompile_reason=reason, **copied)
+        passed = replace(passed, before=dict(passed.before), after=dict(passed.after))
+        self._record = replace(passed, final=freeze(graph_module.graph), role=role, recompile_reason=reason)
         self._journey.built.append(Built(role, self._record, Rewrites() if role == "backward" else self._rewrites))
 
     def offloaded(self, blocks: Sequence[Block], role: Role) -> None:

@@ -42,8 +42,8 @@ class Part:
 
     label: str
     ops: int
-    modules: tuple[str, ...]
-    notes: tuple[str, ...] = ()
+    modules: dict[str, int]
+    """How many of its calls come from each module."""
 
 
 @dataclass(frozen=True)

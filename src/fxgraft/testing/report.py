@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fxgraft.report import text
+from fxgraft.report import page, text
 from fxgraft.report.data import to_json
 from fxgraft.testing.verdict import Verdict
 
@@ -53,3 +55,7 @@ class Report(Verdict):
     def to_json(self) -> str:
         """The report as JSON text, less the graphs."""
         return to_json(self)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one page that works offline."""
+        Path(path).write_bytes(page.to_html(self).encode("utf-8", "backslashreplace"))

@@ -76,7 +76,10 @@ def edits(trial: Trial) -> Iterator[tuple[Trial, fx.Node]]:
     writes = [
         [node for name, node in side.items() if effects.written(node) and name not in shared] for side in (old, new)
     ]
-    for *ends, inside in [*places, *([(*writes, True)] if any(writes) else [])]:
+    if any(writes):
+        places.append((writes[0], writes[1], True))
+    for old_end, new_end, inside in places:
+        ends = old_end, new_end
         cones = [ancestors([each for each in end if inside or each not in edge], edge) for end in ends]
         read = {each.name for cone, end in zip(cones, ends, strict=True) for each in _read_by(cone, end)}
         names = [name for name in old if name in read]

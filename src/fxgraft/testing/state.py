@@ -112,7 +112,7 @@ def _layout(tensor: Tensor) -> Any:
 
 
 def _undo_for(value: Any) -> list[Callable[[], object]]:
-    undo = [_undo_contents(vars(value))] if has_own_attributes(value) else []
+    undo: list[Callable[[], object]] = [_undo_contents(vars(value))] if has_own_attributes(value) else []
     if isinstance(value, (dict, list, set, deque)):
         undo.append(_undo_contents(value))
     elif isinstance(value, Globals):

@@ -38,7 +38,7 @@ def summarise(recorder: Recorder, backend: Backend) -> Report:
         unique_pieces=len(set(codes)),
         blocks=blocks,
         piece_map=[_part(f"piece {code}", piece.graph) for code, piece in zip(codes, pieces, strict=True)],
-        block_map=[replace(_part(each.name, each.graph, each.reasons), ops=each.ops) for each in blocks],
+        block_map=[replace(_part(each.name, each.graph), ops=each.ops) for each in blocks],
         kernels=list({each.site: each for journey in journeys for each in journey.choices}.values()),
         stage_seconds=dict(recorder.seconds),
     )
@@ -65,7 +65,6 @@ def _code_numbers(built: Sequence[Built], shared: bool) -> list[int]:
     return [numbers.setdefault(key, len(numbers) + 1) for key in keys]
 
 
-def _part(label: str, module: fx.GraphModule, notes: Sequence[object] = ()) -> Part:
+def _part(label: str, module: fx.GraphModule) -> Part:
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
-    modules = dict.fromkeys(where(node).module for node in calls)
-    return Part(label, len(calls), tuple(filter(None, modules)), tuple(map(str, notes)))
+    return Part(label, len(calls), Counter(where(node).module for node in calls))

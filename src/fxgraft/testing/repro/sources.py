@@ -37,7 +37,9 @@ class Sources:
             return self._names[id(value)][0]
         if type(value) in (list, tuple, set) and not (isinstance(value, set) and not value):
             items = ", ".join(self.expression(each) for each in value)
-            return {list: f"[{items}]", tuple: f"({items}{',' * (len(value) == 1)})", set: f"{{{items}}}"}[type(value)]
+            if type(value) is tuple:
+                return f"({items}{',' * (len(value) == 1)})"
+            return f"[{items}]" if type(value) is list else f"{{{items}}}"
         if type(value) is dict:
             return "{" + ", ".join(f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items()) + "}"
         if isinstance(value, ModuleType):
@@ -68,7 +70,7 @@ class Sources:
             return None
         return f"{self._module(module)}.{name}"
 
-    def _built(self, value: Any) -> str:
+    def _built(self, value: Rule | Pattern | functools.partial[Any]) -> str:
         self.imports["import fxgraft as fg"] = None
         source = self.expression
         if isinstance(value, functools.partial):

@@ -1,0 +1,102 @@
+"""A report as one HTML file that needs nothing else. The template escapes all that it is given."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jinja2
+
+from fxgraft.graph.source import Where
+from fxgraft.report import text
+from fxgraft.report.drawing import Drawing, draw
+from fxgraft.report.listing import changes, result_of
+from fxgraft.report.model_map import map_of
+
+if TYPE_CHECKING:
+    from fxgraft.testing.records import SiteRecord
+    from fxgraft.testing.report import Report
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line of source, and the modules in which it ran."""
+
+    where: Where
+    modules: list[str]
+    count: int
+
+
+@dataclass(frozen=True)
+class DistinctSite:
+    inputs: str
+    count: int
+    lines: list[Line]
+    before: Drawing
+    after: Drawing
+    is_blamed: bool
+
+
+def to_html(report: Report) -> str:
+    files = resources.files(__package__) / "assets"
+    template, style, script = (
+        (files / name).read_text(encoding="utf-8") for name in ("page.jinja", "page.css", "page.js")
+    )
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"duration": text.duration, "file_name": lambda path: PurePath(path).name}
+    by_rule = _grouped(report.sites, lambda each: each.rule)
+    refusals = _grouped(report.refusals, lambda each: (each.rule, each.reason))
+    causes = _grouped((cause for block in report.blocks for cause in block.causes), lambda each: (each.op, each.why))
+    return environment.from_string(template).render(
+        report=report,
+        facts=list(text.facts(report)),
+        map=map_of(report),
+        sites={rule: _distinct(own, report) for rule, own in by_rule.items()},
+        passes=list(changes(report, skip=report.matches)),
+        refusals={key: _lines(own) for key, own in refusals.items()},
+        kept={key: _lines(own) for key, own in causes.items()},
+        style=style,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _distinct(sites: list[SiteRecord], report: Report) -> list[DistinctSite]:
+    blamed = report.blame and (report.blame.name, report.blame.where)
+    return [
+        DistinctSite(
+            ", ".join(map(result_of, before.graph.find_nodes(op="placeholder"))),
+            len(own),
+            _lines(own),
+            draw(before),
+            draw(own[0].after),
+            any((each.rule, each.where) == blamed for each in own),
+        )
+        for before, own in _grouped(sites, lambda each: each.before).items()
+    ]
+
+
+def _lines(items: Iterable[Any]) -> list[Line]:
+    places = _grouped((each.where for each in items), lambda each: (each.file, each.line))
+    return [
+        Line(own[0], list(dict.fromkeys(each.module for each in own if each.module)), len(own))
+        for own in places.values()
+    ]
+
+
+def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for each in items:
+        groups[key(each)].append(each)
+    return dict(groups)
