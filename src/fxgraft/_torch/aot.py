@@ -76,7 +76,7 @@ def working_copy(captured: fx.GraphModule) -> fx.GraphModule:
     graph.set_codegen(captured.graph._codegen)
     for node in captured.graph.find_nodes(op="placeholder"):
         if hasattr(node, "_dynamo_source"):
-            copies[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+            copies[node]._dynamo_source = node._dynamo_source
     module = fakes.lazy_module(captured, graph)
     module.meta.update(captured.meta)
     for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):

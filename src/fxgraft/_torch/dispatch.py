@@ -208,7 +208,7 @@ def in_functional_transform() -> bool:
 
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.layout == second.layout == torch.strided and torch._C._is_alias_of(first, second)
+    return first.layout == second.layout == torch.strided and torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

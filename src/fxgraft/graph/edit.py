@@ -50,7 +50,7 @@ def copy_node(node: fx.Node, graph: fx.Graph, owner: nn.Module | None, arguments
     name = next(each for each in names if getattr(owner, each, held) is held)
     setattr(owner, name, held)
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), arguments)
-    copy = graph.create_node(node.op, name, args, kwargs)  # type: ignore[arg-type]
+    copy = graph.create_node(node.op, name, args, kwargs)
     copy.meta = dict(node.meta)
     return copy
 

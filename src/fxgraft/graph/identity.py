@@ -42,8 +42,7 @@ def tensor_digest(tensor: torch.Tensor) -> str:
     """A digest of a real tensor's values."""
     with fakes.real_tensors():
         data = tensor.detach().to_dense().cpu().resolve_conj().flatten().contiguous()
-        data = data.clone().view(torch.uint8).numpy() if data.numel() else b""
-    return hashlib.sha256(data).hexdigest()
+        return hashlib.sha256(data.clone().view(torch.uint8).numpy().data if data.numel() else b"").hexdigest()
 
 
 class _Writer:

@@ -42,12 +42,12 @@ def outline(
     """
     home: dict[fx.Node, Hashable] = {node: index for index, group in enumerate(groups) for node in group}
     loose = {node for node in module.graph.nodes if node.op not in ("placeholder", "output") and free(node)}
-    regions = {index: _Region() for index in range(len(groups))}
+    regions: dict[Hashable, _Region] = {index: _Region() for index in range(len(groups))}
     order: list[fx.Node | _Region] = []
     for node in _items_after_tuples(module.graph, loose):
         if _is_item(node, loose):
             home[node] = home.get(node.args[0])  # type: ignore[arg-type]
-        region = regions.get(home.get(node))  # type: ignore[arg-type]
+        region = regions.get(home.get(node))
         if region is None:
             order.append(node)
             continue

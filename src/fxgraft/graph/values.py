@@ -49,7 +49,7 @@ def signature(value: Any) -> Hashable:
         return value.dtype, value.device, sizes(value.shape), layout
     if isinstance(value, (list, tuple)):
         return tuple(map(signature, value))
-    return type(value), fakes.plain(value) if isinstance(value, fakes.SYMBOLIC) else repr(value)
+    return type(value).__name__, fakes.plain(value) if isinstance(value, fakes.SYMBOLIC) else repr(value)
 
 
 def describe(value: Any) -> str:

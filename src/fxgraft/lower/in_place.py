@@ -72,7 +72,7 @@ def _run_in_place(chain: list[Update], granted: set[tuple[fx.Node, Any]]) -> Non
         if update.path is not None:
             granted.add((writer, update.path))
         elif writer.target not in SCATTERED_VIEW:
-            writer.target, writer.meta["val"] = schemas.in_place_variant(writer.target), value_of(base)  # type: ignore[assignment, arg-type]
+            writer.target, writer.meta["val"] = schemas.in_place_variant(writer.target), value_of(base)  # type: ignore[assignment]
         else:
             if not update.done:
                 with writer.graph.inserting_before(writer):

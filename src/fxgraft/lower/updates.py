@@ -19,7 +19,7 @@ from fxgraft.graph.values import sizes, strides, value_of
 
 aten = torch.ops.aten
 
-SCATTERED_VIEW = {
+SCATTERED_VIEW: dict[Any, OpOverload] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,
@@ -48,7 +48,7 @@ def update_behind(node: fx.Node) -> Update | None:
         writer, path = writer.args[0], (writer.args[1], *path)  # type: ignore[assignment]
     if is_wrapped_write(writer):
         base = writes.bases(writer).get(path)
-        return base and Update(writer, base, node, path)
+        return None if base is None else Update(writer, base, node, path)
     if path or not isinstance(node.target, OpOverload) or not node.args or not isinstance(node.args[0], fx.Node):
         return None
     if node.target not in SCATTERED_VIEW and schemas.in_place_variant(node.target) is None:

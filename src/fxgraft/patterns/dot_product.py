@@ -105,9 +105,8 @@ def _unfolded(*args: Any) -> list[Any]:
 
 def _with_parameters(function: Callable[..., Any], count: int) -> Callable[..., Any]:
     names = ["query", "key", "value", *(f"step_{i}" for i in range(count))]
-    function.__signature__ = inspect.Signature(
-        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    )  # type: ignore[attr-defined]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return function
 
 
@@ -188,7 +187,7 @@ def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool) -> Spelling:
 
 class _Attention(Pattern):
     def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
-        found = []
+        found: list[Spelling] = []
         for node in scene.nodes("aten::_softmax"):
             found += map(_spelling, _recipes(scene, scene.forms(scene.ref(node).term)[0].operands[0], ()))
         for node in (each for kind in _FUSED_KINDS for each in scene.nodes(kind)):
@@ -240,9 +239,8 @@ def _scaling(scene: Scene, value: Ref) -> tuple[tuple[str, ...], Ref]:
 
 
 def _repeats(ref: Ref) -> bool:
-    return (
-        ref.parent is not None and ref.node.target is torch.ops.aten.expand.default and ref.layout != ref.parent.layout
-    )  # type: ignore[union-attr]
+    expands = ref.node is not None and ref.node.target is torch.ops.aten.expand.default
+    return expands and ref.parent is not None and ref.layout != ref.parent.layout
 
 
 attention = _Attention(_attention, example=(QUERY, KEY, KEY, MASK, 0.25), name="attention", any_rounding=True)

@@ -124,7 +124,7 @@ class Driver:
         return origin
 
     def _fire(self, name: str, site: Site, candidate: Candidate) -> None:
-        origins = [each.theirs.node.meta.get(ORIGIN) for each in candidate.pairings]
+        origins: list[Any] = [each.theirs.node.meta.get(ORIGIN) for each in candidate.pairings]
         after = min(origins, key=lambda each: len(each.history())) if all(origins) else None
         origin = Origin(name, after, self._holds_pattern(name, site.replacement))
         history = origin.history()

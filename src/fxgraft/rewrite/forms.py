@@ -46,10 +46,11 @@ _KINDS = {
 }
 
 
-def kinds_of(op: Any) -> set[str]:
+@functools.cache
+def kinds_of(op: Any) -> frozenset[str]:
     """Every kind that a call of `op` may be read as."""
     name = _name(op)
-    return _KINDS.get(name, {name})
+    return frozenset(_KINDS.get(name, {name}))
 
 
 def forms_of(node: fx.Node, read: Read) -> list[Form]:

@@ -126,7 +126,7 @@ class Matcher:
         soundness.check_draws(comparison.pairs)
         arguments = [guess[i].node if i in guess else _node_for(args[i], nodes, anchor) for i in replacement.inputs]
         site = Site(nodes, arguments, replacement.module, results, floats + comparison.floats)  # type: ignore[arg-type]
-        soundness.check_site(site)
+        soundness.check_site(site, self._scene)
         return site
 
     def _pattern_arguments(self, args: Sequence[Any]) -> Sequence[Any]:

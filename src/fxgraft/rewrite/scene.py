@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import fx
 
-from fxgraft.graph import called_op
+from fxgraft._torch.operators import OpOverload, schema_of
+from fxgraft.graph import called_op, effects
 from fxgraft.graph.values import value_of
 from fxgraft.lower.training import BACKWARD
-from fxgraft.rewrite.forms import forms_of, kinds_of
+from fxgraft.rewrite.forms import MATMUL, forms_of, kinds_of
 from fxgraft.rewrite.terms import Form, Ref, Term, looks_at, seen_through
 
 
@@ -21,6 +25,9 @@ class Scene:
         self.graph = graph
         self._refs: dict[fx.Node, Ref] = dict(given or {})
         self._index: dict[Any, list[fx.Node]] | None = None
+        self._writers: list[fx.Node] | None = None
+        self._readers: dict[str, defaultdict[str, set[fx.Node]]] = {}
+        self._unlisted: set[fx.Node] = set()
 
     def ref(self, node: fx.Node) -> Ref:
         found = self._refs.get(node)
@@ -37,18 +44,40 @@ class Scene:
 
     def nodes(self, kind: str | None = None) -> list[fx.Node]:
         """The forward nodes that may be read as `kind`, in order."""
-        if self._index is None:
-            self._index = {}
-            self.added(self.graph.nodes)
-        lists = [nodes for op, nodes in self._index.items() if kind is None or kind in kinds_of(op)]
+        lists = [nodes for op, nodes in self._by_op().items() if kind is None or kind in kinds_of(op)]
         return sorted(node for nodes in lists for node in nodes if is_live(node))
+
+    def readers(self, kind: str, operands: Collection[str]) -> list[fx.Node]:
+        """Those of `nodes(kind)` that may have an operand of each of these kinds."""
+        if not operands:
+            return self.nodes(kind)
+        if kind not in self._readers:
+            self._readers[kind] = defaultdict(set)
+            self._unlisted.update(self.nodes(kind))
+        while self._unlisted:
+            self._list_as_reader(self._unlisted.pop())
+        return sorted(filter(is_live, set.intersection(*(self._readers[kind][each] for each in operands))))
+
+    def writers(self, after: fx.Node, before: fx.Node) -> list[fx.Node]:
+        """The nodes between two others that write in place."""
+        if self._writers is None:
+            lists = self._by_op().items()
+            mutable = [nodes for op, nodes in lists if isinstance(op, OpOverload) and schema_of(op).is_mutable]
+            self._writers = sorted(node for nodes in mutable for node in nodes if effects.written(node))
+        between = self._writers[bisect.bisect_right(self._writers, after) : bisect.bisect_left(self._writers, before)]
+        return list(filter(is_live, between))
 
     def added(self, nodes: Iterable[fx.Node]) -> None:
         for node in nodes if self._index is not None else ():
             if node.op == "call_function" and BACKWARD not in node.meta:
-                self._index.setdefault(called_op(node), []).append(node)  # type: ignore[union-attr]
+                self._by_op().setdefault(called_op(node), []).append(node)
+                if self._readers:
+                    self._unlisted.add(node)
+                if self._writers is not None and effects.written(node):
+                    self._writers = None
 
     def reread(self, node: fx.Node) -> None:
+        self._unlisted.add(node)
         if node in self._refs and self._refs[node].parent is None:
             self._refs[node].term.forms = None
 
@@ -59,6 +88,23 @@ class Scene:
         for view in looks_at(node):
             self._refs.pop(view, None)
             self.changed(view)
+
+    def _by_op(self) -> dict[Any, list[fx.Node]]:
+        if self._index is None:
+            self._index = {}
+            self.added(self.graph.nodes)
+        return self._index
+
+    def _list_as_reader(self, node: fx.Node) -> None:
+        own = kinds_of(called_op(node)) if node.op == "call_function" and BACKWARD not in node.meta else frozenset()
+        if own.isdisjoint(self._readers) or not is_live(node):
+            return
+        sources = [self.ref(each).term.node for each in node.all_input_nodes]
+        read = {kind for each in sources if each.op == "call_function" for kind in kinds_of(called_op(each))}
+        if MATMUL in own:  # The parts of an `addmm` read one another.
+            read |= own
+        for kind, operand in itertools.product(own.intersection(self._readers), read):
+            self._readers[kind][operand].add(node)
 
 
 def is_live(node: fx.Node) -> bool:

@@ -48,8 +48,12 @@ class Search:
 
     def anchors(self) -> list[fx.Node]:
         """The nodes that may be the skeleton's last op."""
-        nodes = self._scene.nodes(None if self._allow_flaw else self._skeleton.form(self._first).kind)
-        return [node for node in nodes if seen_through(node) is None] if self._allow_flaw else nodes
+        if self._allow_flaw:
+            return [node for node in self._scene.nodes() if seen_through(node) is None]
+        last = self._skeleton.form(self._first)
+        terms = [each.term for each in last.operands if isinstance(each, Ref) and number_in(each) is None]
+        computed = [each for each in terms if each.node.op == "call_function"]
+        return self._scene.readers(last.kind, {self._skeleton.form(each).kind for each in computed})
 
     def at(self, anchor: fx.Node) -> Iterator[Candidate]:
         for candidate in self._term(self._first, self._scene.ref(anchor).term, Candidate()):

@@ -80,7 +80,7 @@ class Skeleton:
         """By position, the outputs that no other is computed from. Each shares a value with those before it."""
         if not all(isinstance(each, fx.Node) for each in self.trace.outputs):
             raise Malformed("returns something that is not a tensor")
-        terms = {}
+        terms: dict[int, Term] = {}
         for position, node in enumerate(self.trace.outputs):
             term = producer(self.scene, self.scene.ref(node).term)
             if self.scene.forms(term) and self.form(term).kind != EMPTY and term not in terms.values():
@@ -91,10 +91,10 @@ class Skeleton:
         roots = dict([left.popitem()])
         while left:
             known = {term for root in roots.values() for term in self.below(root)}
-            position = next((i for i, term in left.items() if known & self.below(term).keys()), None)
-            if position is None:
+            joined = next((i for i, term in left.items() if known & self.below(term).keys()), None)
+            if joined is None:
                 raise Malformed("has outputs that share no value: write a rule for each")
-            roots[position] = left.pop(position)
+            roots[joined] = left.pop(joined)
         return roots
 
     def _capture(self, position: int) -> Capture:

@@ -14,6 +14,7 @@ from fxgraft.graph import effects, op_name
 from fxgraft.graph.values import dtype_name, value_of
 from fxgraft.lower.training import BACKWARD
 from fxgraft.rewrite.compare import Miss
+from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.terms import Term, holds, seen_through
 from fxgraft.split import is_outside
@@ -37,7 +38,7 @@ def check_draws(pairs: Sequence[tuple[Term, Term]]) -> None:
         raise Miss(draws[0][1].node, "it draws random numbers more or less often than the pattern", Miss.UNSOUND)
 
 
-def check_site(site: Site) -> None:
+def check_site(site: Site, scene: Scene) -> None:
     inside, outputs = set(site.nodes), set(site.outputs)
     for node in site.nodes:
         if is_outside(node) and not effects.is_view(node):
@@ -59,7 +60,7 @@ def check_site(site: Site) -> None:
     ):
         raise Miss(site.nodes[-1], "it makes a size that depends on data", Miss.UNSOUND)
     position, moved = placement(site)
-    _check_between(site, position, moved)
+    _check_between(site, scene, position, moved)
 
 
 def _is_lost(node: fx.Node, inside: set[fx.Node], outputs: set[fx.Node]) -> bool:
@@ -110,17 +111,15 @@ def placement(site: Site) -> tuple[fx.Node, list[fx.Node]]:
     return position, sorted(moved)
 
 
-def _check_between(site: Site, position: fx.Node, moved: Sequence[fx.Node]) -> None:
+def _check_between(site: Site, scene: Scene, position: fx.Node, moved: Sequence[fx.Node]) -> None:
     """The site's ops all come to run at one point, which must not change what they read or the order of effects."""
     inside = set(site.nodes)
     has_effects = any(map(effects.has_effect, (*site.nodes, *moved)))
     if blocker := next(filter(effects.has_effect, moved), None):
         raise Miss(blocker, f"one of its inputs comes from {op_name(blocker)}, which cannot run sooner", Miss.UNSOUND)
     read = {effects.root(each) for node in (*site.nodes, *moved) for each in (node, *node.all_input_nodes)}
-    for writer in {user for root in read for alias in effects.aliases(root) for user in alias.users} - inside:
-        if site.nodes[0] < writer < site.nodes[-1] and any(
-            effects.root(each) in read for each in effects.written(writer)
-        ):
+    for writer in scene.writers(after=site.nodes[0], before=site.nodes[-1]):
+        if writer not in inside and any(effects.root(each) in read for each in effects.written(writer)):
             raise Miss(writer, f"{op_name(writer)} writes to one of its values in between", Miss.UNSOUND)
     if has_effects:
         first = min(position, *filter(effects.has_effect, site.nodes))
