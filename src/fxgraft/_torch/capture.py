@@ -98,7 +98,7 @@ class Capture:
         ]:
             if isinstance(self.reuse.values.value(guard.originating_source), dict):
                 length = Guard(guard.originating_source, GuardBuilder.SEQUENCE_LENGTH, stack=guard.stack)
-                self._output.guards.add(length)
+                self._output.guards.add(length, collect_debug_stack=False)
 
     def traced_code(self) -> list[types.CodeType]:
         return [each for each in self._output.tracing_context.traced_code if each is not self._code]

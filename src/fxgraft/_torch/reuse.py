@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,10 +27,12 @@ from torch._guards import Guard, Source
 from fxgraft._torch import fakes, guards, sources
 from fxgraft._torch.changes import Changes, holds_attributes_only, name_of
 from fxgraft._torch.layer_calls import Arguments, NotReusable, Result, bookkeeping, is_inert, modes
+from fxgraft._torch.reads import Reads
 
 _MOST_TEMPLATES = 12
 _MOST_FAILURES = 3
 """For one class of module."""
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Reuse:
         self.tallies: dict[type, Tally] = {}
         self.output = tx.output
         self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
+        self.reads = Reads(self.output, self.values)
         self.changes = Changes(self.output, _watch_calls)
         self._templates: dict[type, list[_Template]] = {}
         self._failures: Counter[type] = Counter()
@@ -64,15 +68,16 @@ class Reuse:
             tally.traced, tally.reason = tally.traced + 1, "it is called inside a checkpoint or another higher-order op"
             return trace()
         arguments = Arguments(args, kwargs)
+        reason = tally.reason
         for template in reversed(templates):
             try:
                 stamp = template.fit(module, arguments)
             except NotReusable as error:
-                tally.reason = str(error)
+                reason = str(error)
                 continue
             tally.reused += 1
             return stamp(tx)
-        tally.traced += 1
+        tally.traced, tally.reason = tally.traced + 1, reason
         if len(templates) == _MOST_TEMPLATES or self._failures[kind] >= _MOST_FAILURES:
             return trace()
         start = _Start(self, tx, arguments)
@@ -96,7 +101,7 @@ class _Start:
         self.arguments, self.changes, self.depth = arguments, len(reuse.changes.log), len(tx.nn_module_stack)
         self.net = reuse.changes.net()
         self.last_node = next(reversed(output.graph.nodes), None)
-        self.sources = len(output.root_tracer.traced_sources)
+        self.reads, self.codes = len(reuse.reads.all()), len(output.tracing_context.traced_code)
         self.modes, self.bookkeeping = modes(output), bookkeeping(output)
 
 
@@ -106,15 +111,18 @@ class _Template:
         self._reuse, self._start, self._changes = reuse, start, len(reuse.changes.log)
         self._source, self._name = sources.unwrapped(module.source), _path(module)
         self._under = sources.Under(self._source)
-        read = list(output.root_tracer.traced_sources)
-        self._aliases = self._find_aliases(read)
+        read = reuse.reads.all()
+        self._reads, self._parts = len(read), [each for each in read if self._under(each)]
+        self._aliases = self._find_aliases()
+        traced = output.tracing_context.traced_code[start.codes :]
+        self._runs_torch_alone = not arguments.opaque and all(each.co_filename.startswith(_TORCH) for each in traced)
         self._find_reachable()
         for each in reuse.changes.log[start.changes :]:
             if self._under(each.source) or id(each) in arguments.containers:
                 raise NotReusable(f"it changes {name_of(each)}")
         if (changed := self._first_change(start.changes)) is not None:
             raise NotReusable(f"it changes {name_of(changed)}")
-        unguarded = any(isinstance(sources.root(each), ConstantSource) for each in read[start.sources :])
+        unguarded = any(isinstance(sources.root(each), ConstantSource) for each in read[start.reads :])
         if unguarded or (modes(output), bookkeeping(output)) != (start.modes, start.bookkeeping):
             raise NotReusable("it has an effect that is no part of the graph")
         for each in output.tracked_fakes:
@@ -138,29 +146,15 @@ class _Template:
     def _is_own(self, guard: Guard) -> bool:
         return self._under(guard.originating_source) or self._under(guards.same_object(guard))
 
-    def _find_aliases(self, read: Sequence[Source]) -> list[tuple[Source, Source]]:
+    def _find_aliases(self) -> list[tuple[Source, Source]]:
         """Pairs of sources that gave one object. Dynamo reads it through the first alone, at times with no guard."""
-        tracked = self._reuse.output.side_effects.id_to_variable
-        pairs = []
-        for source in read:
-            try:
-                variable = tracked.get(id(self._reuse.values.value(source)))
-            except Exception:
-                if self._under(source):
-                    raise NotReusable(f"{sources.describe(source.name)} cannot be read again") from None
-                continue
-            first = variable and variable.source and sources.unwrapped(variable.source)
-            if (
-                first
-                and first != sources.unwrapped(source)
-                and (
-                    self._under(source)
-                    or self._under(first)
-                    or sources.is_argument(first) != sources.is_argument(source)
-                )
-            ):
-                pairs.append((source, first))
-        return pairs
+        if lost := [each for each in self._reuse.reads.lost if self._under(each)]:
+            raise NotReusable(f"{sources.describe(lost[0].name)} cannot be read again")
+        return [
+            (source, first)
+            for source, first in self._reuse.reads.aliases
+            if self._under(source) or self._under(first) or sources.is_argument(first) != sources.is_argument(source)
+        ]
 
     def _find_reachable(self) -> None:
         """What the layer can get at, of all that changes: any older object but the frame's arguments, and what those hold."""
@@ -181,10 +175,10 @@ class _Template:
             if id(each) not in changes.older:
                 if id(each) in self._reachable:
                     return each
-            elif (self._sees_arguments or not sources.is_argument(each.source)) and (
-                each in differ or not holds_attributes_only(each)
-            ):
-                return each
+            elif self._sees_arguments or not sources.is_argument(each.source):
+                hidden = self._runs_torch_alone and not self._aliases
+                if not holds_attributes_only(each) or (each in differ and not hidden):
+                    return each
         return None
 
     def _also_reached(self) -> set[fx.Node]:
@@ -224,6 +218,7 @@ class _Template:
             raise NotReusable(f"{name_of(changed)} changes between the layers")
         move = sources.Move(self._source, sources.unwrapped(module.source))
         self._compare(move)
+        self._compare_identities(move, arguments)
         return functools.partial(self._stamp, module, arguments, nodes, move)
 
     def _compare(self, move: sources.Move) -> None:
@@ -246,6 +241,28 @@ class _Template:
             if not shared:
                 raise NotReusable(f"{sources.describe(first.name)} is also {sources.describe(second.name)}")
 
+    def _compare_identities(self, move: sources.Move, arguments: Arguments) -> None:
+        """Dynamo answers `a is b` with no guard, so the later layer's parts must be as distinct as this one's."""
+        reads, values = self._reuse.reads, self._reuse.values
+        given = [each.source for each in self._reachable.values()] + list(map(_source_of, arguments.nodes))
+        passed = {reads.identity(each) for each in given if each is not None}
+        stands_for: dict[int, int] = {}
+        for source in self._parts:
+            moved = move(source)
+            try:
+                mine, other = values.value(source), values.value(moved)
+            except Exception:
+                raise NotReusable(f"{sources.describe(moved.name)} is missing") from None
+            if not isinstance(mine, torch.Tensor) and not hasattr(mine, "__dict__") and type(mine) not in (list, dict):
+                continue
+            ways = reads.ways_to(other)
+            earlier = [at for at in ways.values() if at < self._reads]
+            met = earlier and (list(ways) != [moved.name] or earlier[0] >= self._start.reads)
+            if stands_for.setdefault(id(other), id(mine)) != id(mine) or (
+                mine is not other and (met or id(other) in passed)
+            ):
+                raise NotReusable(f"{sources.describe(moved.name)} is also reached in another way")
+
     def _stamp(
         self, module: Any, arguments: Arguments, nodes: dict[fx.Node, fx.Node], move: sources.Move, tx: Any
     ) -> VariableTracker:
@@ -257,7 +274,7 @@ class _Template:
             )
             if guard.create_fn_name() != "TENSOR_MATCH":
                 moved = Guard(move(guard.originating_source), create, stack=guard.stack, user_stack=guard.user_stack)
-                output.guards.add(moved)
+                output.guards.add(moved, collect_debug_stack=False)
             elif (source := move(guard.originating_source)) != guard.originating_source:
                 VariableBuilder(tx, source)(self._reuse.values.value(source))
         output.guard_on_key_order.update(map(move, self._ordered))

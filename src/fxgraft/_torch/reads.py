@@ -1,0 +1,47 @@
+"""What a capture has read so far, and which of its sources gave one object."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from torch._guards import Source
+
+from fxgraft._torch import sources
+
+
+class Reads:
+    def __init__(self, output: Any, values: sources.Evaluator) -> None:
+        self._output, self._values = output, values
+        self._all: list[Source] = []
+        self._ways: dict[int, dict[str, int]] = {}
+        self.aliases: list[tuple[Source, Source]] = []
+        """A source, and the earlier one by which Dynamo knows the same object."""
+        self.lost: list[Source] = []
+        """Those that cannot be evaluated."""
+
+    def all(self) -> list[Source]:
+        """In order. This brings the other attributes up to date."""
+        traced, tracked = self._output.root_tracer.traced_sources, self._output.side_effects.id_to_variable
+        new = list(itertools.islice(reversed(traced), len(traced) - len(self._all)))
+        for source in reversed(new):
+            if (identity := self.identity(source)) is None:
+                self.lost.append(source)
+            else:
+                self._ways.setdefault(identity, {}).setdefault(source.name, len(self._all))
+                first = tracked[identity].source if identity in tracked else None
+                if first is not None and sources.unwrapped(first) != sources.unwrapped(source):
+                    self.aliases.append((source, sources.unwrapped(first)))
+            self._all.append(source)
+        return self._all
+
+    def identity(self, source: Source) -> int | None:
+        try:
+            return id(self._values.value(source))
+        except Exception:
+            return None
+
+    def ways_to(self, value: Any) -> dict[str, int]:
+        """The names of the sources that gave it, each with its place in `all`."""
+        self.all()
+        return self._ways.get(id(value), {})

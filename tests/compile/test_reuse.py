@@ -1,0 +1,465 @@
+"""A layer that is copied instead of traced must give what tracing it would have given."""
+
+import copy
+import dataclasses
+import enum
+import functools
+import random
+from collections import Counter
+
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+from watching import Watch
+
+import fxgraft as fg
+
+DEPTH = 4
+
+
+def eager_backend():
+    return fg.Backend((), compiler="eager", tune=False, cache=False)
+
+
+class Layer(nn.Module):
+    """Its `forward` is `body`, and `attributes` are its own."""
+
+    kind_wide = 2.0
+
+    def __init__(self, body, **attributes):
+        super().__init__()
+        self.body, self.linear = body, nn.Linear(4, 4)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, x, shared):
+        return self.body(self, x, shared)
+
+
+class Stack(nn.Module):
+    def __init__(self, body, attributes=lambda i: {}):
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(body, **attributes(i)) for i in range(DEPTH))
+
+    def forward(self, x, shared):
+        for layer in self.layers:
+            x = layer(x, shared)
+        return x
+
+
+def plain(layer, x, shared):
+    return layer.linear(x).tanh()
+
+
+def same_as_eager(model, shared=None, change=None, grad=False, dynamic=None):
+    """Compares two calls, and one more after `change`. Gives how `Layer` was captured at first."""
+    sides = [copy.deepcopy((model, shared)), (model, shared)]
+    fast = fg.compile(model, eager_backend(), dynamic=dynamic)
+    for step in range(3 if change else 2):
+        x, seen = torch.randn(3 + step * bool(dynamic), 4), []
+        for (module, passed), call in zip(sides, (sides[0][0], fast), strict=True):
+            torch.manual_seed(step), random.seed(step)
+            if step == 2:
+                change(module)
+            given = x.clone()
+            with torch.set_grad_enabled(grad):
+                result = call(given, passed)
+            if grad:
+                result.square().sum().backward()
+            counts = [getattr(each, "count", 0) for each in module.modules()]
+            state = passed if isinstance(passed, (list, dict)) else getattr(passed, "__dict__", None)
+            seen.append([result, given, module.state_dict(), [each.grad for each in module.parameters()], counts])
+            seen[-1].append([] if isinstance(passed, nn.Module) else state)
+        torch.testing.assert_close(seen[1], seen[0])
+    return next((each.layers.get("Layer") for each in fg.starts(fast)), None)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("grad", [False, True])
+def test_equal_layers_are_traced_once(grad, dynamic):
+    tally = same_as_eager(Stack(plain), grad=grad, dynamic=dynamic)
+    assert (tally.traced, tally.reused) == (1 + grad, DEPTH - 1 - grad)  # The first input needs no gradient.
+
+
+class Sign(enum.Enum):
+    UP = 1
+    DOWN = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    scale: float
+
+
+def scaled_by(factor):
+    return lambda x: x * factor
+
+
+def with_default(factor):
+    return lambda x, factor=factor: x * factor
+
+
+class Doubles:
+    def apply(self, x):
+        return x * 2
+
+
+class Triples:
+    def apply(self, x):
+        return x * 3
+
+
+ODD_ONES = {
+    "float": (lambda v, x: x * v, 0.5, 0.25),
+    "int": (lambda v, x: x.roll(v, 1), 1, 2),
+    "int and float": (lambda v, x: x + isinstance(v, int), 1, 1.0),
+    "branch": (lambda v, x: x.sin() if v else x.cos(), True, False),
+    "none": (lambda v, x: x if v is None else x + v, None, 2),
+    "string": (lambda v, x: F.gelu(x * 9, approximate=v), "none", "tanh"),
+    "method name": (lambda v, x: getattr(x, v)(), "sin", "cos"),
+    "tuple": (lambda v, x: x * sum(v), (1, 2), (1, 3)),
+    "list length": (lambda v, x: x * len(v), [1], [1, 1]),
+    "dict order": (lambda v, x: x * next(iter(v.values())), {"a": 1, "b": 2}, {"b": 2, "a": 1}),
+    "dict key": (lambda v, x: x * v.get("a", 5), {"b": 2}, {"a": 2}),
+    "set": (lambda v, x: x + (1 in v), {1}, {2}),
+    "range": (lambda v, x: x * sum(v), range(3), range(4)),
+    "slice": (lambda v, x: x + x[:, v], slice(0, 1), slice(1, 2)),
+    "enum": (lambda v, x: x * v.value, Sign.UP, Sign.DOWN),
+    "dtype": (lambda v, x: (x * 9).to(v).float(), torch.float32, torch.int32),
+    "dataclass": (lambda v, x: x * v.scale, Options(1.0), Options(2.0)),
+    "builtin": (lambda v, x: v(x), torch.sin, torch.cos),
+    "functional": (lambda v, x: v(x), F.relu, F.silu),
+    "closure": (lambda v, x: v(x), scaled_by(2), scaled_by(3)),
+    "default": (lambda v, x: v(x), with_default(2), with_default(3)),
+    "partial": (lambda v, x: v(x), functools.partial(torch.add, other=1), functools.partial(torch.add, other=2)),
+    "object": (lambda v, x: v.apply(x), Doubles(), Triples()),
+    "bound method": (lambda v, x: v(x), Doubles().apply, Triples().apply),
+    "class": (lambda v, x: v().apply(x), Doubles, Triples),
+    "submodule": (lambda v, x: v(x), nn.ReLU(), nn.Sigmoid()),
+    "submodule's option": (lambda v, x: v(x), nn.LeakyReLU(0.1), nn.LeakyReLU(0.5)),
+    "sequence": (lambda v, x: v(x), nn.Sequential(nn.Tanh()), nn.Sequential(nn.Tanh(), nn.Tanh())),
+    "bias": (lambda v, x: v(x), nn.Linear(4, 4, bias=False), nn.Linear(4, 4)),
+    "tensor shape": (lambda v, x: x * len(v), torch.ones(2), torch.ones(3)),
+    "tensor values": (lambda v, x: x * v, torch.tensor(2.0), torch.tensor(3.0)),
+    "numpy number": (lambda v, x: x * v, torch.tensor(2.0).numpy()[()], torch.tensor(3.0).numpy()[()]),
+}
+
+
+@pytest.mark.parametrize("name", ODD_ONES)
+def test_a_layer_that_differs_in_an_attribute_keeps_its_own_behaviour(name):
+    use, usual, odd = ODD_ONES[name]
+    model = Stack(
+        lambda layer, x, _: use(layer.value, layer.linear(x)),
+        lambda i: {"value": copy.deepcopy(odd if i == 2 else usual)},
+    )
+    same_as_eager(model, change=lambda model: setattr(model.layers[3], "value", copy.deepcopy(odd)))
+
+
+def test_a_zero_keeps_its_sign():
+    same_as_eager(Stack(lambda layer, x, _: x + x.copysign(layer.zero), lambda i: {"zero": -0.0 if i == 3 else 0.0}))
+
+
+def test_the_reason_names_what_differs():
+    tally = same_as_eager(Stack(lambda layer, x, _: layer.linear(x) * layer.gain, lambda i: {"gain": 1 + (i == 2)}))
+    assert (tally.traced, tally.reused) == (2, 2)
+    assert "layers.2.gain" in tally.reason
+
+
+def test_alternating_layers_are_traced_once_each():
+    tally = same_as_eager(Stack(lambda layer, x, _: layer.linear(x) * layer.gain, lambda i: {"gain": 1 + i % 2}))
+    assert (tally.traced, tally.reused) == (2, 2)
+
+
+def test_an_attribute_that_is_not_read_does_not_matter():
+    assert same_as_eager(Stack(plain, lambda i: {"index": i})).traced == 1
+
+
+class Halves(nn.Module):
+    def forward(self, weight):
+        return weight / 2
+
+
+CHANGES = {
+    "hook": lambda layer: layer.register_forward_hook(lambda module, args, result: result + 1),
+    "pre-hook": lambda layer: layer.register_forward_pre_hook(lambda module, args: (args[0] * 2, args[1])),
+    "inner hook": lambda layer: layer.linear.register_forward_hook(lambda module, args, result: -result),
+    "forward": lambda layer: setattr(layer, "forward", lambda x, shared: x * 3),
+    "inner forward": lambda layer: setattr(layer.linear, "forward", torch.sin),
+    "mode": lambda layer: layer.eval(),
+    "class attribute": lambda layer: setattr(layer, "kind_wide", 5.0),
+    "new attribute": lambda layer: setattr(layer, "extra", 5.0),
+    "weight": lambda layer: setattr(layer.linear, "weight", nn.Parameter(torch.eye(4))),
+    "frozen weight": lambda layer: layer.linear.weight.requires_grad_(False),
+    "parametrisation": lambda layer: parametrize.register_parametrization(layer.linear, "weight", Halves()),
+}
+
+
+def reads_much(layer, x, shared):
+    return layer.linear(x).tanh() * layer.kind_wide + layer.training + getattr(layer, "extra", 0)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_one_layer_that_is_changed_before_or_after_the_capture_is_seen(name):
+    model = Stack(reads_much)
+    CHANGES[name](model.layers[2])
+    same_as_eager(model, change=lambda model: CHANGES[name](model.layers[1]), grad=name == "frozen weight")
+
+
+class Holder:
+    def __init__(self, **values):
+        vars(self).update(values)
+
+
+def counts_itself(layer, x, shared):
+    layer.count += 1
+    return layer.linear(x) * layer.count
+
+
+def counts_in_argument(layer, x, shared):
+    shared.count += 1
+    return layer.linear(x) * shared.count
+
+
+def appends(layer, x, shared):
+    shared.append(x + 1)
+    return layer.linear(x) * len(shared)
+
+
+def writes_buffer(layer, x, shared):
+    layer.seen.add_(x.sum(0))
+    return layer.linear(x) + layer.seen
+
+
+def replaces_tensor(layer, x, shared):
+    layer.seen = layer.seen + x.sum(0)
+    return layer.linear(x) + layer.seen
+
+
+def writes_argument(layer, x, shared):
+    shared[0].add_(x.sum(0))
+    return layer.linear(x) + shared[0]
+
+
+def writes_row(layer, x, shared):
+    shared[0][layer.index] += x.sum(0)
+    return layer.linear(x) + shared[0].sum(0)
+
+
+def writes_slot(layer, x, shared):
+    shared[layer.index] = shared[layer.index] + x
+    return layer.linear(shared[layer.index])
+
+
+def hands_on(layer, x, shared):
+    previous, shared.last = shared.last, x
+    return layer.linear(x) + previous
+
+
+def turns_gradients_off(layer, x, shared):
+    with torch.no_grad():
+        scale = layer.linear(x)
+    return layer.linear(x) * scale
+
+
+def in_half_precision(layer, x, shared):
+    with torch.autocast("cpu", torch.bfloat16):
+        return layer.linear(x).float()
+
+
+def breaks_graph(layer, x, shared):
+    return layer.linear(x) if x.sum() > 0 else layer.linear(-x)
+
+
+def fails_and_goes_on(layer, x, shared):
+    try:
+        return layer.linear(x) * shared[layer.index]
+    except KeyError:
+        return x.sin()
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def index(i):
+    return {"index": i}
+
+
+def buffer(i):
+    return {"seen": nn.Buffer(torch.zeros(4))}
+
+
+PROGRAMS = {
+    "own counter": (counts_itself, lambda i: {"count": 0}, None),
+    "shared counter": (counts_in_argument, index, Holder(count=0)),
+    "appends": (appends, index, []),
+    "writes a buffer": (writes_buffer, buffer, None),
+    "replaces a buffer": (replaces_tensor, buffer, None),
+    "writes an argument": (writes_argument, index, [torch.zeros(4)]),
+    "writes its row": (writes_row, index, [torch.zeros(DEPTH, 4)]),
+    "writes its slot": (writes_slot, index, [torch.zeros(4)] * DEPTH),
+    "hands on": (hands_on, index, Holder(last=torch.zeros(4))),
+    "index in a branch": (lambda layer, x, _: layer.linear(x) if layer.index % 3 else x.sin(), index, None),
+    "writes its input": (lambda layer, x, _: x.add_(layer.linear(x)), index, None),
+    "returns its input": (lambda layer, x, _: x, index, None),
+    "returns a view": (lambda layer, x, _: x.t().t(), index, None),
+    "other strides": (lambda layer, x, _: layer.linear(x).t().contiguous().t() + x.stride(0), index, None),
+    "constant tensor": (lambda layer, x, _: layer.linear(x) * torch.tensor([1.0, 2, 3, 4]), index, None),
+    "dropout": (lambda layer, x, _: F.dropout(layer.linear(x)), index, None),
+    "python's random": (lambda layer, x, _: layer.linear(x) + random.random(), index, None),
+    "batch norm": (lambda layer, x, _: layer.norm(layer.linear(x)), lambda i: {"norm": nn.BatchNorm1d(4)}, None),
+    "graph break": (breaks_graph, index, None),
+    "exception": (fails_and_goes_on, index, {0: 2, 2: 3}),
+    "autocast": (in_half_precision, index, None),
+    "cond": (lambda layer, x, _: torch.cond(x.sum() > 0, layer.linear, torch.sin, (x,)), index, None),
+}
+TRAINED = {
+    "no_grad": turns_gradients_off,
+    "detach": lambda layer, x, _: layer.linear(x.detach()) + x,
+    "needs a gradient": lambda layer, x, _: layer.linear(x) + x.requires_grad + x.is_leaf,
+    "custom backward": lambda layer, x, _: Reversed.apply(layer.linear(x)),
+    "checkpoint": lambda layer, x, _: torch.utils.checkpoint.checkpoint(layer.linear, x, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_effects_are_those_of_eager(name):
+    body, attributes, shared = PROGRAMS[name]
+    same_as_eager(Stack(body, attributes), copy.deepcopy(shared))
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_gradients_are_those_of_eager(name):
+    same_as_eager(Stack(TRAINED[name]), grad=True)
+
+
+def test_a_layer_that_writes_a_buffer_is_reused():
+    assert same_as_eager(Stack(writes_buffer, buffer)).traced == 1
+
+
+def test_a_layer_that_changes_an_object_says_so():
+    tally = same_as_eager(Stack(appends), [])
+    assert tally.reused == 0
+    assert "changes" in tally.reason
+
+
+def two_weights(layer, x, shared):
+    return layer.other(layer.linear(x)) + (layer.other is layer.linear) + 2 * (layer.other.bias is layer.linear.bias)
+
+
+@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("tie", ["module", "weight", "layers"])
+def test_tied_weights(tie, at):
+    model = Stack(two_weights, lambda i: {"other": nn.Linear(4, 4)})
+    layer = model.layers[at]
+    if tie == "module":
+        layer.other = layer.linear
+    elif tie == "weight":
+        layer.other.bias = layer.linear.bias
+    else:
+        layer.linear.weight = model.layers[1].linear.weight
+    same_as_eager(model, grad=True)
+
+
+def test_one_layer_that_is_called_again_and_again():
+    model = Stack(writes_buffer, buffer)
+    model.layers = nn.ModuleList([model.layers[0]] * DEPTH)
+    assert same_as_eager(model).traced == 1
+
+
+@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("part", [lambda layer: layer, lambda layer: layer.linear.weight], ids=["layer", "weight"])
+def test_a_layer_that_knows_itself_by_identity(part, at):
+    model = Stack(lambda layer, x, shared: layer.linear(x) + (part(layer) is shared.special[0]))
+    chosen = nn.Module()
+    chosen.special = [part(model.layers[at])]
+    same_as_eager(model, chosen)
+
+
+class Meddler(Stack):
+    def __init__(self, meddle):
+        super().__init__(lambda layer, x, shared: layer.linear(x) * layer.gain * shared.gain, lambda i: {"gain": 1})
+        self.meddle = meddle
+
+    def forward(self, x, shared):
+        for position, layer in enumerate(self.layers):
+            x = self.meddle(position, layer, x, shared)
+        return x
+
+
+def sets_layer(position, layer, x, shared):
+    if position == 2:
+        layer.gain = 3
+    return layer(x, shared)
+
+
+def sets_argument(position, layer, x, shared):
+    shared.gain = position + 1
+    return layer(x, shared)
+
+
+def autocasts_one(position, layer, x, shared):
+    with torch.autocast("cpu", torch.bfloat16, enabled=position == 2):
+        result = layer(x, shared)
+    return result.float() * result.element_size()
+
+
+def passes_new_object(position, layer, x, shared):
+    return layer(x, Holder(gain=position + 1))
+
+
+def passes_tensor(position, layer, x, shared):
+    return layer(x, Holder(gain=x))
+
+
+@pytest.mark.parametrize("meddle", [sets_layer, sets_argument, autocasts_one, passes_new_object, passes_tensor])
+def test_what_the_caller_changes_between_layers_is_seen(meddle):
+    same_as_eager(Meddler(meddle), Holder(gain=1))
+
+
+level = 0
+
+
+class ThroughGlobal(Stack):
+    def forward(self, x, shared):
+        global level
+        for position, layer in enumerate(self.layers):
+            level = position
+            x = layer(x, shared)
+        return x
+
+
+def test_a_global_that_changes_between_layers_is_seen():
+    same_as_eager(ThroughGlobal(lambda layer, x, _: layer.linear(x) + level))
+
+
+def test_a_cell_that_changes_between_layers_is_seen():
+    count = 0
+
+    def counts(layer, x, shared):
+        nonlocal count
+        count = (count + 1) % DEPTH
+        return layer.linear(x) + count
+
+    same_as_eager(Stack(counts))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_rules_match_as_with_the_backend_alone(grad):
+    model, seen = tiny.Transformer(layers=3), []
+    for compiler in (fg.compile, lambda model, backend: torch.compile(model, backend=backend)):
+        watch = Watch()
+        with torch.set_grad_enabled(grad):
+            compiler(model, fg.Backend(compiler="eager", tune=False).replace(observer=watch))(*tiny.ids())
+        seen.append((watch.sites, watch.unique, Counter(map(fg.graph.op_name, watch.finals[0].graph.nodes))))
+    assert seen[0] == seen[1]
+    assert seen[0][0]["attention"] == 3
