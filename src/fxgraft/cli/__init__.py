@@ -2,7 +2,7 @@
 
 import typer
 
-from fxgraft.cli import check
+from fxgraft.cli import bench, check
 
 app = typer.Typer(
     help="Graft kernels into models under torch.compile, and check that they are right.",
@@ -12,6 +12,7 @@ app = typer.Typer(
 )
 app.callback()(lambda: None)
 app.command()(check.check)
+app.command()(bench.bench)
 
 
 def main() -> None:

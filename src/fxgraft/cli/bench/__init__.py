@@ -1,0 +1,50 @@
+"""`fxgraft bench`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from typer import Option
+
+from fxgraft.cli import options as shared
+from fxgraft.cli.bench import runs, tables
+from fxgraft.cli.bench.job import Job, Peer
+from fxgraft.cli.errors import usage_errors
+from fxgraft.cli.options import Compiler, ModelOptions
+from fxgraft.cli.progress import progress
+
+
+def bench(
+    model: shared.ModelArgument = None,
+    rules: shared.RulesOption = None,
+    against: Annotated[
+        list[Peer] | None, Option(help="What to time beside fg.compile; repeat it for more. Default: eager and stock.")
+    ] = None,
+    generate: Annotated[bool, Option("--generate", help="Time greedy generation with a static cache.")] = False,
+    tokens: Annotated[int, Option(min=1, help="New tokens for --generate.")] = 32,
+    each_rule: Annotated[bool, Option("--each-rule", help="Also time a call with each rule left out.")] = False,
+    starts: Annotated[int, Option(min=1, help="Cold and warm starts of each, in a new process every time.")] = 2,
+    rounds: Annotated[int, Option(min=1, help="Turns that each takes at being called.")] = 15,
+    as_json: Annotated[bool, Option("--json", help="Print every measurement as JSON, and nothing else.")] = False,
+    compiler: shared.CompilerOption = Compiler.inductor,
+    dtype: shared.DtypeOption = None,
+    device: shared.DeviceOption = None,
+    batch: shared.BatchOption = None,
+    length: shared.LengthOption = None,
+    random_weights: shared.RandomWeightsOption = False,
+    trust_remote_code: shared.TrustRemoteCodeOption = False,
+    attention: shared.AttentionOption = None,
+) -> None:
+    """Time the cold start, the warm start and a call, and measure peak memory, beside eager and stock torch.compile."""
+    options = ModelOptions(dtype, device, batch, length, random_weights, trust_remote_code, attention)
+    job = Job(model, options, rules, compiler, tokens if generate else None)
+    with usage_errors(), progress() as step:
+        if compiler is Compiler.eager and against is None:
+            against = [Peer.eager]
+        result = runs.measure(job, against or [Peer.eager, Peer.stock], starts, rounds, each_rule, step)
+    if as_json:
+        typer.echo(json.dumps(dataclasses.asdict(result), indent=2))
+    else:
+        Console(width=max(Console().width, 100)).print(*tables.render(result), markup=False, highlight=False)

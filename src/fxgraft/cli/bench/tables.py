@@ -1,0 +1,64 @@
+"""The measurements as tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median, quantiles
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from fxgraft.cli.bench.job import OURS, Figures, Gain, Peer, Result
+
+
+def render(result: Result) -> Iterator[RenderableType]:
+    yield Text(result.subject)
+    yield _figures(result)
+    if result.gains:
+        yield _gains(result.gains)
+    yield Text("Medians ± half the range of the middle half. Ratios above 1 are in fxgraft's favour.")
+
+
+def _figures(result: Result) -> Table:
+    tokens = result.tokens
+    columns: dict[str, tuple[Callable[[Figures], Sequence[float]], Callable[[float], str]]] = {
+        "cold start": (lambda each: each.cold, _time),
+        "warm start": (lambda each: each.warm, _time),
+        "generation" if tokens else "a call": (
+            lambda each: each.call,
+            (lambda seconds: f"{tokens / seconds:.1f} tokens/s") if tokens else _time,
+        ),
+        "peak memory": (lambda each: each.memory, lambda size: f"{size / 2**20:.0f} MiB"),
+    }
+    table = Table("", *columns, box=box.SIMPLE_HEAD)
+    for name, own in result.figures.items():
+        table.add_row(name, *(show(median(pick(own))) + _spread(pick(own)) for pick, show in columns.values()))
+    table.add_section()
+    ours = result.figures[OURS]
+    for name, own in result.figures.items():
+        if name != OURS:
+            ratios = [f"{median(pick(own)) / median(pick(ours)):.2f}x" for pick, _ in columns.values()]
+            table.add_row(f"beside {name}", *(["", "", *ratios[2:]] if name == Peer.eager else ratios))
+    return table
+
+
+def _gains(gains: Sequence[Gain]) -> Table:
+    table = Table("", "sites", "a call without it", "gain", box=box.SIMPLE_HEAD)
+    for gain in gains:
+        ratios = [without / whole for without, whole in zip(gain.without, gain.whole, strict=True)]
+        timed = [_time(median(gain.without)), f"{median(ratios):.2f}x{_spread(ratios)}"] if ratios else []
+        table.add_row(Text(gain.name), str(gain.sites) if gain.sites or not ratios else "", *timed)
+    return table
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def _spread(values: Sequence[float]) -> str:
+    if len(values) < 2:
+        return ""
+    low, middle, high = quantiles(values, method="inclusive")
+    return f" ±{(high - low) / 2 / middle:.0%}"

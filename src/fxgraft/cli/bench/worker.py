@@ -1,0 +1,164 @@
+"""What runs in a process that is being timed."""
+
+from __future__ import annotations
+
+import functools
+import resource
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import fxgraft as fg
+from fxgraft.cli import files
+from fxgraft.cli.bench.job import OURS, Gain, Job, Peer
+from fxgraft.cli.errors import UsageError, headline
+from fxgraft.cli.models import Loaded, load_model
+from fxgraft.cli.options import Compiler
+from fxgraft.observer import Observer
+
+if TYPE_CHECKING:
+    from fxgraft.rewrite import Site
+    from fxgraft.runtime.tune import Choice
+
+_TURN_SECONDS = 0.25
+_TUNING = "kernel choice"
+
+_call: Callable[[], Any]
+"""What `start` left for `turn`."""
+
+
+def prepare(job: Job, names: Sequence[str]) -> tuple[str, int | None]:
+    """Refuses bad input, and pays Inductor's one-time probe of the toolchain. Gives the subject and tokens a call."""
+    from fxgraft._torch import inductor
+
+    _backend(job)
+    loaded = load_model(job.model, job.options)
+    if job.new_tokens and not (hasattr(loaded.model, "generate") and "input_ids" in loaded.kwargs):
+        raise UsageError(f"--generate needs a transformers model that generates from tokens, and {loaded.name} is none")
+    try:
+        _seconds(_caller(job, loaded, loaded.model))
+    except Exception as error:
+        raise UsageError(f"{loaded.name} cannot be timed, as it fails without compiling: {headline(error)}") from None
+    if job.compiler is Compiler.inductor or {Peer.stock, Peer.freezing} & set(names):
+        device = torch.device(job.options.device or "cpu")
+        try:
+            if device.type == "cpu":
+                inductor.require_cpp_compiler()
+        except inductor.MissingCompiler as error:
+            raise UsageError(str(error)) from None
+        torch.compile(lambda x: x + 1)(torch.ones(64, device=device))
+    tensors = [each for each in (*loaded.args, *loaded.kwargs.values()) if isinstance(each, torch.Tensor)]
+    shapes = ", ".join(" x ".join(map(str, each.shape)) for each in tensors)
+    subject = f"{loaded.name}, inputs {shapes or 'none'}, torch {torch.__version__}, {torch.get_num_threads()} threads"
+    return subject, job.new_tokens and job.new_tokens * len(loaded.kwargs["input_ids"])
+
+
+def start(job: Job, name: str) -> float:
+    """Seconds from the loaded model to its first result."""
+    global _call
+    loaded = load_model(job.model, job.options)
+    begin = time.perf_counter()
+    _call = _caller(job, loaded, _compiled(job, loaded.model, name))
+    _seconds(_call)
+    return time.perf_counter() - begin
+
+
+def turn() -> float:
+    return _turn(_call)
+
+
+def peak_memory() -> int:
+    if torch.cuda.is_initialized():
+        return max(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def gains(job: Job, rounds: int) -> list[Gain]:
+    loaded, backend = load_model(job.model, job.options), _backend(job)
+
+    def caller(**changes: Any) -> Callable[[], Any]:
+        call = _caller(job, loaded, fg.compile(loaded.model, backend.replace(**changes)))
+        _seconds(call)
+        return call
+
+    tally = _Tally()
+    whole, found = caller(observer=tally), []
+    for name in [*backend.passes, _TUNING]:
+        gain = Gain(name, tally.sites[name])
+        found.append(gain)
+        if gain.sites or (name != _TUNING and not isinstance(backend.passes[name], fg.Rule)):
+            others = {each: kept for each, kept in backend.passes.items() if each != name}
+            without = caller(passes=others, tune=name != _TUNING, observer=_Tally())
+            for _ in range(rounds):
+                gain.whole.append(_turn(whole))
+                gain.without.append(_turn(without))
+    return found
+
+
+class _Tally(Observer):
+    def __init__(self) -> None:
+        self.sites: Counter[str] = Counter()
+
+    def fired(self, name: str, site: Site) -> None:
+        self.sites[name] += 1
+
+    def tuned(self, choice: Choice) -> None:
+        self.sites[_TUNING] += 1
+
+
+def _backend(job: Job) -> fg.Backend:
+    return fg.Backend(None if job.rules is None else files.load_rules(job.rules), compiler=job.compiler.value)
+
+
+def _compiled(job: Job, model: Any, name: str) -> Any:
+    if name == Peer.eager:
+        return model
+    if name == OURS:
+        return fg.compile(model, _backend(job))
+    settings: dict[str, Any] = {"backend": _backend(job)} if name == Peer.backend else {}
+    if name == Peer.freezing:
+        from fxgraft._torch import inductor
+
+        inductor.configured({"freezing": True}).__enter__()  # Dynamo reads it too, so `options` would come too late.
+    if not job.new_tokens:
+        return torch.compile(model, **settings)
+    model.forward = torch.compile(model.forward, **settings)  # A compiled module's `generate` would run eagerly.
+    return model
+
+
+def _caller(job: Job, loaded: Loaded, model: Any) -> Callable[[], Any]:
+    if not job.new_tokens:
+        return functools.partial(model, *loaded.args, **loaded.kwargs)
+    ids = loaded.kwargs["input_ids"]
+    return functools.partial(
+        model.generate,
+        ids,
+        attention_mask=torch.ones_like(ids),
+        min_new_tokens=job.new_tokens,
+        max_new_tokens=job.new_tokens,
+        do_sample=False,
+        cache_implementation="static",
+        disable_compile=True,  # On a GPU, transformers would compile for itself.
+    )
+
+
+def _turn(call: Callable[[], Any]) -> float:
+    """The median of the calls that fit in a turn. The first of several finds the CPU's caches as a rival left them."""
+    times = [_seconds(call)]
+    while sum(times) < _TURN_SECONDS:
+        times.append(_seconds(call))
+    return statistics.median(times[1:] or times)
+
+
+def _seconds(call: Callable[[], Any]) -> float:
+    begin = time.perf_counter()
+    with torch.no_grad():
+        call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - begin
