@@ -9,18 +9,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxgraft import delegates, graph, inductor, patterns, testing
     from fxgraft.backend import Backend
-    from fxgraft.compiled import compile, starts
+    from fxgraft.compiled import compile, starts, warm_up
     from fxgraft.lower.options import Lowering
     from fxgraft.offload import Block, Offload
     from fxgraft.ops import Op, op
     from fxgraft.patterns.defaults import default_rules
     from fxgraft.rewrite import Pattern, Rule
+    from fxgraft.runtime.dims import Dim
+    from fxgraft.runtime.kernels.fused import triton_rules
     from fxgraft.split import split_graph
     from fxgraft.testing import Report, Verdict, check, check_op, check_rule
 
 __all__ = [
     "Backend",
     "Block",
+    "Dim",
     "Lowering",
     "Offload",
     "Op",
@@ -41,11 +44,14 @@ __all__ = [
     "split_graph",
     "starts",
     "testing",
+    "triton_rules",
+    "warm_up",
 ]
 
 _HOMES = {
     "Backend": "backend",
     "Block": "offload",
+    "Dim": "runtime.dims",
     "Lowering": "lower.options",
     "Offload": "offload",
     "Op": "ops",
@@ -61,6 +67,8 @@ _HOMES = {
     "op": "ops",
     "split_graph": "split",
     "starts": "compiled",
+    "warm_up": "compiled",
+    "triton_rules": "runtime.kernels.fused",
 }
 
 
