@@ -6,12 +6,13 @@ import copy
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 
 from fxgraft.backend import Backend, shared_default
+from fxgraft.runtime.dims import Dynamic, NamedDims
 from fxgraft.runtime.starter import Start, Starter
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -19,16 +20,19 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 _STATE = "fxgraft_compiled"
 
 
-def compile(model: Model, backend: Backend | None = None, *, dynamic: bool | None = None) -> Model:
+def compile(model: Model, backend: Backend | None = None, *, dynamic: bool | Dynamic | None = None) -> Model:
     """`torch.compile`, but a repeated layer is captured once, and a warm start skips capture.
 
     For a module, the result is the same module seen through a subclass: it shares all attributes with the original,
     and methods that call the module, such as `generate`, run compiled code. The original stays eager.
+    `dynamic` is `torch.compile`'s, or names the axes that vary, as in `{"input_ids": {1: fg.Dim("tokens", 1, 512)}}`.
     """
     if backend is not None and not isinstance(backend, Backend):
         raise TypeError(f"fg.compile takes an fg.Backend, or None for the default one, not {backend!r}")
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"fg.compile takes a module or a function, not {model!r}")
+    if not isinstance(dynamic, (bool, Mapping, type(None))):
+        raise TypeError(f"dynamic must be True, False, None or a dict from argument names to axes, not {dynamic!r}")
     if (known := _state_of(model)) is not None:
         model = known.model
     state = _State(model, backend, dynamic)
@@ -37,19 +41,39 @@ def compile(model: Model, backend: Backend | None = None, *, dynamic: bool | Non
 
 def starts(compiled: Any) -> list[Start]:
     """How each version of what `fg.compile` returned came to run: warm or not and why, and which layers were reused."""
-    state = _state_of(compiled)
-    if state is None:
-        raise TypeError("fg.starts takes what fg.compile returned")
-    return list(state.starts)
+    return list(_required_state(compiled, "starts").starts)
+
+
+def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
+    """Calls `run` with a size for each named dimension, as keywords, across their ranges. Gives the new starts."""
+    state = _required_state(compiled, "warm_up")
+    if state.dims is None:
+        raise ValueError("fg.warm_up needs dimensions named in fg.compile(..., dynamic={...})")
+    earlier = len(state.starts)
+    for sizes in state.dims.samples():
+        run(**sizes)
+    if state.dims.unseen:
+        raise ValueError(f"dynamic names {', '.join(sorted(state.dims.unseen))}, but no call had a tensor there")
+    return state.starts[earlier:]
 
 
 class _State:
-    def __init__(self, model: Any, backend: Backend | None, dynamic: bool | None) -> None:
+    def __init__(self, model: Any, backend: Backend | None, dynamic: bool | Dynamic | None) -> None:
         self.model, self.backend, self.dynamic = model, backend, dynamic
         self.starts: list[Start] = []
+        function = model.forward if isinstance(model, nn.Module) else model
+        self.dims = NamedDims(dynamic, function) if isinstance(dynamic, Mapping) else None
 
     def starter(self, target: Any) -> Starter:
-        return Starter(target, self.backend or shared_default(), self.dynamic, self.starts)
+        dynamic = None if isinstance(self.dynamic, Mapping) else self.dynamic
+        return Starter(target, self.backend or shared_default(), dynamic, self.dims, self.starts)
+
+
+def _required_state(compiled: Any, user: str) -> _State:
+    state = _state_of(compiled)
+    if state is None:
+        raise TypeError(f"fg.{user} takes what fg.compile returned, not a {type(compiled).__name__}")
+    return state
 
 
 def _state_of(compiled: Any) -> _State | None:
@@ -89,7 +113,9 @@ def _module(model: nn.Module, state: _State) -> Any:
 
     members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     subclass = types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
-    added = {each.__name__: each for each in (__call__, __reduce_ex__, __deepcopy__)}
+    added: dict[str, Any] = {each.__name__: each for each in (__call__, __reduce_ex__, __deepcopy__)}
+    if hasattr(kind, "get_compiled_call"):  # Transformers would put stock `torch.compile` around the backend.
+        added["get_compiled_call"] = lambda self, *args, **kwargs: self
     for name, member in {**added, "forward": forward, _STATE: state}.items():
         setattr(subclass, name, member)  # Only now, as a base's `__init_subclass__` may wrap what it finds.
     compiled: Any = object.__new__(subclass)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import BufferAOTInput
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 
@@ -27,7 +28,13 @@ class BareCall:
             return run(list(args))
 
 
-def bare_call(lowered: fx.GraphModule, input_count: int) -> BareCall | None:
+def lifted_constants(lowered: fx.GraphModule) -> list[str]:
+    """The names of the module's own tensors, which AOTAutograd passes before the inputs."""
+    descriptions = [node.meta.get("desc") for node in lowered.graph.find_nodes(op="placeholder")]
+    return [each.target for each in descriptions if isinstance(each, BufferAOTInput)]
+
+
+def bare_call(lowered: fx.GraphModule, input_count: int, constant_count: int = 0) -> BareCall | None:
     """For the inference graph now being compiled, if its inputs and outputs are those of the graph it was made from."""
     context = TracingContext.try_get()
     metadata = context and context.fw_metadata
@@ -36,7 +43,7 @@ def bare_call(lowered: fx.GraphModule, input_count: int) -> BareCall | None:
     positions = [aot.input_position(node) for node in lowered.graph.find_nodes(op="placeholder")]
     own_storage = (OutputType.non_alias, OutputType.unsafe_view_alias)
     bare = (
-        positions == list(range(input_count))
+        positions == [None] * constant_count + list(range(input_count))
         and not (metadata.tokens or metadata.num_mutated_inp_runtime_indices or metadata.num_intermediate_bases)
         and metadata.grad_enabled_mutation is None
         and not metadata.is_rng_op_functionalized

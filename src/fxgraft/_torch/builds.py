@@ -137,12 +137,12 @@ def _functions_in(count: int, path: str) -> list[Callable[..., Any]]:
 class BuiltPiece:
     """The module that Inductor wrote for a piece on the CPU, called directly. It can be pickled."""
 
-    def __init__(self, scope: dict[str, Any], source: str, constants: Mapping[str, Any]) -> None:
-        self.source, self._scope, self._constants = source, scope, constants
+    def __init__(self, scope: dict[str, Any], source: str, constants: Mapping[str, Any], held: Sequence[Any]) -> None:
+        self.source, self._scope, self._constants, self._held = source, scope, constants, held
         self._call = scope["call"]
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        return self._call(list(args))
+        return self._call([*self._held, *args])
 
     def finish(self) -> None:
         self._scope["fxgraft_build"].finish()
@@ -151,7 +151,8 @@ class BuiltPiece:
         self.finish()
         names = set(re.findall(r"\bextern_kernels\.(\w+)", self.source))
         externs = {name: getattr(self._scope["extern_kernels"], name) for name in sorted(names)}
-        return _load, (self.source, list(self._scope["fxgraft_build"].binaries), externs, dict(self._constants))
+        binaries = list(self._scope["fxgraft_build"].binaries)
+        return _load, (self.source, binaries, externs, dict(self._constants), self._held)
 
 
 def is_self_contained(source: str) -> bool:
@@ -159,7 +160,9 @@ def is_self_contained(source: str) -> bool:
     return _HEADER in source and set(re.findall(r"\basync_compile\.(\w+)\(", source)) <= {"cpp_pybinding", "wait"}
 
 
-def _load(source: str, binaries: list[bytes], externs: dict[str, Any], constants: dict[str, Any]) -> BuiltPiece:
+def _load(
+    source: str, binaries: list[bytes], externs: dict[str, Any], constants: dict[str, Any], held: Sequence[Any]
+) -> BuiltPiece:
     """Importing Inductor would take most of a warm start, so the imports that the module does not need are left out."""
     build = Build(None, binaries)
     scope = {"AsyncCompile": lambda: build, "extern_kernels": types.SimpleNamespace(**externs), "__name__": __name__}
@@ -170,4 +173,4 @@ def _load(source: str, binaries: list[bytes], externs: dict[str, Any], constants
     exec(_INDUCTOR_IMPORT.sub(if_needed, source.replace(_HEADER, "fxgraft_build = async_compile")), scope)
     scope.update(constants)
     build.finish()
-    return BuiltPiece(scope, source, constants)
+    return BuiltPiece(scope, source, constants, held)

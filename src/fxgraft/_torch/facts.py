@@ -7,6 +7,7 @@ guarded by identity is stored as a description, and the one found in its place i
 from __future__ import annotations
 
 import copy
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,8 @@ class Facts:
     about_call: int
     tests: list[str]
     """Expressions on sizes, and on which values are one object."""
+    code: types.CodeType
+    """Defines `check`, which reads `c<n>` for what fact `n` must be, and `tensors`."""
 
     @staticmethod
     def of(output: Any, values: sources.Evaluator, describe: Describe, ignored: Sequence[str]) -> Facts:
@@ -81,7 +84,9 @@ class Facts:
         for guard in output.guards:
             if other := guards.same_object(guard):
                 tests.append(f"v{number(guard.originating_source)} is v{number(other)}")
-        return Facts(list(numbers), facts, sum(map(sources.is_argument, wanted.values())), list(dict.fromkeys(tests)))
+        steps, tests = list(numbers), list(dict.fromkeys(tests))
+        about_call = sum(map(sources.is_argument, wanted.values()))
+        return Facts(steps, facts, about_call, tests, _check_code(steps, facts, tests))
 
     def bind(self, frame_locals: Mapping[str, Any], frame_globals: Mapping[str, Any], describe: Describe) -> Check:
         """The test of later calls, if all facts hold for this one. Otherwise it raises `Mismatch`."""
@@ -103,7 +108,7 @@ class Facts:
                 holds = False
             if not holds:
                 raise Mismatch(f"{self._subject(fact)} has changed", index < self.about_call)
-        check = self._compile(seen, frame_globals)
+        check = self._check(seen, frame_globals)
         if not check(frame_locals):
             raise Mismatch("a size or a number is out of range, or other inputs are one object", about_call=True)
         return check
@@ -118,40 +123,49 @@ class Facts:
         base, template = self.steps[at]
         return template.format(None if base is None else self._name(base))
 
-    def _compile(self, seen: Sequence[Any], frame_globals: Mapping[str, Any]) -> Check:
+    def _check(self, seen: Sequence[Any], frame_globals: Mapping[str, Any]) -> Check:
         scope = {**sources.helpers(), "G": frame_globals}
-        lines: list[str] = []
-        made: set[int] = set()
-
-        def variable(at: int) -> str:
-            if at not in made:
-                base, template = self.steps[at]
-                lines.append(f"v{at} = {template.format(None if base is None else variable(base))}")
-                made.add(at)
-            return f"v{at}"
-
-        tensors = []
+        examples, sizes, strides = [], [], []
         for index, (fact, value) in enumerate(zip(self.facts, seen, strict=True)):
-            expression, comparison = fact.look.expression.format(variable(fact.step)), fact.look.comparison
-            if comparison == "tensor":
-                tensors.append((expression, value, fact.layout or ([], [])))
-                continue
-            if comparison == "function":
-                expression, value = f"{expression}.__code__", value.__code__
-            scope[f"c{index}"] = copy.copy(value) if type(value) in (list, set, dict) else value
-            lines.append(f"if {expression} {'!=' if comparison == '==' else 'is not'} c{index}: return False")
-        for at in range(len(self.steps)):
-            variable(at)
-        names, examples, layouts = zip(*tensors, strict=True) if tensors else ((), (), ())
-        scope["tensors"] = TensorGuards(
-            *examples,
-            dynamic_dims_sizes=[each[0] for each in layouts],
-            dynamic_dims_strides=[each[1] for each in layouts],
-        ).check
-        lines += [f"if not ({each}): return False" for each in [f"tensors({', '.join(names)})", *self.tests]]
-        body = "\n  ".join(lines)
-        exec(f"def check(L):\n try:\n  {body}\n except Exception: return False\n return True", scope)
+            if fact.layout is not None:
+                examples.append(value)
+                sizes.append(fact.layout[0])
+                strides.append(fact.layout[1])
+            elif fact.look.comparison == "function":
+                scope[f"c{index}"] = value.__code__
+            else:
+                by_value = fact.look.comparison == "==" and type(value) in (list, set, dict)
+                scope[f"c{index}"] = copy.copy(value) if by_value else value
+        scope["tensors"] = TensorGuards(*examples, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        exec(self.code, scope)
         return scope["check"]
+
+
+def _check_code(steps: Sequence[tuple[int | None, str]], facts: Sequence[Fact], tests: Sequence[str]) -> types.CodeType:
+    lines: list[str] = []
+    made: set[int] = set()
+
+    def variable(at: int) -> str:
+        if at not in made:
+            base, template = steps[at]
+            lines.append(f"v{at} = {template.format(None if base is None else variable(base))}")
+            made.add(at)
+        return f"v{at}"
+
+    tensors = []
+    for index, fact in enumerate(facts):
+        expression, comparison = fact.look.expression.format(variable(fact.step)), fact.look.comparison
+        if comparison == "tensor":
+            tensors.append(expression)
+        else:
+            differs = {"==": " !=", "is": " is not", "function": ".__code__ is not"}[comparison]
+            lines.append(f"if {expression}{differs} c{index}: return False")
+    for at in range(len(steps)):
+        variable(at)
+    lines += [f"if not ({each}): return False" for each in [f"tensors({', '.join(tensors)})", *tests]]
+    body = "\n  ".join(lines)
+    source = f"def check(L):\n try:\n  {body}\n except Exception: return False\n return True"
+    return compile(source, "<guards>", "exec")
 
 
 class _Describer:

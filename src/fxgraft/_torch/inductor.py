@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxgraft._torch import builds, fakes
-from fxgraft._torch.bare import bare_call
+from fxgraft._torch.bare import bare_call, lifted_constants
 from fxgraft._torch.operators import OpOverload
 
 POST_GRAD_HOOK = "post_grad_custom_post_pass"
@@ -132,12 +132,13 @@ def compile_piece(
     direct = []
 
     def inner(graph: fx.GraphModule, graph_inputs: Sequence[Any], **options: Any) -> Any:
+        held = [module.get_buffer(name) for name in lifted_constants(graph)]
         compiled: Any = compile_fx_inner(graph, graph_inputs, **options)
         source = getattr(compiled, "source_code", "")
-        if bare_call(graph, len(inputs)) is not None and builds.is_self_contained(source):
+        if bare_call(graph, len(inputs), len(held)) is not None and builds.is_self_contained(source):
             scope = getattr(compiled.current_callable, "__globals__", {})
             if scope.get("call") == compiled.current_callable and not compiled.torchbind_constants:
-                direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}))
+                direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}, held))
         return compiled
 
     with (

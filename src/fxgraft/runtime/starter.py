@@ -15,11 +15,13 @@ from torch import fx
 from fxgraft._torch import aot, capture, state
 from fxgraft._torch.bare import BareCall, bare_call
 from fxgraft._torch.guards import UnknownGuard
+from fxgraft._torch.marks import marked_dynamic
 from fxgraft._torch.reuse import Tally
 from fxgraft.graph import op_name
 from fxgraft.observer import Observer, Role
 from fxgraft.runtime import warm
 from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.dims import NamedDims
 from fxgraft.runtime.fingerprint import Unkeyable
 
 if TYPE_CHECKING:
@@ -56,35 +58,60 @@ class Start:
         return "\n".join([self.outcome, *lines])
 
 
+class _TryStoredFirst(BaseException):
+    """Leaves Dynamo as a capture is about to begin. It would take an `Exception` for a fault of its own."""
+
+
 class Starter:
-    def __init__(self, model: Any, backend: Backend, dynamic: bool | None, starts: list[Start]) -> None:
-        self._model, self._backend, self._starts = model, backend, starts
+    def __init__(
+        self, model: Any, backend: Backend, dynamic: bool | None, dims: NamedDims | None, starts: list[Start]
+    ) -> None:
+        self._model, self._backend, self._dims, self._starts = model, backend, dims, starts
         function = capture.frame_function(model, self._begin)
         self._compiled = capture.under_dynamo(function, _Noting(backend, self), dynamic, self._end)
         self._cache = None if state.caches_are_disabled() else Cache.of(backend.cache)
         self._warm = self._cache and warm.WarmStarts(self._cache, model, function, backend, dynamic)
         self._loaded: list[warm.Loaded] = []
         self._attempt: _Attempt | None = None
+        self._has_captured = False
+        self._untried: set[int] = set()
+        """The threads whose call has gone to Dynamo without a look at the stored captures."""
         self._lock = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self._model(*args, **kwargs)
-        given = {"model": self._model, "args": args, "kwargs": kwargs}
-        loaded = next((each for each in self._loaded if each.serves(given)), None) or self._load(given)
-        return (self._compiled if loaded is None else loaded.call)(self._model, args, kwargs)
+        if self._dims is None:
+            return self._run(args, kwargs)
+        with marked_dynamic(self._dims.find(args, kwargs)):
+            return self._run(args, kwargs)
 
-    def _load(self, given: Mapping[str, Any]) -> warm.Loaded | None:
-        if self._warm is None or _obstacle(self._backend):
-            return None
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {"model": self._model, "args": args, "kwargs": kwargs}
+        for each in self._loaded:
+            if each.serves(given):
+                return each.call(self._model, args, kwargs)
+        if self._warm is None or not self._warm.may_load or _obstacle(self._backend):
+            return self._compiled(self._model, args, kwargs)
+        if self._has_captured:  # Trying stored captures is too slow for each call that Dynamo has code for.
+            self._untried.add(threading.get_ident())
+            try:
+                return self._compiled(self._model, args, kwargs)
+            except _TryStoredFirst:
+                pass
+            finally:
+                self._untried.discard(threading.get_ident())
         with self._lock:
-            loaded = self._warm.load(given)
-            if loaded is not None:
+            loaded = next((each for each in self._loaded if each.serves(given)), None)
+            if loaded is None and (loaded := self._warm.load(given)) is not None:
                 self._loaded.append(loaded)
                 self._report(Start(warm=True))
-        return loaded
+        return (self._compiled if loaded is None else loaded.call)(self._model, args, kwargs)
 
     def _begin(self, captured: capture.Capture) -> None:
+        if threading.get_ident() in self._untried:
+            raise _TryStoredFirst
+        self._has_captured = True
         attempt = self._attempt = _Attempt(captured, _obstacle(self._backend) if self._warm else "the cache is off")
         if self._warm is not None and attempt.obstacle is None:
             try:
@@ -119,7 +146,7 @@ class Starter:
                 obstacle = f"{type(error).__name__}: {error}"
         tallies = attempt.capture.reuse.tallies.items()
         layers = {kind.__name__: each for kind, each in tallies if each.traced + each.reused > 1}
-        self._report(Start(False, list(self._warm.misses) if self._warm else (), obstacle, layers))
+        self._report(Start(False, self._warm.take_misses() if self._warm else (), obstacle, layers))
 
     def _report(self, start: Start) -> None:
         log.info("%s: %s", warm.name_of(self._model), start)

@@ -7,7 +7,7 @@ import hashlib
 import json
 import logging
 import pickle
-import random
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -54,6 +54,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class _Stored:
+    made: float
     modes: Mapping[str, Any]
     conditions: Mapping[str, str]
     ops: Mapping[str, str]
@@ -70,25 +71,30 @@ class WarmStarts:
         self._cache, self._model, self._function = cache, model, function
         self._backend, self._dynamic = backend, dynamic
         self._watcher = contest.Watcher(cache, lambda choice: None)
-        self._key = f"{name_of(model)} {_structure(model)}"
         self._waiting: list[_Stored] | None = None
         self._frames: dict[bytes, Frame] = {}
-        self.misses: list[str] = []
+        self._misses: list[str] = []
+
+    @property
+    def may_load(self) -> bool:
+        return self._waiting != []
+
+    def take_misses(self) -> list[str]:
+        """Why the last call found no stored capture."""
+        misses, self._misses = self._misses, []
+        return misses or ["no stored capture serves this call"]
 
     def load(self, frame_locals: Mapping[str, Any]) -> Loaded | None:
         """A stored capture that holds for this call. One that cannot hold for a later call either is tried once."""
         if self._waiting is None:
-            slots = (self._cache.get("start", self._slot(number)) for number in range(_SLOTS))
-            self._waiting = [pickle.loads(each) for each in slots if each is not None]
-            self.misses = [] if self._waiting else ["no capture of this model is stored"]
-        elif self._waiting:
-            self.misses = []
+            self._waiting = sorted(filter(None, self._slots().values()), key=lambda each: -each.made)
+        self._misses = [] if self._waiting else ["no capture of this model is stored"]
         conditions, describe = functools.cache(self.conditions), Descriptions()
         for stored in list(self._waiting) if state.is_ordinary() else ():
             try:
                 loaded = self._load(stored, frame_locals, conditions, describe)
             except Exception as error:
-                self.misses.append(str(error))
+                self._misses.append(str(error))
                 if not (isinstance(error, Mismatch) and error.about_call):
                     self._waiting.remove(stored)
             else:
@@ -116,19 +122,16 @@ class WarmStarts:
         names = {twins.get(name, name) for name in called} | graph.ops
         graph_key = hashlib.sha256(code).hexdigest()
         stored = _Stored(
-            modes, conditions, _op_keys(names), sorted(twins.values()), pickling.dumps(frame)[0], graph_key
+            time.time(), modes, conditions, _op_keys(names), sorted(twins.values()), pickling.dumps(frame)[0], graph_key
         )
         self._cache.put("graph", graph_key, code)
-        self._cache.put("start", self._free_slot(), pickle.dumps(stored))
+        made = {key: each.made if each else 0 for key, each in self._slots().items()}
+        self._cache.put("start", min(made, key=made.__getitem__), pickle.dumps(stored))
 
-    def _slot(self, number: int) -> str:
-        return f"{self._key} {own_version()} {number}"
-
-    def _free_slot(self) -> str:
-        slots = [self._slot(number) for number in range(_SLOTS)]
-        return next((each for each in slots if self._cache.get("start", each) is None), None) or random.Random().choice(
-            slots
-        )
+    def _slots(self) -> dict[str, _Stored | None]:
+        key = f"{name_of(self._model)} {_structure(self._model)} {own_version()}"
+        found = {slot: self._cache.get("start", slot) for slot in (f"{key} {number}" for number in range(_SLOTS))}
+        return {slot: None if each is None else pickle.loads(each) for slot, each in found.items()}
 
     def _load(
         self,
