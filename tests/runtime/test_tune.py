@@ -1,0 +1,145 @@
+"""The clock is replaced by one that the kernels set, so no test depends on the machine's speed."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from watching import Watch
+
+import fxgraft as fg
+from fxgraft.runtime import choices, contest, linear
+from fxgraft.runtime.kernels.linear import KERNELS, _read
+
+
+class Choices(Watch):
+    def __init__(self):
+        super().__init__()
+        self.chosen = {}
+
+    def tuned(self, choice):
+        self.chosen[choice.site] = choice.kernel
+
+
+class Clock:
+    def __init__(self):
+        self.ran, self.trials = [], 0
+
+    def taking(self, seconds, name, function):
+        def kernel(*args, **kwargs):
+            self.ran.append(name)
+            self.last = seconds(*args) if callable(seconds) else seconds
+            return function(*args, **kwargs)
+
+        return kernel
+
+    def timed(self, call, gpus=()):
+        self.trials += 1
+        call()
+        return self.last
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(choices, "_measured", {})
+    monkeypatch.setattr(linear, "_POOL_BYTES", 1 << 20)
+    for module in (contest, linear):
+        monkeypatch.setattr(module, "timed", clock.timed)
+    return clock
+
+
+@pytest.fixture
+def linear_kernels(clock, monkeypatch):
+    def install(**seconds):
+        for name, each in seconds.items():
+            monkeypatch.setitem(KERNELS, name, clock.taking(each, name, KERNELS[name]))
+
+    _read.cache_clear()
+    yield install
+    _read.cache_clear()
+
+
+def compiled(function, dynamic=False, passes=(), **options):
+    watch = Choices()
+    backend = fg.Backend(passes, **{"compiler": "eager", "cache": False, **options}).replace(observer=watch)
+    return torch.no_grad()(torch.compile(function, backend=backend, dynamic=dynamic)), watch
+
+
+def layers():
+    return torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Tanh(), torch.nn.Linear(128, 128))
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(0.5, "onednn"), (0.95, "aten")])
+def test_only_a_clear_winner_replaces_torchs_linear(linear_kernels, clock, seconds, winner):
+    linear_kernels(aten=1, onednn=seconds, few_rows=2)
+    model, x = layers(), torch.randn(4, 128)
+    fast, watch = compiled(model)
+    fast(x)
+    assert watch.chosen == {"linear float32 4 x 128 -> 128 + bias": winner}
+    clock.ran.clear()
+    model[0].weight.data.mul_(2)
+    torch.testing.assert_close(fast(x), model(x))
+    assert clock.ran == ([] if winner == "aten" else [winner] * 2)
+
+
+def test_dynamic_rows_get_a_kernel_for_each_range(linear_kernels, clock):
+    linear_kernels(aten=1, onednn=0.5, few_rows=lambda x, *_: len(x) / 20)
+    model = layers()
+    fast, watch = compiled(model, dynamic=True)
+    fast(torch.randn(5, 128))
+    for rows, kernel in [(2, "few_rows"), (40, "onednn")]:
+        x, clock.ran = torch.randn(rows, 128), []
+        torch.testing.assert_close(fast(x), model(x))
+        assert set(clock.ran) == {kernel}
+    assert watch.graphs == 1
+
+
+def test_rules_see_linear_layers_before_they_are_tuned(linear_kernels):
+    linear_kernels(aten=1, onednn=0.1, few_rows=1)
+    rule = fg.Rule(fg.patterns.linear, lambda x, weight, bias: F.linear(x, weight) + bias)
+    fast, watch = compiled(layers(), passes=[rule])
+    fast(torch.randn(4, 128))
+    assert watch.sites == {"linear": 2}
+    assert list(watch.chosen.values()) == ["onednn"]
+
+
+def test_a_choice_is_stored(linear_kernels, clock, tmp_path):
+    linear_kernels(aten=1, onednn=0.1, few_rows=1)
+    for trials_expected in (True, False):
+        clock.trials = 0
+        choices._measured.clear()
+        fast, watch = compiled(layers(), cache=tmp_path)
+        fast(torch.randn(4, 128))
+        assert bool(clock.trials) == trials_expected
+        assert list(watch.chosen.values()) == ["onednn"]
+
+
+def test_nothing_is_timed_for_deterministic_algorithms(linear_kernels, clock):
+    linear_kernels(aten=1, onednn=0.1, few_rows=1)
+    torch.use_deterministic_algorithms(True)
+    try:
+        fast, watch = compiled(layers())
+        fast(torch.randn(4, 128))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not clock.ran
+    assert not watch.chosen
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+@pytest.mark.parametrize("tune", [True, False])
+def test_a_users_op_runs_its_fastest_kernel_and_writes_once(clock, compiler, tune):
+    @fg.op("tuned::bump_", mutates=["x"])
+    def bump_(x: torch.Tensor) -> None:
+        x.add_(1)
+
+    bump_.kernel("cpu", name="quick")(clock.taking(1, "quick", bump_.reference))
+    bump_.kernel("cpu", name="refused", when=lambda x: False)(clock.taking(0.1, "refused", bump_.reference))
+    bump_.kernel("cpu", name="latest")(clock.taking(5, "latest", bump_.reference))
+    fast, watch = compiled(lambda x: bump_(x), compiler=compiler, tune=tune)
+    x = torch.zeros(3)
+    fast(x)
+    clock.ran.clear()
+    fast(x)
+    assert x.tolist() == [2, 2, 2]
+    assert clock.ran == ["quick" if tune else "latest"]
+    assert list(watch.chosen.values()) == ["quick"] * tune
