@@ -36,6 +36,8 @@ def autograd(
     def compiler(build: Callable[[fx.GraphModule], Run]) -> Callable[..., Any]:
         def compile_graph(module: fx.GraphModule, _: Any) -> Run:
             run = build(module)
+            if (context := TracingContext.try_get()) and context.fw_metadata:
+                context.fw_metadata.bw_donated_idxs = []  # Autograd takes None to mean that some were donated.
 
             def boxed(args: list[Any]) -> Sequence[Any]:
                 return run(args)
