@@ -25,7 +25,7 @@ def compiled_apart(function: Callable[..., Any], backend: Any, dynamic: bool | N
     sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
     try:
         with config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, automatic_dynamic_local_pgo=False):
-            yield torch.compile(uncompiled(function), backend=backend, dynamic=dynamic, **apart)  # type: ignore[call-overload]
+            yield torch.compile(function, backend=backend, dynamic=dynamic, **apart)  # type: ignore[call-overload]
     finally:
         pgo._CODE_STATE = sizes_seen
         with convert_frame.compile_lock:
@@ -52,7 +52,9 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """What was given to `torch.compile`, if `function` came from it."""
     if isinstance(function, eval_frame.OptimizedModule):
         return function._orig_mod
-    return function if getattr(function, "_torchdynamo_disable", False) else eval_frame.innermost_fn(function)
+    if getattr(function, "_torchdynamo_disable", False):  # Given it directly, `torch.compile` would undo that.
+        return lambda *args, **kwargs: function(*args, **kwargs)
+    return eval_frame.innermost_fn(function)
 
 
 def recompile_reason() -> str | None:

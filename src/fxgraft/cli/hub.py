@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import codecs
 import importlib.util
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +50,8 @@ def _config(name: str, source: str, options: ModelOptions) -> Any:
     import transformers
 
     try:
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=options.trust_remote_code)
+        with _readable(source) as path:
+            return transformers.AutoConfig.from_pretrained(path, trust_remote_code=options.trust_remote_code)
     except Exception as error:
         if isinstance(error, OSError) and not Path(source).exists():
             raise UsageError(
@@ -55,13 +61,27 @@ def _config(name: str, source: str, options: ModelOptions) -> Any:
         raise _cannot_load(name, error) from error
 
 
+@contextmanager
+def _readable(source: str) -> Iterator[str]:
+    """transformers cannot read a config with a byte order mark, so it gets a copy without, beside the model's code."""
+    file = Path(source) / "config.json" if Path(source).is_dir() else Path(source)
+    if not (file.is_file() and file.read_bytes().startswith(codecs.BOM_UTF8)):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for code in file.parent.glob("*.py"):
+            shutil.copy(code, folder)
+        Path(folder, "config.json").write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
+        yield folder
+
+
 def _model(name: str, source: str, config: Any, options: ModelOptions) -> Any:
     settings = {
         "dtype": getattr(torch, Dtype(options.dtype or Dtype.float32).value),
         "trust_remote_code": options.trust_remote_code,
         **({"attn_implementation": options.attention} if options.attention else {}),
     }
-    auto = _auto_class(config)
+    auto, config.name_or_path = _auto_class(config), source
     try:
         if options.random_weights:
             return auto.from_config(config, **settings)

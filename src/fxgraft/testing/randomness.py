@@ -9,6 +9,9 @@ from contextlib import contextmanager
 import numpy
 import torch
 
+FIRST_SEED = 90210467
+"""Not one that people choose: a dropout mask drawn with the seed that made its input would depend on that input."""
+
 
 class RandomState:
     """The generators of torch, Python and NumPy as they are now."""
@@ -34,9 +37,9 @@ class RandomState:
 def seeded(seed: int) -> Iterator[None]:
     """A block with its own stream of random numbers."""
     before = RandomState()
-    torch.default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(FIRST_SEED + seed)
     if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+        torch.cuda.manual_seed_all(FIRST_SEED + seed)
     try:
         yield
     finally:

@@ -87,15 +87,14 @@ class Session:
 
     def _run_compiled(self, compiled: Callable[..., Any]) -> None:
         self._actual: list[Outcome] = []
-        runs = 0
+        runs, inspecting = 0, 0.0
         try:
             with contextlib.closing(self._program.run(compiled)) as outcomes:
                 for outcome in outcomes:
                     if self._recorder.runs == runs:
                         self._problems.append(_NOT_COMPILED.format(_call_name(len(self._actual))))
-                    if not self._actual:
-                        outcome.seconds -= self._inspector.seconds
-                    runs = self._recorder.runs
+                    outcome.seconds -= self._inspector.seconds - inspecting
+                    runs, inspecting = self._recorder.runs, self._inspector.seconds
                     self._actual.append(outcome)
         except isolation.FailOnRecompileLimitHit:
             self._problems.append(f"Nothing was compiled for {_call_name(len(self._actual))}: {_AT_LIMIT}")
@@ -113,6 +112,9 @@ class Session:
         self._differences = [(at, each) for at, each in measures if each.fault]
         report.error = worst([each for _, each in measures]) if measures else None
         report.first_result_seconds = self._actual[0].seconds if self._actual else None
+        if self._actual:
+            rest = sum(each.seconds for each in self._actual) - sum(report.stage_seconds.values())
+            report.stage_seconds = {"capture and run": max(rest, 0), **report.stage_seconds}
         report.stage_seconds["check sites"] = self._inspector.seconds
         if self._program.grad and not any(g is not None for each in self._expected for g in each.gradients.values()):
             self._problems.append("No gradient was compared: no output depends on anything that requires one")

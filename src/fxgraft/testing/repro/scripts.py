@@ -15,7 +15,7 @@ from fxgraft._torch import replay
 from fxgraft.graph import edit
 from fxgraft.testing.audit import Breach
 from fxgraft.testing.evaluate import evaluate
-from fxgraft.testing.randomness import seeded
+from fxgraft.testing.randomness import FIRST_SEED, seeded
 from fxgraft.testing.repro import literals
 from fxgraft.testing.repro.literals import NoSource, comment, literal
 from fxgraft.testing.repro.sources import Sources
@@ -28,9 +28,9 @@ Expression = Callable[[Sources], str]
 TRYING = ContextVar("trying", default=False)
 """Set while a script is tried out. A check inside it needs no script of its own."""
 
-_RUN = """def run(function):
-    torch.manual_seed(0)
+_RUN = f"""def run(function):
     given = inputs()
+    torch.manual_seed({FIRST_SEED})
     return function(*given) + given  # The results, then the inputs as they are afterwards."""
 
 
