@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import operator
 from collections.abc import Hashable, Sequence
@@ -24,6 +25,7 @@ from fxgraft.split import is_outside
 log = logging.getLogger(__name__)
 
 _MODES = (SET_GRAD_MODE, *CONTEXTS, *CONTEXTS.values())
+_SHORTEST_PART = 6
 
 
 def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns) -> list[fx.GraphModule]:
@@ -31,22 +33,42 @@ def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: Sta
     calls = [node for node in captured.graph.nodes if node.op not in ("placeholder", "output")]
     bodies: dict[Hashable, fx.GraphModule | None] = {}
     hidden = []
+
+    def hide(nodes: Sequence[fx.Node]) -> bool:
+        inside = set(nodes)
+        inputs = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside))
+        outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        if not outputs or not _may_be_pure(nodes, inputs, outputs):
+            return False
+        layer = edit.extract(nodes, inputs, outputs)
+        key = identify(layer), tuple(map(is_outside, nodes))
+        if key not in bodies:
+            bodies[key] = _lowered(layer, dialect)
+        if (body := bodies[key]) is not None:
+            _replace(nodes, inputs, outputs, _Layer(layer, body, stand_ins))
+            hidden.append(layer)
+        return body is not None
+
     for stack in find_layers(calls, len(calls), skip=lambda node: False):
         for nodes in stack:
-            inside = set(nodes)
-            inputs = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside))
-            outputs = [node for node in nodes if not inside.issuperset(node.users)]
-            if not _may_be_pure(nodes, inputs, outputs):
-                continue
-            layer = edit.extract(nodes, inputs, outputs)
-            key = identify(layer), tuple(map(is_outside, nodes))
-            if key not in bodies:
-                bodies[key] = _lowered(layer, dialect)
-            if (body := bodies[key]) is not None:
-                _replace(nodes, inputs, outputs, _Layer(layer, body, stand_ins))
-                hidden.append(layer)
+            if not hide(nodes) and not any(node.target in _MODES for node in nodes):
+                for part in _between_writes(nodes):
+                    hide(part)
     captured.recompile()
     return hidden
+
+
+def _between_writes(nodes: Sequence[fx.Node]) -> list[list[fx.Node]]:
+    """The longer runs of a layer that keep clear of what is written, such as its KV cache."""
+
+    def touches_written(node: fx.Node) -> bool:
+        return any(
+            isinstance(value := value_of(each), torch.Tensor) and fakes.was_written(value)
+            for each in node.all_input_nodes
+        )
+
+    runs = [list(run) for touches, run in itertools.groupby(nodes, touches_written) if not touches]
+    return [run for run in runs if _SHORTEST_PART <= len(run) < len(nodes)]
 
 
 def _may_be_pure(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> bool:
