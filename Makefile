@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+VERSIONS ?= 2.5.1 2.11.0 2.12.1 2.14.1 2.15.0 2.16.0
+VERSIONS_DIR ?= .versions
+
+.PHONY: demo test lint versions
 
 demo: .venv/installed
 	$(BIN)/fxgraft check
@@ -19,3 +22,16 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
 	touch $@
+
+# The tests on other releases of torch, each in an environment of its own. PyPI's builds take gigabytes each.
+versions:
+	$(MAKE) --keep-going $(VERSIONS:%=torch-%)
+
+torch-2.5.1: TESTS = tests/ops tests/graph tests/test_versions.py
+torch-%: $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VERSIONS_DIR)/$*
+	$(BIN)/uv pip install --quiet --python $(VERSIONS_DIR)/$* torch==$* --editable ".[dev]"
+	$(VERSIONS_DIR)/$*/bin/python -m pytest -q $(TESTS)
+
+$(BIN)/uv: | .venv/installed
+	$(BIN)/pip install --quiet uv

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from fxgraft._torch import native
+from fxgraft._torch import native, versions
 
 SCHEDULER_HOOK = "_pre_fusion_custom_pass"
 
@@ -34,11 +34,13 @@ Kernel = tuple[Sequence[str], str]
 
 def scheduler_hook() -> Any:
     """Has the module that Inductor is writing hand its kernels to a `Build`."""
-    from torch._inductor.custom_graph_pass import CustomSchedulerPass
+    from torch._inductor import custom_graph_pass
     from torch._inductor.graph import GraphLowering
     from torch._inductor.virtualized import V
 
-    class Hook(CustomSchedulerPass):
+    base: Any = getattr(custom_graph_pass, "CustomSchedulerPass" if versions.at_least(2, 13) else "CustomGraphPass")
+
+    class Hook(base):
         def __call__(self, nodes: list[Any]) -> list[Any]:
             if type(V.graph) is GraphLowering and not V.graph.cpp_wrapper:
                 V.graph.wrapper_code.header.writeline(_HEADER)
