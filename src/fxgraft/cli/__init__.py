@@ -2,7 +2,7 @@
 
 import typer
 
-from fxgraft.cli import bench, check
+from fxgraft.cli import bench, cache, check
 
 app = typer.Typer(
     help="Graft kernels into models under torch.compile, and check that they are right.",
@@ -13,6 +13,7 @@ app = typer.Typer(
 app.callback()(lambda: None)
 app.command()(check.check)
 app.command()(bench.bench)
+app.command()(cache.cache)
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from fxgraft._torch.marks import marked_dynamic
 from fxgraft._torch.reuse import Tally
 from fxgraft.graph import op_name
 from fxgraft.observer import Observer, Role
-from fxgraft.runtime import warm
+from fxgraft.runtime import outcomes, warm
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.dims import NamedDims
 from fxgraft.runtime.fingerprint import Unkeyable
@@ -152,7 +152,7 @@ class Starter:
         log.info("%s: %s", warm.name_of(self._model), start)
         self._starts.append(start)
         if self._cache is not None:
-            warm.note_start(self._cache, self._model, start.outcome)
+            outcomes.note(self._cache, warm.name_of(self._model), start.outcome)
 
 
 class _Attempt(Observer):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import json
 import logging
 import pickle
 import time
@@ -165,11 +164,6 @@ class WarmStarts:
 def name_of(model: Any) -> str:
     named = model if hasattr(model, "__qualname__") else type(getattr(model, "__self__", model))
     return f"{named.__module__}.{named.__qualname__}"
-
-
-def note_start(cache: Cache, model: Any, outcome: str) -> None:
-    """For `fxgraft cache`."""
-    cache.put("outcome", name_of(model), json.dumps({"model": name_of(model), "outcome": outcome}).encode())
 
 
 def _structure(model: Any) -> str:

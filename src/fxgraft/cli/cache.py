@@ -1,0 +1,84 @@
+"""`fxgraft cache`."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fxgraft.cli.errors import UsageError, usage_errors
+from fxgraft.runtime import outcomes
+from fxgraft.runtime.cache import Cache
+
+_KINDS = {
+    "start": "captures with their guards",
+    "graph": "compiled graphs",
+    "choice": "measured kernel choices",
+    "library": "built kernels",
+    outcomes.KIND: "notes on the last starts",
+}
+
+
+class Action(str, enum.Enum):
+    list = "list"
+    why = "why"
+    clear = "clear"
+
+
+def cache(
+    action: Annotated[
+        Action, typer.Argument(help="list: what is stored. why: how each model last started. clear: remove it all.")
+    ] = Action.list,
+    folder: Annotated[
+        Path | None, typer.Option("--dir", help="The cache's folder, if not FXGRAFT_CACHE_DIR or the default.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List or clear the cache, or say why the last start missed it."""
+    with usage_errors():
+        try:
+            store = Cache.of(folder or True)
+            assert store is not None
+            if store.folder.exists() and not store.folder.is_dir():
+                raise UsageError(f"{store.folder} is not a folder")
+            data, text = {Action.list: _list, Action.why: _why, Action.clear: _clear}[action](store)
+        except (ValueError, OSError) as error:
+            raise UsageError(str(error)) from None
+    typer.echo(json.dumps(data, indent=2) if as_json else text)
+
+
+def _list(store: Cache) -> tuple[object, str]:
+    kinds: dict[str, dict[str, int]] = {}
+    for entry in store.entries():
+        totals = kinds.setdefault(entry.kind, {"entries": 0, "bytes": 0})
+        totals["entries"] += 1
+        totals["bytes"] += entry.size
+    used = sum(each["bytes"] for each in kinds.values())
+    lines = [f"{store.folder}: {_size(used) if kinds else 'empty'}, of at most {_size(store.max_bytes)}"]
+    lines += [
+        f"{each['entries']:7}  {_size(each['bytes']):>9}  {_KINDS.get(kind, kind)}"
+        for kind, each in sorted(kinds.items())
+    ]
+    starts, why = _why(store)
+    data = {"folder": str(store.folder), "bytes": used, "max_bytes": store.max_bytes, "kinds": kinds, "starts": starts}
+    return data, "\n".join([*lines, "", why] if starts else lines)
+
+
+def _why(store: Cache) -> tuple[object, str]:
+    noted = outcomes.noted(store)
+    lines = [f"{time.strftime('%F %T', time.localtime(each.time))}  {each.model}: {each.outcome}" for each in noted]
+    return list(map(dataclasses.asdict, noted)), "\n".join(lines) or f"No start is noted in {store.folder}"
+
+
+def _clear(store: Cache) -> tuple[object, str]:
+    count = store.clear()
+    return {"removed": count}, f"Removed {count} {'entry' if count == 1 else 'entries'} from {store.folder}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:.1f} MB" if count >= 2**20 else f"{count / 2**10:.1f} kB"
