@@ -1,8 +1,9 @@
-"""A delegate for tests."""
+"""A delegate for tests, and a way to run a program on one."""
 
 import operator
 
 import torch
+import watching
 from torch.utils import _pytree as pytree
 
 import fxgraft as fg
@@ -46,3 +47,9 @@ def _calls(node, ops):
 
 def _fresh(values):
     return pytree.tree_map_only(torch.Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), values)
+
+
+def offloaded(program, *calls, delegate, dynamic=False, backend=None, **options):
+    """Assert that each call does what it does in eager. Returns the `Watch`, which has the `blocks`."""
+    offload = fg.Offload(delegate, **options)
+    return watching.agrees(program, *calls, dynamic=dynamic, offload=offload, tune=False, **backend or {})

@@ -45,7 +45,7 @@ class Watch(Observer):
     def __init__(self):
         self.sites, self.copies = Counter(), Counter()
         self.refusals, self.finals, self.pieces = [], [], []
-        self.graphs = 0
+        self.graphs, self.blocks = 0, []
 
     def lowered(self, graph_module, joint):
         self.graphs += 1
@@ -61,6 +61,9 @@ class Watch(Observer):
 
     def final(self, graph_module, role):
         self.finals.append(graph_module)
+
+    def offloaded(self, blocks, role):
+        self.blocks.extend(blocks)
 
     def shared(self, pieces, role):
         self.pieces.extend(pieces)

@@ -9,17 +9,17 @@ import time
 import traceback
 from pathlib import Path
 
+import tiny
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
+from mocks import Mock
 from torch.nn.parallel import DistributedDataParallel
+from watching import Watch, agrees, barrier, tensors
 
 import fxgraft as fg
-import tiny
 from fxgraft.runtime.cache import Cache
-from mocks import Mock
-from watching import Watch, agrees, barrier, tensors
 
 SCENARIOS = {}
 

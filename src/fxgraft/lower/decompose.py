@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from fxgraft.lower.tidy import drop_idle
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
+REPAIRED = "fxgraft_repaired"
 _OWN_VALUE = ("val", "example_value", "tensor_meta", "unbacked_bindings", "eager_input_vals", "original_aten")
 
 
@@ -65,21 +66,25 @@ class Decomposer:
         accepts: Callable[[fx.Node], bool],
         may_open: Callable[[fx.Node], bool] = lambda node: True,
         fold: bool = False,
+        own: Mapping[OpOverload, Callable[..., Any]] | None = None,
     ) -> None:
-        self._accepts, self._may_open, self._fold = accepts, may_open, fold
+        """`own` decompositions come before the usual ones. A call of its own op in one of them is marked `REPAIRED`."""
+        self._accepts, self._may_open, self._fold, self._own = accepts, may_open, fold, own or {}
         self._bodies: dict[Hashable, fx.GraphModule | None] = {}
 
     def body(self, node: fx.Node, above: tuple[Any, ...] = ()) -> fx.GraphModule | None:
-        """A graph from the call's input nodes to the results that are used, with their strides; None if there is no such graph."""
-        if node.target in above or decomposition_of(node.target) is None or not self._may_open(node):
+        """A graph from the call's input nodes to the results that are used, with their strides, if there is one."""
+        op: Any = node.target
+        function = self._own.get(op) or decomposition_of(op)
+        if op in above or function is None or not self._may_open(node):
             return None
-        inputs = node.all_input_nodes
-        if any(value_of(each) is None for each in (node, *inputs)):
+        if any(value_of(each) is None for each in (node, *node.all_input_nodes)):
             return None
-        arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{inputs.index(each)}")
-        key = node.target, repr(arguments), tuple(used_results(node)), signature([value_of(each) for each in inputs])
-        if key not in self._bodies:
-            self._bodies[key] = self._accepted(_one_step(node), (*above, node.target))
+        if (key := call_key(node)) not in self._bodies:
+            body = _one_step(node, function)
+            for each in body.graph.find_nodes(op="call_function", target=op) if body and op in self._own else ():
+                each.meta[REPAIRED] = True
+            self._bodies[key] = self._accepted(body, (*above, op))
         return self._bodies[key]
 
     def _accepted(self, body: fx.GraphModule | None, above: tuple[Any, ...]) -> fx.GraphModule | None:
@@ -93,6 +98,13 @@ class Decomposer:
                     return None
                 splice(node, inner)
         return body
+
+
+def call_key(node: fx.Node) -> Hashable:
+    """Equal for calls that trace alike."""
+    inputs = node.all_input_nodes
+    arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{inputs.index(each)}")
+    return node.target, repr(arguments), tuple(used_results(node)), signature([value_of(each) for each in inputs])
 
 
 def is_number(node: fx.Node) -> bool:
@@ -134,8 +146,7 @@ def splice(node: fx.Node, body: fx.GraphModule) -> None:
     edit.erase_unused(copies.values())
 
 
-def _one_step(node: fx.Node) -> fx.GraphModule | None:
-    function: Any = decomposition_of(node.target)
+def _one_step(node: fx.Node, function: Callable[..., Any]) -> fx.GraphModule | None:
     inputs, expected = node.all_input_nodes, value_of(node)
     if is_number(node) or fakes.depends_on_data(expected):
         return None

@@ -19,10 +19,11 @@ from fxgraft._torch import fakes, onnx, operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.delegates.onnx import faults
 from fxgraft.delegates.onnx.convert import to_model
+from fxgraft.delegates.onnx.repairs import REPAIRS
 from fxgraft.delegates.onnx.session import Provider, load
 from fxgraft.graph import arguments, edit, effects
 from fxgraft.graph.values import dtype_name, sizes, value_of
-from fxgraft.lower.decompose import Decomposer, is_number, used_results
+from fxgraft.lower.decompose import REPAIRED, Decomposer, call_key, is_number, used_results
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Support:
             return obstacle
         if (why := self._why_not_whole(node)) is None:
             return None
-        if (key := (_key(node), why)) not in self._opened:
+        if (key := call_key(node)) not in self._opened:
             self._opened[key] = self.decomposer().body(node) is not None
         return None if self._opened[key] else why
 
@@ -60,12 +61,12 @@ class Support:
         return _obstacle(node) is None and self._why_not_whole(node) is None
 
     def decomposer(self) -> Decomposer:
-        return Decomposer(self.takes_whole)
+        return Decomposer(self.takes_whole, own=REPAIRS)
 
     def _why_not_whole(self, node: fx.Node) -> str | None:
         if not onnx.has_converter(node.target):
             return "the exporter has no converter for it"
-        if fault := faults.fault_in(node):
+        if REPAIRED not in node.meta and (fault := faults.fault_in(node)):
             return fault
         if (key := _key(node)) not in self._trials:
             self._trials[key] = self._trial(node)
