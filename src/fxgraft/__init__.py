@@ -70,11 +70,14 @@ _HOMES = {
     "warm_up": "compiled",
     "triton_rules": "runtime.kernels.fused",
 }
+_ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fxgraft' has no attribute {name!r}")
+    if name not in _ON_ANY_TORCH:
+        import_module("fxgraft._torch.versions").require_recent()
     if name not in _HOMES:
         return import_module(f"fxgraft.{name}")
     value = globals()[name] = getattr(import_module(f"fxgraft.{_HOMES[name]}"), name)

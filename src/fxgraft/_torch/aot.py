@@ -9,14 +9,15 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.graph import _BoxedCodeGen
 
-from fxgraft._torch import fakes
+from fxgraft._torch import fakes, versions
+
+versions.require_recent()
 
 Run = Callable[[list[Any]], Sequence[Any]]
 """Runs a graph on a list of inputs, which it may empty so that each is freed after its last use."""
@@ -105,6 +106,8 @@ def autocast_is_on() -> bool:
 
 def input_position(placeholder: fx.Node) -> int | None:
     """Which input of the captured graph a lowered graph's placeholder is, if it is one as it stands."""
+    from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+
     description = placeholder.meta.get("desc")
     return description.idx if isinstance(description, PlainAOTInput) else None
 

@@ -6,10 +6,6 @@ from torch.torch_version import TorchVersion
 _OLDEST_FOR_COMPILING = (2, 11)
 
 
-class OldTorch(ImportError):
-    """This release of torch has too little for more than ops and graph queries."""
-
-
 def at_least(*release: int) -> bool:
     """A nightly or a build from source counts as the release that it leads to."""
     return TorchVersion(".".join(torch.__version__.split(".")[:2])) >= release
@@ -17,7 +13,8 @@ def at_least(*release: int) -> bool:
 
 def require_recent() -> None:
     if not at_least(*_OLDEST_FOR_COMPILING):
-        raise OldTorch(
+        raise ImportError(
             f"This part of fxgraft needs torch {'.'.join(map(str, _OLDEST_FOR_COMPILING))} or later, and this is "
-            f"{torch.__version__}. Here only fg.op and fg.graph work."
+            f"{torch.__version__}. Here only ops and graph queries work.",
+            name="torch",
         )
