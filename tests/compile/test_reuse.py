@@ -112,6 +112,31 @@ class Triples:
         return x * 3
 
 
+class Lenient:
+    def __init__(self, **values):
+        vars(self).update(values)
+
+    def __getattr__(self, name):
+        if name != "gain":
+            raise AttributeError(name)
+        return 1
+
+
+def looks_up(table, x):
+    try:
+        return x * table["a"]
+    except KeyError:
+        return x
+
+
+UNGUARDED = {
+    "zero's sign": (lambda v, x: x + x.copysign(v), 0.0, -0.0),
+    "attribute over __getattr__": (lambda v, x: x * v.gain, Lenient(), Lenient(gain=2)),
+    "vars": (lambda v, x: x * len(vars(v)), Lenient(a=1), Lenient(a=1, b=1)),
+    "missing key": (looks_up, {"b": 2}, {"a": 2}),
+}
+"""Dynamo would not see a later change from one of these to the other."""
+
 ODD_ONES = {
     "float": (lambda v, x: x * v, 0.5, 0.25),
     "int": (lambda v, x: x.roll(v, 1), 1, 2),
@@ -148,18 +173,16 @@ ODD_ONES = {
 }
 
 
-@pytest.mark.parametrize("name", ODD_ONES)
+@pytest.mark.parametrize("name", ODD_ONES | UNGUARDED)
 def test_a_layer_that_differs_in_an_attribute_keeps_its_own_behaviour(name):
-    use, usual, odd = ODD_ONES[name]
+    use, usual, odd = (ODD_ONES | UNGUARDED)[name]
     model = Stack(
         lambda layer, x, _: use(layer.value, layer.linear(x)),
         lambda i: {"value": copy.deepcopy(odd if i == 2 else usual)},
     )
-    same_as_eager(model, change=lambda model: setattr(model.layers[3], "value", copy.deepcopy(odd)))
-
-
-def test_a_zero_keeps_its_sign():
-    same_as_eager(Stack(lambda layer, x, _: x + x.copysign(layer.zero), lambda i: {"zero": -0.0 if i == 3 else 0.0}))
+    same_as_eager(
+        model, change=name in ODD_ONES and (lambda model: setattr(model.layers[3], "value", copy.deepcopy(odd)))
+    )
 
 
 def test_the_reason_names_what_differs():

@@ -21,7 +21,7 @@ from torch._dynamo.source import ConstantSource
 from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
 
-from fxgraft._torch import guards, sources
+from fxgraft._torch import guards, sources, unguarded
 from fxgraft._torch.facts import Check, Describe, Facts
 from fxgraft._torch.reuse import Reuse
 
@@ -88,8 +88,9 @@ class Capture:
             and TracingContext.get().guards_context.dynamo_guards is self._output.guards
         )
 
-    def has(self, frame_guards: Any) -> bool:
-        return frame_guards is self._output.guards
+    def is_whole(self, frame_guards: Any) -> bool:
+        """Whether the frame that has these guards is this one, captured with no graph break."""
+        return frame_guards is self._output.guards and not self._output.compile_subgraph_reason.graph_break
 
     def guard_hooks(self) -> None:
         """Has a hook that is added later lead to a new capture."""
@@ -107,15 +108,17 @@ class Capture:
         """Once the guards are built. Raises `NotPortable` or `UnknownGuard`."""
         output = self._output
         code = convert_frame.output_codes.seen[-1]()
-        if output.compile_subgraph_reason.graph_break or code is None or orig_code_map.get(code) is not self._code:
-            raise NotPortable("the model has a graph break")
+        if code is None or orig_code_map.get(code) is not self._code:
+            raise NotPortable("Dynamo wrote no code for the call")
         if self._has_modes or output.aotautograd_guards:
             raise NotPortable("a torch function mode is on, or inputs that share storage are written")
         if any(isinstance(sources.root(each), ConstantSource) for each in output.root_tracer.traced_sources):
             raise NotPortable("the result of a function is assumed to be constant")
         if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in dis.get_instructions(code)):
             raise NotPortable("the model assigns to a global")
-        facts = Facts.of(output, self.reuse.values, describe, _OUR_LOCALS)
+        reuse = self.reuse
+        more = unguarded.looks(reuse.reads.evaluable(), reuse.values, keys=reuse.missing_keys.count > 0)
+        facts = Facts.of(output, reuse.values, more, describe, _OUR_LOCALS)
         texts = " ".join([template for _, template in facts.steps] + facts.tests)
         used = [name for name in output.installed_globals if name in code.co_names or f"G['{name}']" in texts]
         (graph,) = [name for name in used if name.startswith("__compiled_fn")]

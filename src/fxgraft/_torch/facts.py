@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +56,13 @@ class Facts:
     """Defines `check`, which reads `c<n>` for what fact `n` must be, and `tensors`."""
 
     @staticmethod
-    def of(output: Any, values: sources.Evaluator, describe: Describe, ignored: Sequence[str]) -> Facts:
+    def of(
+        output: Any,
+        values: sources.Evaluator,
+        more: Iterable[tuple[Source, Look]],
+        describe: Describe,
+        ignored: Sequence[str],
+    ) -> Facts:
         """From a capture whose guards have been built. Raises `UnknownGuard` for one that cannot be stored."""
         numbers: dict[tuple[int | None, str], int] = {}
         known: dict[Source, int] = {}
@@ -70,7 +76,7 @@ class Facts:
                 )
             return known[source]
 
-        found = [each for each in _looks(output, values) if sources.root(each[0]).name not in ignored]
+        found = [each for each in (*_looks(output, values), *more) if sources.root(each[0]).name not in ignored]
         found.sort(key=lambda each: not sources.is_argument(each[0]))
         wanted = {(number(source), look): source for source, look in found}
         describer, facts = _Describer(describe), []
@@ -117,7 +123,7 @@ class Facts:
         name = sources.describe(self._name(fact.step))
         if fact.look.expression == "type({0})":
             return f"the class of {name}, or its code,"
-        return name if fact.look.expression in ("len({0})", "list({0})") else fact.look.expression.format(name)
+        return name if fact.look.comparison == "==" else fact.look.expression.format(name)
 
     def _name(self, at: int) -> str:
         base, template = self.steps[at]

@@ -110,4 +110,4 @@ def agree(look: Look, first: Any, second: Any) -> bool:
     if look.comparison == "function":
         same_code = first.__code__ is getattr(second, "__code__", None)
         return same_code and first.__globals__ is second.__globals__
-    return look.comparison == "==" and (first == second) is True and repr(first) == repr(second)
+    return look.comparison == "==" and (first == second) is True and (type(first) is set or repr(first) == repr(second))

@@ -35,6 +35,10 @@ class Reads:
             self._all.append(source)
         return self._all
 
+    def evaluable(self) -> list[Source]:
+        read, lost = self.all(), set(self.lost)
+        return [each for each in read if each not in lost]
+
     def identity(self, source: Source) -> int | None:
         try:
             return id(self._values.value(source))

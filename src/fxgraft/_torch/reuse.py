@@ -24,7 +24,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.nn_module import UnspecializedBuiltinNNModuleVariable, UnspecializedNNModuleVariable
 from torch._guards import Guard, Source
 
-from fxgraft._torch import fakes, guards, sources
+from fxgraft._torch import fakes, guards, sources, unguarded
 from fxgraft._torch.changes import Changes, holds_attributes_only, name_of
 from fxgraft._torch.layer_calls import Arguments, NotReusable, Result, bookkeeping, is_inert, modes
 from fxgraft._torch.reads import Reads
@@ -53,6 +53,7 @@ class Reuse:
         self.output = tx.output
         self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
         self.reads = Reads(self.output, self.values)
+        self.missing_keys = unguarded.MissingKeys(tx)
         self.changes = Changes(self.output, _watch_calls)
         self._templates: dict[type, list[_Template]] = {}
         self._failures: Counter[type] = Counter()
@@ -102,6 +103,7 @@ class _Start:
         self.net = reuse.changes.net()
         self.last_node = next(reversed(output.graph.nodes), None)
         self.reads, self.codes = len(reuse.reads.all()), len(output.tracing_context.traced_code)
+        self.missing_keys = reuse.missing_keys.count
         self.modes, self.bookkeeping = modes(output), bookkeeping(output)
 
 
@@ -122,8 +124,8 @@ class _Template:
                 raise NotReusable(f"it changes {name_of(each)}")
         if (changed := self._first_change(start.changes)) is not None:
             raise NotReusable(f"it changes {name_of(changed)}")
-        unguarded = any(isinstance(sources.root(each), ConstantSource) for each in read[start.reads :])
-        if unguarded or (modes(output), bookkeeping(output)) != (start.modes, start.bookkeeping):
+        assumed = any(isinstance(sources.root(each), ConstantSource) for each in read[start.reads :])
+        if assumed or (modes(output), bookkeeping(output)) != (start.modes, start.bookkeeping):
             raise NotReusable("it has an effect that is no part of the graph")
         for each in output.tracked_fakes:
             if fakes.symbols_in(each.fake) and self._under(each.source):
@@ -204,6 +206,7 @@ class _Template:
                 for look in guards.looks(each, values.value(each.originating_source))
             ]
             wanted += [(source, guards.KEYS) for source in self._ordered]
+            wanted += unguarded.looks(self._parts, values, self._reuse.missing_keys.count > self._start.missing_keys)
             return {(source, look): values.apply(look.expression, values.value(source)) for source, look in wanted}
         except Exception as error:
             raise NotReusable(f"its guards cannot be moved to another layer: {error}") from None
@@ -278,6 +281,7 @@ class _Template:
             elif (source := move(guard.originating_source)) != guard.originating_source:
                 VariableBuilder(tx, source)(self._reuse.values.value(source))
         output.guard_on_key_order.update(map(move, self._ordered))
+        output.root_tracer.traced_sources.update(map(move, self._parts))
         for node, source in self._own_inputs.items():
             variable = VariableBuilder(tx, move(source))(self._reuse.values.value(move(source)))
             nodes.setdefault(node, variable.as_proxy().node)

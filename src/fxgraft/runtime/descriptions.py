@@ -6,6 +6,7 @@ cover what Dynamo takes to be fixed for the life of a process: the code of a fun
 
 from __future__ import annotations
 
+import builtins
 import enum
 import functools
 import hashlib
@@ -32,6 +33,7 @@ class Descriptions:
 
     def __init__(self) -> None:
         self._classes: dict[type, str] = {}
+        self._homes: dict[int, str] = {}
         self._codes: list[types.CodeType] = []
 
     def __call__(self, value: Any) -> str:
@@ -72,7 +74,14 @@ class Descriptions:
     def _function(self, function: Any) -> str:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         constants = [each for each in defaults if type(each) in _PLAIN]
-        return f"{function.__globals__.get('__name__')} {self(function.__code__)} {constants} {state.marks(function)}"
+        return f"{self._home(function.__globals__)} {self(function.__code__)} {constants} {state.marks(function)}"
+
+    def _home(self, scope: dict[str, Any]) -> str:
+        """Dynamo takes it that a name which was a builtin stays one."""
+        if id(scope) not in self._homes:
+            shadowed = sorted(name for name in scope.keys() & vars(builtins) if not name.startswith("_"))
+            self._homes[id(scope)] = f"{scope.get('__name__')} {shadowed}"
+        return self._homes[id(scope)]
 
     def _members(self, kind: type) -> str:
         if kind not in self._classes:

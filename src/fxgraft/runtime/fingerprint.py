@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 
 from fxgraft import ops
@@ -46,6 +47,7 @@ _IMPURE = {
     "import_module",
 }
 """Code that uses one of these names reads something that no digest follows."""
+_IMMUTABLE_TYPE = 1 << 8
 _MOST_OBJECTS = 200_000
 
 
@@ -106,6 +108,8 @@ class _Digest:
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, torch.Tensor):
             yield from (value.dtype, tuple(value.shape), value.device, tensor_digest(value))
+        elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+            yield from (str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest())
         elif isinstance(value, (ops.Op, OpOverload, OpOverloadPacket)) or operators.custom_op_overload(value):
             for overload in sorted(OpSet(value).overloads, key=OpOverload.name):
                 yield from _op_parts(overload)
@@ -240,6 +244,7 @@ def _is_python_class(kind: type) -> bool:
     """Whether a class statement made it, so that its instances keep their state where Python can read it."""
     return (
         "__module__" in vars(kind)
+        and not kind.__flags__ & _IMMUTABLE_TYPE
         and not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
         and "pybind11" not in type(kind).__name__
     )

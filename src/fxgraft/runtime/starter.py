@@ -134,7 +134,7 @@ class Starter:
         if attempt is None:
             return
         obstacle = attempt.obstacle
-        if not attempt.capture.has(frame_guards):
+        if not attempt.capture.is_whole(frame_guards):
             obstacle = "the model has a graph break"
         elif self._warm is not None and obstacle is None:
             try:
@@ -188,6 +188,8 @@ class _Attempt(Observer):
         return run
 
     def graph(self) -> warm.Graph:
+        if not hasattr(self, "_run"):
+            raise Unkeyable("there is no graph to compile")
         if self._call is None:
             raise Unkeyable("an output is a view of an input, or the graph holds a weight, or it has ordered effects")
         return warm.Graph(self._call, self._run, self._ops)

@@ -128,7 +128,7 @@ class WarmStarts:
         self._cache.put("start", min(made, key=made.__getitem__), pickle.dumps(stored))
 
     def _slots(self) -> dict[str, _Stored | None]:
-        key = f"{name_of(self._model)} {_structure(self._model)} {own_version()}"
+        key = f"{name_of(self._model)} {_structure(self._model)} {state.place()} {own_version()}"
         found = {slot: self._cache.get("start", slot) for slot in (f"{key} {number}" for number in range(_SLOTS))}
         return {slot: None if each is None else pickle.loads(each) for slot, each in found.items()}
 
