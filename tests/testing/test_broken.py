@@ -184,6 +184,35 @@ def test_wrong_only_in_one_layer(tmp_path):
     assert "more places" not in report.failures[0]
 
 
+def test_wrong_only_for_one_weight_in_memory(tmp_path):
+    model, args = build()
+    address = model.layers[1].norm.weight.data_ptr()
+    rule = norm_rule(lambda x, weight, eps: rms_norm(x, weight, eps) + (weight.data_ptr() == address))
+    report = check(model, args, *innocents(), rule)
+    assert_blamed(report, "norm", tmp_path)
+    assert report.blame.where.module == "layers.1.norm"
+
+
+def test_an_earlier_kernel_that_tuning_may_pick(tmp_path):
+    rule = norm_rule(only_in_bfloat16)
+    rule.replacement.kernel("cpu")(rms_norm)
+    program, args = (
+        lambda x, weight: rms_norm(x, weight, 1e-5),
+        (torch.randn(4, 8, dtype=BF16), torch.randn(8, dtype=BF16)),
+    )
+    check(program, args, rule).assert_ok()
+    report = fg.check(program, args, backend=fg.Backend([rule], compiler="eager"))
+    assert_blamed(report, "norm", tmp_path, "only_in_bfloat16, which tuning may pick")
+    assert "0.1)" in report.blame.repro
+
+
+def test_a_pass_that_writes_to_an_input(tmp_path):
+    def in_place(graph):
+        fg.graph.find(graph, "aten::mul").target = aten.mul_.Tensor
+
+    assert_blamed(check(lambda x: x * 2 + 1, (torch.randn(4),), in_place), "in_place", tmp_path, "input 0 afterwards")
+
+
 def test_wrong_only_in_a_later_call(tmp_path):
     model, args = build()
     report = check(model, args, norm_rule(only_64_rows), then=[((torch.randn(2, 40, 32),), {})], dynamic=True)
@@ -393,13 +422,7 @@ def test_an_op_of_the_model_with_a_hidden_write(tmp_path):
         doubled(y)
         return y
 
-    def drops_unused_calls(module, inputs):
-        module.graph.eliminate_dead_code()
-        module.recompile()
-        return module
-
-    report = fg.check(program, (torch.randn(4),), backend=fg.Backend((), compiler=drops_unused_calls))
-    assert_blamed(report, "lowering", tmp_path, "does not declare")
+    assert_blamed(check(program, (torch.randn(4),)), "lowering", tmp_path, "does not declare")
 
 
 def test_a_program_that_is_captured_wrongly(tmp_path):

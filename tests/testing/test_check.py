@@ -201,6 +201,14 @@ def test_dropout_is_no_fault_and_hides_none():
     assert check(program, args, wrong).blame.name == "wrong"
 
 
+def test_noise_in_a_program_does_not_widen_the_tolerance():
+    def off_by_a_little(graph):
+        fg.graph.find(graph, "aten::mul").update_arg(1, 2.02)
+
+    report = check(lambda x: x * 2 + torch.rand_like(x) / 10, (torch.randn(16, 16),), off_by_a_little)
+    assert report.blame.name == "off_by_a_little"
+
+
 def test_a_replacement_may_draw_its_random_numbers_otherwise():
     def rule(scale):
         def replacement(x):

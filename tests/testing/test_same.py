@@ -88,6 +88,8 @@ def test_what_cannot_be_compared_raises(compare, value):
 
 def test_transformers_outputs_and_caches():
     transformers = pytest.importorskip("transformers")
+    if not transformers.is_torch_available():
+        pytest.skip("transformers needs a newer torch")
 
     def output(last):
         cache = transformers.DynamicCache()

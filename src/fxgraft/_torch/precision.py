@@ -12,6 +12,11 @@ from fxgraft._torch import effects, fakes, replay
 from fxgraft._torch.operators import OpOverload
 
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
+_DRAWN_BY_DTYPE = {
+    getattr(torch.ops.aten, name + suffix)
+    for name in ("uniform", "normal", "exponential", "log_normal", "cauchy")
+    for suffix in ("", "_")
+} | {torch.ops.aten.rand_like, torch.ops.aten.randn_like}
 
 
 def widen(value: Any) -> Any:
@@ -44,6 +49,8 @@ class Widened(TorchDispatchMode):
                 return body(*args, **kwargs)
         if op is torch.ops.aten.view.dtype:
             raise NotImplementedError("A program that reads the bits of its numbers has no float64 form")
+        if op.overloadpacket in _DRAWN_BY_DTYPE:
+            raise NotImplementedError(f"{op} would draw other numbers in float64")
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if op._schema.is_mutable:

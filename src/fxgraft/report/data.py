@@ -11,7 +11,7 @@ from fxgraft.graph import op_name
 
 if TYPE_CHECKING:
     from fxgraft.testing.report import Report
-    from fxgraft.testing.tolerance import Measure
+    from fxgraft.testing.values.tolerance import Measure
 
 
 def to_json(report: Report) -> str:

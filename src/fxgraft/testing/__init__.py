@@ -1,12 +1,19 @@
-"""Checks that a pass fired and was right."""
+"""Checks that a pass fired and was right.
 
-from fxgraft.testing.checker import check
-from fxgraft.testing.op_check import check_op
-from fxgraft.testing.records import Blame, GraphRecord
-from fxgraft.testing.report import Report
-from fxgraft.testing.rule_check import check_rule
-from fxgraft.testing.same import assert_same, assert_same_structure
-from fxgraft.testing.verdict import Verdict
+Names are imported on first use, so that `check_op` and the assertions do not need the backend, or the torch it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fxgraft.testing.checker import check
+    from fxgraft.testing.op_check import check_op
+    from fxgraft.testing.records import Blame, GraphRecord
+    from fxgraft.testing.report import Report
+    from fxgraft.testing.rule_check import check_rule
+    from fxgraft.testing.same import assert_same, assert_same_structure
+    from fxgraft.testing.verdict import Verdict
 
 __all__ = [
     "Blame",
@@ -19,3 +26,21 @@ __all__ = [
     "check_op",
     "check_rule",
 ]
+
+_HOMES = {
+    "Blame": "records",
+    "GraphRecord": "records",
+    "Report": "report",
+    "Verdict": "verdict",
+    "assert_same": "same",
+    "assert_same_structure": "same",
+    "check": "checker",
+    "check_op": "op_check",
+    "check_rule": "rule_check",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

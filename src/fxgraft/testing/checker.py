@@ -8,11 +8,11 @@ from typing import Any
 
 from fxgraft.backend import Backend
 from fxgraft.graph.names import OpName
+from fxgraft.testing.calls.program import Call, Program
 from fxgraft.testing.expectations import Expectations, Expected
-from fxgraft.testing.program import Call, Program
 from fxgraft.testing.report import Report
 from fxgraft.testing.session import Session
-from fxgraft.testing.tolerance import Tolerance
+from fxgraft.testing.values.tolerance import Tolerance
 
 log = logging.getLogger(__name__)
 

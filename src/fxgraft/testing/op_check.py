@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxgraft._torch.precision import widen
 from fxgraft._torch.shape_rules import run_on_fakes
 from fxgraft.ops import Kernel, Op, lookup
 from fxgraft.ops.kernels import key_of_call
 from fxgraft.ops.schema import map_tensors, tensors_in
-from fxgraft.testing.float64 import in_float64
-from fxgraft.testing.randomness import seeded
-from fxgraft.testing.tensors import copies, has_storage, same_bytes, storage_key, whole
-from fxgraft.testing.tolerance import Tolerance
+from fxgraft.testing.values.float64 import if_possible, in_float64
+from fxgraft.testing.values.randomness import seeded
+from fxgraft.testing.values.tensors import copies, has_storage, same_bytes, storage_key, unlike_fake, whole
+from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.verdict import Verdict
 
 _PYTHON_TYPES: dict[str, Any] = {"SymInt": int, "float": (int, float), "bool": bool, "Scalar": (int, float, complex)}
@@ -145,11 +146,9 @@ class _Check:
     def _differences(self, values: list[Any], run: _Run, reference: _Run) -> Iterator[str]:
         @functools.cache
         def precise() -> dict[str, Any]:
-            try:
-                with in_float64():
-                    return self._effects(self._run(self.op.reference, map_tensors(_widened, values)))
-            except Exception:  # The body need not work in float64; the tolerance then goes by dtype.
-                return {}
+            with if_possible(), in_float64():
+                return self._effects(self._run(self.op.reference, map_tensors(widen, values)))
+            return {}
 
         actual, expected, before = self._effects(run), self._effects(reference), self._effects(_Run(None, values))
         if actual.keys() != expected.keys():
@@ -185,8 +184,9 @@ class _Check:
                 yield f"the fake gives {', '.join(fakes) or 'None'}, but {who} gives {', '.join(outputs) or 'None'}"
                 continue
             for path, output in outputs.items():
-                if isinstance(output, Tensor) and (fault := _layout_difference(fakes[path], output)):
-                    yield f"the fake gives {path} the {fault[0]} {fault[1]}, but {who} gives it {fault[2]}"
+                if isinstance(output, Tensor) and (fault := unlike_fake(output, fakes[path])):
+                    name, real_value, promised = fault
+                    yield f"the fake gives {path} the {name} {promised}, but {who} gives it {real_value}"
 
 
 def _values(op: Op, example: Any) -> list[Any]:
@@ -216,10 +216,6 @@ def _outputs(result: Any) -> dict[str, Any]:
     return _leaves(result, "output")
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.detach().double() if tensor.is_floating_point() else tensor
-
-
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return (tensor.shape, tensor.stride(), tensor.storage_offset()) if has_storage(tensor) else (tensor.shape,)
 
@@ -231,24 +227,6 @@ def _identical(first: Tensor, second: Tensor) -> bool:
         each.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format) for each in (first, second)
     ]
     return same_bytes(*map(whole, plain))
-
-
-def _layout_difference(fake: Any, real: Tensor) -> tuple[str, Any, Any] | None:
-    """A size that depends on the data is a symbol in the fake, and agrees with any number."""
-    if not isinstance(fake, Tensor):
-        return "type", type(fake).__name__, "Tensor"
-    for name in ("dtype", "device", "layout"):
-        if getattr(fake, name) != getattr(real, name):
-            return name, getattr(fake, name), getattr(real, name)
-    if fake.ndim != real.ndim or any(
-        isinstance(a, int) and a != b for a, b in zip(fake.shape, real.shape, strict=True)
-    ):
-        return "shape", list(fake.shape), list(real.shape)
-    if real.layout == torch.strided and real.numel():
-        strides = zip(fake.stride(), real.stride(), real.shape, strict=True)
-        if any(isinstance(a, int) and a != b and size > 1 for a, b, size in strides):
-            return "strides", fake.stride(), real.stride()
-    return None
 
 
 def _brief(error: Exception) -> str:

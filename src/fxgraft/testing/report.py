@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fxgraft.rewrite import Refusal
     from fxgraft.runtime.tune import Choice
     from fxgraft.testing.records import Blame, GraphRecord, Part, SiteRecord
-    from fxgraft.testing.tolerance import Measure
+    from fxgraft.testing.values.tolerance import Measure
 
 
 @dataclass(repr=False)

@@ -15,9 +15,9 @@ from fxgraft.lower.dialects import DEFAULT
 from fxgraft.rewrite import Rule
 from fxgraft.rewrite.signatures import by_position
 from fxgraft.rewrite.skeleton import first_line
-from fxgraft.testing.randomness import seeded
-from fxgraft.testing.tolerance import Tolerance
-from fxgraft.testing.trial import Trial
+from fxgraft.testing.trials.trial import Trial
+from fxgraft.testing.values.randomness import seeded
+from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.variations import Variation, variations
 from fxgraft.testing.verdict import Verdict
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from fxgraft.testing.nested import Container, flatten, structure_difference
-from fxgraft.testing.tolerance import Tolerance
+from fxgraft.testing.values.nested import Container, flatten, structure_difference
+from fxgraft.testing.values.tolerance import Tolerance
 
 
 def assert_same_structure(actual: Any, expected: Any, leaf_types: bool = True) -> None:

@@ -12,19 +12,21 @@ from fxgraft.backend import Backend
 from fxgraft.graph.source import Where
 from fxgraft.rewrite import PassError
 from fxgraft.rewrite.skeleton import first_line
-from fxgraft.testing import broken, chance, repro
-from fxgraft.testing.compare import compare
-from fxgraft.testing.diagnosis import Diagnosis
-from fxgraft.testing.evaluate import in_process_group, may_communicate
+from fxgraft.testing import repro
+from fxgraft.testing.blame import broken
+from fxgraft.testing.blame.diagnosis import Diagnosis
+from fxgraft.testing.blame.findings import Finding
+from fxgraft.testing.calls.compare import compare
+from fxgraft.testing.calls.program import Outcome, Program
 from fxgraft.testing.expectations import Expectations
-from fxgraft.testing.findings import Finding
-from fxgraft.testing.inspector import Inspector
-from fxgraft.testing.program import Outcome, Program
-from fxgraft.testing.recorder import Recorder
 from fxgraft.testing.report import Report
-from fxgraft.testing.spies import Spies
-from fxgraft.testing.summary import nodes_after_last_pass, summarise
-from fxgraft.testing.tolerance import Measure, Tolerance, worst
+from fxgraft.testing.trials.evaluate import in_process_group, may_communicate
+from fxgraft.testing.values import chance
+from fxgraft.testing.values.tolerance import Measure, Tolerance, worst
+from fxgraft.testing.watch.inspector import Inspector
+from fxgraft.testing.watch.recorder import Recorder
+from fxgraft.testing.watch.spies import Spies
+from fxgraft.testing.watch.summary import nodes_after_last_pass, summarise
 
 RUNNING_EAGERLY = "Running eagerly"
 _STEPS = {
@@ -47,7 +49,7 @@ class Session:
         self, program: Program, backend: Backend, tolerance: Tolerance, progress: Callable[[str], object]
     ) -> None:
         self._program, self._backend, self._tolerance, self._progress = program, backend, tolerance, progress
-        self._inspector, self._spies = Inspector(tolerance), Spies()
+        self._inspector, self._spies = Inspector(tolerance, backend.tune and isinstance(backend.compiler, str)), Spies()
         self._findings = self._inspector.findings
         passes = backend.passes | backend.post_grad_passes
         self._recorder = Recorder(passes, self._inspector, lambda stage: progress(_STEPS.get(stage, stage)))

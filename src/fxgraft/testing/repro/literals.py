@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from fxgraft._torch.operators import OpOverload, OpOverloadPacket, overload_name, packet_name
-from fxgraft.testing.tensors import has_storage
-from fxgraft.testing.tolerance import dense
+from fxgraft.testing.values.tensors import has_storage
+from fxgraft.testing.values.tolerance import dense
 
 _SPELLED_OUT = 64
 

@@ -13,15 +13,15 @@ from torch import Tensor, fx
 
 from fxgraft._torch import replay
 from fxgraft.graph import edit
-from fxgraft.testing.audit import Breach
-from fxgraft.testing.evaluate import evaluate
-from fxgraft.testing.randomness import FIRST_SEED, seeded
 from fxgraft.testing.repro import literals
 from fxgraft.testing.repro.literals import NoSource, comment, literal
 from fxgraft.testing.repro.sources import Sources
 from fxgraft.testing.repro.transcript import Kernels, transcribe
-from fxgraft.testing.tolerance import Measure, Tolerance
-from fxgraft.testing.trial import Fault, Subject, Trial
+from fxgraft.testing.trials.audit import Breach
+from fxgraft.testing.trials.evaluate import evaluate
+from fxgraft.testing.trials.trial import Fault, Subject, Trial
+from fxgraft.testing.values.randomness import FIRST_SEED, seeded
+from fxgraft.testing.values.tolerance import Measure, Tolerance
 
 Expression = Callable[[Sources], str]
 
@@ -53,7 +53,7 @@ def for_results(title: str, actual: Any, expected: Any, measure: Measure, tolera
     """For a fault that no graph shows."""
     if not (isinstance(actual, Tensor) and isinstance(expected, Tensor)):
         return in_words(title, "No single graph shows the fault.")
-    note = comment("No single graph shows the fault, so these are the two results as they were recorded.")
+    note = comment("The fault does not show outside the model, so these are the two results as they were recorded.")
     values = f"expected = {literal(expected)}\nactual = {literal(actual)}"
     return _assemble(title, Sources(), [f"{note}\n{values}\n{_assertion(measure, tolerance, expected)}"])
 
@@ -94,8 +94,7 @@ def _for_difference(
             with contextlib.suppress(NoSource):
                 yield _comparison(title, tried, found, tolerance, maker, expression, kernels)
     if fault.measure is not None:
-        actual, expected = (trial.run(each)[fault.index] for each in (trial.after, trial.before))
-        yield for_results(title, actual, expected, fault.measure, tolerance)
+        yield for_results(title, *fault.values, fault.measure, tolerance)
 
 
 def _comparison(
@@ -161,8 +160,8 @@ def _for_breach(title: str, breach: Breach) -> Iterator[str]:
         test += "assert {}.untyped_storage().data_ptr() != {}.untyped_storage().data_ptr()".format(*pair)
     elif breach.promised is not None:
         at, name, promised = breach.promised
-        real = {"dtype": "results[{}].dtype", "shape": "tuple(results[{}].shape)", "strides": "results[{}].stride()"}
-        test += f"assert str({real[name].format(at)}) == {str(promised)!r}, {real[name].format(at)}"
+        real = {"shape": "list({}.shape)", "strides": "{}.stride()"}.get(name, "{}." + name).format(f"results[{at}]")
+        test += f"assert str({real}) == {str(promised)!r}, {real}"
     for spell, kernels in [
         *((literals.similar, e) for e in list(Kernels)[:2]),
         *((literals.exact, e) for e in Kernels),
@@ -232,14 +231,13 @@ def _execute(script: str) -> dict[str, Any]:
 
 
 def _first_that_fails(scripts: Iterator[str], wanted: type[Exception]) -> str:
-    script = ""
     for script in scripts:
         try:
             _execute(script)
         except (NameError, ImportError, SyntaxError):
             continue
         except wanted:
-            break
+            return script
         except Exception:
             continue
-    return script
+    return ""

@@ -14,10 +14,10 @@ from fxgraft._torch import fakes, replay
 from fxgraft._torch.operators import OpOverload, overload_name, packet_name, schema_of
 from fxgraft.ops import lookup
 from fxgraft.ops.kernels import key_of_call
-from fxgraft.testing.randomness import seeded
 from fxgraft.testing.repro.literals import NoSource, comment, literal
 from fxgraft.testing.repro.sources import Sources
-from fxgraft.testing.tensors import copies
+from fxgraft.testing.values.randomness import seeded
+from fxgraft.testing.values.tensors import copies
 
 
 class Kernels(enum.Enum):

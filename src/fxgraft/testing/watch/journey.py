@@ -14,7 +14,7 @@ from fxgraft.rewrite import Refusal
 from fxgraft.runtime.tune import Choice
 from fxgraft.share import Piece
 from fxgraft.testing.records import GraphRecord, SiteRecord
-from fxgraft.testing.shadow import Shadow
+from fxgraft.testing.watch.shadow import Shadow
 
 if TYPE_CHECKING:
     from fxgraft.offload import Block

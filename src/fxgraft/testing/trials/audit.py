@@ -6,14 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from fxgraft._torch import fakes, replay
 from fxgraft.graph import called_op, effects, op_name
-from fxgraft.graph.values import describe, sizes, value_of
-from fxgraft.testing.evaluate import call
-from fxgraft.testing.tensors import has_storage, same_bytes, storage_key, whole
+from fxgraft.graph.values import describe, value_of
+from fxgraft.testing.trials.evaluate import call
+from fxgraft.testing.values.tensors import has_storage, same_bytes, storage_key, unlike_fake, whole
 
 
 @dataclass(frozen=True)
@@ -74,37 +73,13 @@ def _breach(node: fx.Node, inputs: Sequence[Any], results: Sequence[Any], writte
         if effects.viewed(node) is None and real.numel() and storage_key(real) in keys:
             sentence = f"{name} returns memory of one of its arguments, where its schema promises a new tensor"
             return Breach(node, inputs, sentence, aliased=(at, keys.index(storage_key(real))))
-        if wrong := _wrong_property(real, fake, _has_traced_layout(node, inputs)):
-            got, promised = (_property(each, wrong) for each in (real, fake))
-            sentence = f"{name} returns a tensor with {wrong} {got}, where its fake says {promised}"
-            return Breach(node, inputs, sentence, promised=(at, wrong, promised))
+        if wrong := unlike_fake(real, fake, strides_count=_has_traced_layout(node, inputs)):
+            kind, got, promised = wrong
+            sentence = f"{name} returns a tensor with {kind} {got}, where its fake says {promised}"
+            return Breach(node, inputs, sentence, promised=(at, kind, promised))
     return None
-
-
-def _wrong_property(real: Tensor, fake: Tensor, strides_count: bool) -> str | None:
-    if real.dtype != fake.dtype:
-        return "dtype"
-    if real.dim() != fake.dim() or not _fit(real.shape, fake.shape):
-        return "shape"
-    return "strides" if strides_count and not _has_strides(real, fake) else None
-
-
-def _property(tensor: Tensor, name: str) -> Any:
-    return tensor.dtype if name == "dtype" else sizes(tensor.shape if name == "shape" else tensor.stride())
 
 
 def _has_traced_layout(node: fx.Node, inputs: Sequence[Any]) -> bool:
     pairs = zip(inputs, map(value_of, node.all_input_nodes), strict=True)
-    return all(_has_strides(real, fake) for real, fake in pairs if has_storage(real) and isinstance(fake, Tensor))
-
-
-def _has_strides(real: Tensor, fake: Tensor) -> bool:
-    dims = [dim for dim, size in enumerate(real.shape) if size > 1 and real.numel()]
-    if real.dim() != fake.dim() or fake.layout != torch.strided:
-        return False
-    return _fit([real.stride(dim) for dim in dims], [fake.stride()[dim] for dim in dims])
-
-
-def _fit(real: Sequence[int], promised: Sequence[Any]) -> bool:
-    """A symbolic size fits any."""
-    return all(not isinstance(want, int) or got == want for got, want in zip(real, sizes(promised), strict=True))
+    return not any(unlike_fake(real, fake) for real, fake in pairs if has_storage(real))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,21 +10,24 @@ from typing import Any
 from torch import fx
 
 from fxgraft.graph.source import Where, where
-from fxgraft.testing import repro, shrink
-from fxgraft.testing.audit import Auditor
-from fxgraft.testing.evaluate import evaluate, may_communicate, safe_to_write, with_tangents
-from fxgraft.testing.findings import Finding, Findings, Writer
-from fxgraft.testing.journey import Built, Rewrites, Step
-from fxgraft.testing.randomness import seeded
+from fxgraft.testing import repro
+from fxgraft.testing.blame import shrink
+from fxgraft.testing.blame.findings import Finding, Findings, Writer
 from fxgraft.testing.records import SiteRecord
-from fxgraft.testing.tensors import copies
-from fxgraft.testing.tolerance import Tolerance
-from fxgraft.testing.trial import Fault, Trial
+from fxgraft.testing.trials.audit import Auditor
+from fxgraft.testing.trials.evaluate import evaluate, may_communicate, safe_to_write, with_tangents
+from fxgraft.testing.trials.rivals import rivals
+from fxgraft.testing.trials.trial import Fault, Trial
+from fxgraft.testing.values.randomness import seeded
+from fxgraft.testing.values.tensors import copies
+from fxgraft.testing.values.tolerance import Tolerance
+from fxgraft.testing.watch.journey import Built, Rewrites, Step
 
 
 class Inspector:
-    def __init__(self, tolerance: Tolerance) -> None:
+    def __init__(self, tolerance: Tolerance, tune: bool) -> None:
         self.tolerance, self.findings = tolerance, Findings()
+        self._rivals = functools.cache(lambda module: list(rivals(module)) if tune else [])
         self.seconds = 0.0
 
     def probe(self, site: SiteRecord) -> Callable[..., None]:
@@ -31,10 +35,13 @@ class Inspector:
         number = self.findings.number()
 
         def probe(*inputs: Any) -> None:
-            trial = Trial(site.before, site.after, inputs)
-            if fault := trial.fault(self.tolerance):
-                finding = Finding(site.rule, f"The rule {site.rule}", site.where, fault.sentence)
-                self.findings.add(number, finding, lambda: self.writer(trial.on(copies(inputs)), fault))
+            for kernel, after in [(None, site.after), *self._rivals(site.after)]:
+                trial = Trial(site.before, after, inputs)
+                if fault := trial.fault(self.tolerance):
+                    reason = (f"with the kernel {kernel}, which tuning may pick, " if kernel else "") + fault.sentence
+                    finding = Finding(site.rule, f"The rule {site.rule}", site.where, reason)
+                    self.findings.add(number, finding, functools.partial(self._writer_on_copies, trial, fault))
+                    return
 
         return probe
 
@@ -64,6 +71,9 @@ class Inspector:
         if may_communicate(trial.before.graph):
             return lambda title: repro.in_words(title, "It takes several processes to run.")
         return lambda title: repro.for_trial(title, trial, fault, self.tolerance)
+
+    def _writer_on_copies(self, trial: Trial, fault: Fault) -> Writer:
+        return self.writer(trial.on(copies(trial.inputs)), fault)
 
     def _rewrites(self, rewrites: Rewrites, inputs: Sequence[Any]) -> None:
         for shadow in rewrites.shadows:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from fxgraft._torch import counters, precision
-from fxgraft.testing import tensors
-from fxgraft.testing.randomness import RandomState
-from fxgraft.testing.reach import Globals, has_own_attributes, reach
+from fxgraft.testing.calls.reach import Globals, has_own_attributes, reach
+from fxgraft.testing.values import tensors
+from fxgraft.testing.values.randomness import RandomState
 
 
 class State:

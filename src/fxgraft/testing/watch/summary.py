@@ -12,12 +12,12 @@ from torch import fx
 from fxgraft.backend import Backend
 from fxgraft.graph.source import where
 from fxgraft.rewrite import Rule
-from fxgraft.testing.frozen import all_nodes
-from fxgraft.testing.journey import Built
-from fxgraft.testing.recorder import Recorder
 from fxgraft.testing.records import Part
 from fxgraft.testing.report import Report
-from fxgraft.testing.spies import as_given
+from fxgraft.testing.trials.frozen import all_nodes
+from fxgraft.testing.watch.journey import Built
+from fxgraft.testing.watch.recorder import Recorder
+from fxgraft.testing.watch.spies import as_given
 
 
 def summarise(recorder: Recorder, backend: Backend) -> Report:

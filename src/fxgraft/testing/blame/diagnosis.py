@@ -14,16 +14,17 @@ from fxgraft.backend import Backend
 from fxgraft.graph.source import Where, where
 from fxgraft.observer import Observer
 from fxgraft.runtime.compilers import example_inputs
-from fxgraft.testing import repro, shrink
-from fxgraft.testing.audit import Auditor
-from fxgraft.testing.broken import stand_ins
-from fxgraft.testing.findings import Finding
-from fxgraft.testing.inspector import Inspector, each_piece
-from fxgraft.testing.journey import Built, Rewrites
+from fxgraft.testing import repro
+from fxgraft.testing.blame import shrink
+from fxgraft.testing.blame.broken import stand_ins
+from fxgraft.testing.blame.findings import Finding
 from fxgraft.testing.repro.sources import Sources
-from fxgraft.testing.spies import Code, Spies, as_given
-from fxgraft.testing.tensors import copies
-from fxgraft.testing.trial import Fault, Trial
+from fxgraft.testing.trials.audit import Auditor
+from fxgraft.testing.trials.trial import Fault, Trial
+from fxgraft.testing.values.tensors import copies
+from fxgraft.testing.watch.inspector import Inspector, each_piece
+from fxgraft.testing.watch.journey import Built, Rewrites
+from fxgraft.testing.watch.spies import Code, Spies, as_given
 
 Build = Callable[[fx.GraphModule, Sequence[Any]], Code]
 
@@ -67,9 +68,11 @@ class Diagnosis:
 
     def _custom_ops(self, built: Built, inputs: Sequence[Any]) -> None:
         """Lowering takes the model's own ops at their word."""
-        auditor, final = Auditor(), built.record.final
-        trial = Trial(final, final, inputs)
-        trial.run(final, auditor)
+        auditor = Auditor()
+        for module, args in ((built.record.final, inputs), (built.record.captured, _captured_inputs(built, inputs))):
+            if args is not None and auditor.breach is None:
+                trial = Trial(module, module, args)
+                trial.run(module, auditor)
         if (breach := auditor.breach) is not None:
             write = self._inspector.writer(trial, Fault(breach.sentence, breach=breach))
             finding = Finding("lowering", "The lowered graph", where(breach.node), breach.sentence)
@@ -99,11 +102,8 @@ class Diagnosis:
 
     def _capture(self, built: Built, inputs: Sequence[Any]) -> None:
         """The captured graph against its own lowering, with no pass and no compiler."""
-        places = [aot.input_position(node) for node in built.record.lowered.graph.find_nodes(op="placeholder")]
-        given, captured = dict(zip(places, inputs, strict=False)), built.record.captured
-        wanted = range(len(captured.graph.find_nodes(op="placeholder")))
-        if built.role != "backward" and all(at in given for at in wanted):
-            args = [given[at] for at in wanted]
+        captured = built.record.captured
+        if (args := _captured_inputs(built, inputs)) is not None:
             self._try("lowering", "Lowering", Trial(captured, self._lower(captured, args), args), self._lower)
 
     def _try(
@@ -160,3 +160,11 @@ class Diagnosis:
         sources.imports["import fxgraft as fg"] = None
         backend = f"fg.Backend((), compiler={sources.expression(self._backend.compiler, 'compiler')}, cache=False)"
         return f"torch.compile(before, backend={backend})"
+
+
+def _captured_inputs(built: Built, inputs: Sequence[Any]) -> list[Any] | None:
+    """Those of the captured graph, if all are among the lowered graph's."""
+    places = [aot.input_position(node) for node in built.record.lowered.graph.find_nodes(op="placeholder")]
+    given = dict(zip(places, inputs, strict=False))
+    wanted = range(len(built.record.captured.graph.find_nodes(op="placeholder")))
+    return [given[at] for at in wanted] if built.role != "backward" and all(at in given for at in wanted) else None

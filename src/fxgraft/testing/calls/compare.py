@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from fxgraft.testing.nested import Container, structure_difference
-from fxgraft.testing.program import Outcome
-from fxgraft.testing.tolerance import Measure, Tolerance
+from fxgraft.testing.calls.program import Outcome
+from fxgraft.testing.values.nested import Container, structure_difference
+from fxgraft.testing.values.tolerance import Measure, Tolerance
 
 
 def compare(

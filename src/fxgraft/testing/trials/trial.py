@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, fx
@@ -13,14 +12,14 @@ from torch import Tensor, fx
 from fxgraft._torch import fakes, isolation, replay
 from fxgraft.graph import called_op, effects
 from fxgraft.rewrite.skeleton import first_line
-from fxgraft.testing import chance
-from fxgraft.testing.audit import Auditor, Breach
-from fxgraft.testing.evaluate import evaluate, may_communicate, safe_to_write
-from fxgraft.testing.float64 import in_float64
-from fxgraft.testing.frozen import all_nodes
-from fxgraft.testing.randomness import seeded
-from fxgraft.testing.tensors import copies, storage_key
-from fxgraft.testing.tolerance import Measure, Tolerance
+from fxgraft.testing.trials.audit import Auditor, Breach
+from fxgraft.testing.trials.evaluate import evaluate, may_communicate, safe_to_write
+from fxgraft.testing.trials.frozen import all_nodes
+from fxgraft.testing.values import chance
+from fxgraft.testing.values.float64 import if_possible, in_float64
+from fxgraft.testing.values.randomness import seeded
+from fxgraft.testing.values.tensors import copies, storage_key
+from fxgraft.testing.values.tolerance import Measure, Tolerance
 
 Subject = fx.GraphModule | Callable[..., Sequence[Any]]
 
@@ -35,6 +34,8 @@ class Fault:
     aliased: bool = False
     index: int = 0
     """Of the value that differs, among the outputs followed by the inputs afterwards."""
+    values: tuple[Any, Any] = field(default=(None, None), repr=False)
+    """That value, and what it should be."""
 
     @property
     def kind(self) -> tuple[bool, ...]:
@@ -93,7 +94,7 @@ class Trial:
             path = result if at < outputs else f"input {at - outputs} afterwards"
             measure = tolerance.judge(path, got, want, lambda at=at: (exact := precise()) and exact[at])  # type: ignore[misc]
             if measure.fault and not (self._draws_otherwise() and chance.within_chance(got, [d[at] for d in draws()])):
-                return Fault(str(measure), measure, index=at)
+                return Fault(str(measure), measure, index=at, values=(got, want))
         return None
 
     def _new_alias(self, actual: list[Any], expected: list[Any]) -> Fault | None:
@@ -104,14 +105,11 @@ class Trial:
 
     def precise(self) -> list[Any] | None:
         """What `run` gives for `before` in float64, if it runs so."""
-        try:
-            with warnings.catch_warnings(), seeded(0):
-                warnings.simplefilter("ignore")
-                inputs = safe_to_write(self.before.graph, self.inputs)
-                with in_float64():
-                    return [*evaluate(self.before.graph, inputs), *inputs]
-        except Exception:
-            return None
+        with if_possible(), seeded(0):
+            inputs = safe_to_write(self.before.graph, self.inputs)
+            with in_float64():
+                return [*evaluate(self.before.graph, inputs), *inputs]
+        return None
 
     def _draws_otherwise(self) -> bool:
         """Whether the two may use the same random numbers in different places."""

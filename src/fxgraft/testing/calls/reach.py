@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxgraft.testing.nested import PLAIN
+from fxgraft.testing.values.nested import PLAIN
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _INSTALLED += (str(Path(__file__).parents[1]) + os.sep,)

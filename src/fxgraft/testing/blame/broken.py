@@ -14,13 +14,14 @@ from fxgraft.graph.source import Where, where
 from fxgraft.graph.values import value_of
 from fxgraft.rewrite import Pass, PassError, Rule, run_passes
 from fxgraft.rewrite.skeleton import first_line
-from fxgraft.testing import repro, shrink
-from fxgraft.testing.findings import Finding, Findings, Writer
-from fxgraft.testing.frozen import freeze
-from fxgraft.testing.journey import Step
-from fxgraft.testing.randomness import seeded
-from fxgraft.testing.reach import is_users
-from fxgraft.testing.verify import flaws
+from fxgraft.testing import repro
+from fxgraft.testing.blame import shrink
+from fxgraft.testing.blame.findings import Finding, Findings, Writer
+from fxgraft.testing.blame.verify import flaws
+from fxgraft.testing.calls.reach import is_users
+from fxgraft.testing.trials.frozen import freeze
+from fxgraft.testing.values.randomness import seeded
+from fxgraft.testing.watch.journey import Step
 
 
 def verify(step: Step, function: Pass, findings: Findings) -> bool:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import logging
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -17,14 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from fxgraft._torch import fakes, isolation
-from fxgraft.testing import tensors
-from fxgraft.testing.float64 import in_float64
-from fxgraft.testing.nested import flatten
-from fxgraft.testing.randomness import RandomState, seeded
-from fxgraft.testing.reach import reach
-from fxgraft.testing.state import State
+from fxgraft.testing.calls.reach import reach
+from fxgraft.testing.calls.state import State
+from fxgraft.testing.values import tensors
+from fxgraft.testing.values.float64 import if_possible, in_float64
+from fxgraft.testing.values.nested import flatten
+from fxgraft.testing.values.randomness import RandomState, seeded
 
-log = logging.getLogger(__name__)
 _TIMING_SECONDS = 2
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -82,16 +79,11 @@ class Program:
     @functools.cached_property
     def precise(self) -> list[Outcome] | None:
         """The eager run in float64, if the program can run so."""
-        try:
-            with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
-                warnings.simplefilter("ignore")
-                self._state.widen()
-                return list(self.run(self.function, in_float64))
-        except Exception:
-            log.info("The program does not run in float64, so tolerances go by dtype", exc_info=True)
-            return None
-        finally:
-            self._state.restore()
+        with if_possible(), torch.compiler.set_stance("force_eager"):
+            self._state.widen()
+            return list(self.run(self.function, in_float64))
+        self._state.restore()
+        return None
 
     def seconds_a_call(self, compiled: Callable[..., Any]) -> tuple[float, float]:
         """The median time of the first call, compiled and eager. The two take turns, each from the same state."""

@@ -177,7 +177,8 @@ def _noise(want: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor | None:
     """Eager's own error. None if it is so large that the float64 run must have computed something else."""
     noise = torch.where(exact.abs() <= torch.finfo(dtype).max, want - exact, 0).abs()
     cancels = _rms(exact) < 0.1 * _rms(want)  # A true zero, of which eager has only the rounding.
-    return noise if cancels or _rms(noise) <= 0.5 * _rms(want) else None
+    most = 0.5 if torch.finfo(dtype).bits <= 16 else 0.25
+    return noise if cancels or _rms(noise) <= most * _rms(want) else None
 
 
 def _within_rounding(

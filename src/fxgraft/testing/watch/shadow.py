@@ -10,10 +10,10 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import edit
-from fxgraft.testing.audit import Auditor
-from fxgraft.testing.evaluate import evaluate, safe_to_write
-from fxgraft.testing.frozen import all_nodes, freeze, inner_modules
-from fxgraft.testing.randomness import seeded
+from fxgraft.testing.trials.audit import Auditor
+from fxgraft.testing.trials.evaluate import evaluate, safe_to_write
+from fxgraft.testing.trials.frozen import all_nodes, freeze, inner_modules
+from fxgraft.testing.values.randomness import seeded
 
 log = logging.getLogger(__name__)
 _UNKNOWN = object()

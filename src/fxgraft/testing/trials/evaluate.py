@@ -12,8 +12,8 @@ from torch import fx
 from fxgraft._torch import fakes, replay
 from fxgraft.graph import called_op, effects
 from fxgraft.graph.values import attribute, value_of
-from fxgraft.testing.frozen import all_nodes
-from fxgraft.testing.tensors import copies, storage_key
+from fxgraft.testing.trials.frozen import all_nodes
+from fxgraft.testing.values.tensors import copies, storage_key
 
 Caller = Callable[[fx.Node, Sequence[Any], Mapping[str, Any]], Any]
 

@@ -13,7 +13,7 @@ from fxgraft._torch.operators import HigherOrderOperator
 from fxgraft.graph import op_name
 from fxgraft.graph.values import describe, mode_of, sizes, value_of
 from fxgraft.rewrite.skeleton import first_line
-from fxgraft.testing.evaluate import call, outputs_of
+from fxgraft.testing.trials.evaluate import call, outputs_of
 
 
 def flaws(before: fx.Graph, after: fx.Graph) -> Iterator[tuple[fx.Node, str]]:

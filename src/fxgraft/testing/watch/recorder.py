@@ -18,12 +18,12 @@ from fxgraft.observer import Observer, Role, Stage
 from fxgraft.rewrite import Pass, Refusal, Rule, Site
 from fxgraft.runtime.tune import Choice
 from fxgraft.share import Piece
-from fxgraft.testing import broken
-from fxgraft.testing.frozen import freeze, wiring
-from fxgraft.testing.inspector import Inspector
-from fxgraft.testing.journey import Built, Journey, Rewrites, Step
+from fxgraft.testing.blame import broken
 from fxgraft.testing.records import GraphRecord, SiteRecord
-from fxgraft.testing.shadow import Shadow
+from fxgraft.testing.trials.frozen import freeze, wiring
+from fxgraft.testing.watch.inspector import Inspector
+from fxgraft.testing.watch.journey import Built, Journey, Rewrites, Step
+from fxgraft.testing.watch.shadow import Shadow
 
 if TYPE_CHECKING:
     from fxgraft.offload import Block

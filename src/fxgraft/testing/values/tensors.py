@@ -1,4 +1,4 @@
-"""Exact copies of tensors: the same bytes, strides and sharing of storage."""
+"""Tensors as bytes and layouts: exact copies, shared storage, and whether a fake tells the truth."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxgraft._torch import fakes
+from fxgraft.graph.values import sizes
 
 
 def has_storage(value: Any) -> bool:
@@ -58,3 +59,23 @@ def copies(values: Sequence[Any]) -> list[Any]:
         return laid_over(storages[key], tensor)
 
     return list(fakes.tree_map_only(Tensor, copy, list(values)))
+
+
+def unlike_fake(real: Tensor, fake: Any, strides_count: bool = True) -> tuple[str, Any, Any] | None:
+    """The first property that a fake gets wrong, with its real and its fake value. A symbolic size fits any."""
+    if not isinstance(fake, Tensor):
+        return "type", "Tensor", type(fake).__name__
+    for name in ("dtype", "device", "layout"):
+        if getattr(real, name) != getattr(fake, name):
+            return name, getattr(real, name), getattr(fake, name)
+    if real.dim() != fake.dim() or not all(map(_fits, real.shape, sizes(fake.shape))):
+        return "shape", list(real.shape), list(sizes(fake.shape))
+    if strides_count and real.layout == torch.strided and real.numel():
+        steps = zip(real.stride(), sizes(fake.stride()), real.shape, strict=True)
+        if not all(_fits(step, promised) for step, promised, size in steps if size > 1):
+            return "strides", real.stride(), sizes(fake.stride())
+    return None
+
+
+def _fits(size: int, promised: Any) -> bool:
+    return not isinstance(promised, int) or size == promised

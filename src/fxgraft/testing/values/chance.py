@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxgraft.testing.tolerance import dense
+from fxgraft.testing.values.tolerance import dense
 
 SEEDS = range(1, 13)
 

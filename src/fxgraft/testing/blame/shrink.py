@@ -10,11 +10,11 @@ from torch import fx
 
 from fxgraft.graph import edit, effects
 from fxgraft.graph.values import value_of
-from fxgraft.testing.audit import Auditor
-from fxgraft.testing.evaluate import ancestors, evaluate, outputs_of, safe_to_write
-from fxgraft.testing.randomness import seeded
-from fxgraft.testing.trial import Trial
-from fxgraft.testing.verify import definition
+from fxgraft.testing.blame.verify import definition
+from fxgraft.testing.trials.audit import Auditor
+from fxgraft.testing.trials.evaluate import ancestors, evaluate, outputs_of, safe_to_write
+from fxgraft.testing.trials.trial import Trial
+from fxgraft.testing.values.randomness import seeded
 
 _SECONDS = 60
 """Each try may be a compile, so the search ends with what it has by then."""
@@ -84,7 +84,7 @@ def edits(trial: Trial) -> Iterator[tuple[Trial, fx.Node]]:
         read = {each.name for cone, end in zip(cones, ends, strict=True) for each in _read_by(cone, end)}
         names = [name for name in old if name in read]
         before, after = (
-            edit.extract(sorted(cone), [side[name] for name in names], [e for e in end if not effects.written(e)])
+            edit.extract(sorted(cone), [side[name] for name in names], [] if old_end is writes[0] else end)
             for cone, side, end in zip(cones, (old, new), ends, strict=True)
         )
         inputs = values_of([old[name] for name in names], graphs[0], trial.inputs)

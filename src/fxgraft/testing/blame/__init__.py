@@ -1,0 +1,1 @@
+"""Finding what went wrong first, and cutting it down to a few ops."""

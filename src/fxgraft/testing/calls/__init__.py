@@ -1,0 +1,1 @@
+"""Running the user's calls from one state, and comparing all that they show."""

@@ -1,0 +1,1 @@
+"""Running a lowered graph, and what took its place, on real values."""

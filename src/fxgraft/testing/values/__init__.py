@@ -1,0 +1,1 @@
+"""Comparing, copying and widening values."""

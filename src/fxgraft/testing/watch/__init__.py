@@ -1,0 +1,1 @@
+"""Following each graph through the stages, and checking sites and passes on the way."""
