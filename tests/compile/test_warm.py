@@ -180,7 +180,8 @@ def eager(program):
         return program.model(program.x)
 
 
-def test_the_same_program_starts_warm_with_other_weights_and_inputs(home):
+def test_the_same_program_starts_warm_with_other_weights_and_inputs(home, monkeypatch):
+    monkeypatch.setenv("WARM_UNRELATED", "1")
     program = load(home, "manual_seed(0)", "manual_seed(1)")
     result, how, _ = start(program)
     assert how.warm, how

@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.schemas import OutputType
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.graph import _BoxedCodeGen
@@ -33,6 +31,9 @@ def autograd(
     backward: Callable[[fx.GraphModule], Run],
 ) -> Callable[..., Any]:
     """Lower `captured`. `joint` may edit the training graph, given its number of forward outputs."""
+    # Imported here, as a warm start needs neither and they would be a third of it.
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def compiler(build: Callable[[fx.GraphModule], Run]) -> Callable[..., Any]:
         def compile_graph(module: fx.GraphModule, _: Any) -> Run:

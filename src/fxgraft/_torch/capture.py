@@ -117,7 +117,7 @@ class Capture:
         if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in dis.get_instructions(code)):
             raise NotPortable("the model assigns to a global")
         reuse = self.reuse
-        more = unguarded.looks(reuse.reads.evaluable(), reuse.values, keys=reuse.missing_keys.count > 0)
+        more = unguarded.looks(reuse.reads.evaluable(), reuse.values, reuse.missing_keys)
         facts = Facts.of(output, reuse.values, more, describe, _OUR_LOCALS)
         texts = " ".join([template for _, template in facts.steps] + facts.tests)
         used = [name for name in output.installed_globals if name in code.co_names or f"G['{name}']" in texts]

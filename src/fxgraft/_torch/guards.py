@@ -44,11 +44,8 @@ _LOOKS = {
     **dict.fromkeys(["ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"], (_ITSELF,)),
 }
 _VALUE = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "CONSTANT_SUBCLASS_MATCH")
-_MEMBER = {
-    "HASATTR": "hasattr({0}, %s)",
-    "NOT_PRESENT_IN_GENERIC_DICT": "(%s in {0}.__dict__)",
-    **dict.fromkeys(["DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"], "(%s in {0})"),
-}
+_ATTRIBUTE = {"HASATTR": "hasattr({0}, %s)", "NOT_PRESENT_IN_GENERIC_DICT": "(%s in {0}.__dict__)"}
+_MEMBER = ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS")
 GLOBAL = (
     "GRAD_MODE",
     "DETERMINISTIC_ALGORITHMS",
@@ -71,13 +68,18 @@ def looks(guard: Guard, value: Any) -> tuple[Look, ...]:
         return (_ITSELF,) if value is None or type(value) is bool else (_TYPE, Look("{0}", "=="))
     if kind == "CLOSURE_MATCH":
         return (Look("{0}", "function"),) if hasattr(value, "__globals__") else (_ITSELF,)
-    if kind in _MEMBER:
+    if kind in _MEMBER or kind in _ATTRIBUTE:
         (name,) = guard.create_fn.keywords.values()  # type: ignore[attr-defined]
-        if type(name) in (str, int, bool, type(None)):
-            return (Look(_MEMBER[kind] % repr(name).replace("{", "{{").replace("}", "}}"), "is"),)
-        if "CONTAINS" in kind:
-            return (KEYS,)
+        return (contains(name) if kind in _MEMBER else Look(_ATTRIBUTE[kind] % _braced(name), "is"),)
     raise UnknownGuard(f"Dynamo has a {kind} guard on {guard.name or 'the call'}")
+
+
+def contains(key: Any) -> Look:
+    return Look(f"({_braced(key)} in {{0}})", "is") if type(key) in (str, bytes, int, bool, type(None)) else KEYS
+
+
+def _braced(literal: Any) -> str:
+    return repr(literal).replace("{", "{{").replace("}", "}}")
 
 
 def holds_hooks(guard: Guard) -> bool:
@@ -110,4 +112,4 @@ def agree(look: Look, first: Any, second: Any) -> bool:
     if look.comparison == "function":
         same_code = first.__code__ is getattr(second, "__code__", None)
         return same_code and first.__globals__ is second.__globals__
-    return look.comparison == "==" and (first == second) is True and (type(first) is set or repr(first) == repr(second))
+    return look.comparison == "==" and (first == second) is True and repr(first) == repr(second)

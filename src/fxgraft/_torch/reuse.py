@@ -103,7 +103,6 @@ class _Start:
         self.net = reuse.changes.net()
         self.last_node = next(reversed(output.graph.nodes), None)
         self.reads, self.codes = len(reuse.reads.all()), len(output.tracing_context.traced_code)
-        self.missing_keys = reuse.missing_keys.count
         self.modes, self.bookkeeping = modes(output), bookkeeping(output)
 
 
@@ -206,7 +205,7 @@ class _Template:
                 for look in guards.looks(each, values.value(each.originating_source))
             ]
             wanted += [(source, guards.KEYS) for source in self._ordered]
-            wanted += unguarded.looks(self._parts, values, self._reuse.missing_keys.count > self._start.missing_keys)
+            wanted += unguarded.looks(self._parts, values, self._reuse.missing_keys)
             return {(source, look): values.apply(look.expression, values.value(source)) for source, look in wanted}
         except Exception as error:
             raise NotReusable(f"its guards cannot be moved to another layer: {error}") from None

@@ -12,32 +12,37 @@ from torch._guards import Source
 from fxgraft._torch import guards, sources
 
 _ATTRIBUTES = guards.Look("sorted({0}.__dict__)", "==")
-_KEYS = guards.Look("set({0})", "==")
-_KEEP_NOTES = ("torch", "fxgraft", "builtins")
+_MODULE_TABLES = ("_hooks", "_hooks_with_kwargs", "_hooks_always_called", "._parameters", "._buffers")
+_KEEP_NOTES = ("torch", "fxgraft", "builtins", "collections")
 """Their objects gain attributes as they are used."""
 
 
 class MissingKeys:
-    """Counts the `KeyError`s that the traced code has met. Dynamo puts no guard on the key that was missing."""
+    """The keys that the traced code has looked up in vain, as `os.environ.get` does. Dynamo puts no guard on them."""
 
     def __init__(self, tx: Any) -> None:
-        self.count = 0
+        self.looks: dict[guards.Look, None] = {}
         raised = tx.exn_vt_stack.set_current_exception
 
-        def counted(error: Any, *args: Any, **kwargs: Any) -> Any:
-            self.count += getattr(error, "exc_type", None) is KeyError
+        def noted(error: Any, *args: Any, **kwargs: Any) -> Any:
+            if getattr(error, "exc_type", None) is KeyError:
+                known = len(error.args) == 1 and error.args[0].is_python_constant()
+                self.looks[guards.contains(error.args[0].as_python_constant()) if known else guards.KEYS] = None
             return raised(error, *args, **kwargs)
 
-        tx.exn_vt_stack.set_current_exception = counted
+        tx.exn_vt_stack.set_current_exception = noted
 
 
-def looks(read: Iterable[Source], values: sources.Evaluator, keys: bool) -> Iterator[tuple[Source, guards.Look]]:
-    """Which attributes each object has, for `vars` and `__getattr__`. With `keys`, which keys each dict has."""
+def looks(
+    read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys
+) -> Iterator[tuple[Source, guards.Look]]:
+    """Which attributes each object has, for `vars` and `__getattr__`, and which dicts lack the `missing` keys."""
     for source in read:
         value = values.value(source)
-        if keys and isinstance(value, dict):
-            yield source, _KEYS
-        elif isinstance(value, torch.nn.Module):
+        if isinstance(value, dict):
+            if not source.name.endswith(_MODULE_TABLES):
+                yield from ((source, look) for look in missing.looks)
+        if isinstance(value, torch.nn.Module):
             if type(value).__getattr__ is not torch.nn.Module.__getattr__:
                 yield source, _ATTRIBUTES
         elif type(value).__dictoffset__ and type(value).__module__.partition(".")[0] not in _KEEP_NOTES:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes, inductor
+from fxgraft._torch import aot, fakes, inductor, toolchain
 from fxgraft._torch.builds import BuiltPiece
 from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.values import mode_of, value_of
@@ -34,6 +34,7 @@ class PieceCompiler:
     _building: list[BuiltPiece] = field(default_factory=list)
 
     def __call__(self, piece: Piece) -> Code:
+        toolchain.wait()
         module = aot.working_copy(piece.graph)
         hooks = inductor.hooks_in(self.inductor_config) if self.compiler == "inductor" else []
         # Kernels are chosen last, so that no pass finds its pattern replaced by one.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, capture, state
+from fxgraft._torch import aot, capture, state, toolchain
 from fxgraft._torch.bare import BareCall, bare_call
 from fxgraft._torch.guards import UnknownGuard
 from fxgraft._torch.marks import marked_dynamic
@@ -118,6 +118,8 @@ class Starter:
                 attempt.modes, attempt.conditions = state.modes(), self._warm.conditions()
             except Unkeyable as error:
                 attempt.obstacle = str(error)
+        if self._backend.compiler == "inductor":
+            toolchain.prepare()
 
     def compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         attempt = self._attempt
