@@ -10,6 +10,7 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 @pytest.fixture(scope="module")
 def tiny_llama(tmp_path_factory):
     transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
     config = transformers.LlamaConfig(
         vocab_size=128,
         hidden_size=32,
@@ -20,6 +21,8 @@ def tiny_llama(tmp_path_factory):
     )
     folder = tmp_path_factory.mktemp("tiny_llama")
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(each): each for each in range(128)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="\0").save_pretrained(folder)
     return folder
 
 
