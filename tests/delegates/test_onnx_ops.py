@@ -51,6 +51,7 @@ REPAIRED = {
         GRID,
     ),
     "query with nothing to attend to": (padded_attention, IMAGE),
+    "ops of two opsets": (lambda x: F.grid_sample(F.gelu(x), x.permute(0, 2, 3, 1), align_corners=False), IMAGE),
     "tiny addend": (lambda x: (x * 0 + 1e-9).log(), GRID),
 }
 OTHERS = {

@@ -134,3 +134,11 @@ def test_padded_batches_agree_at_every_size(model_type):
     calls = [(torch.randint(50, mask.shape), mask) for mask in (left, right)]
     watch = offloaded(program, *calls, delegate=fg.delegates.OnnxRuntime(), dynamic=True)
     assert watch.graphs == 1 and coverage(watch.blocks) >= 0.95
+
+
+def test_an_index_out_of_range_raises_and_prints_nothing(capfd):
+    run = compiled(nn.Embedding(4, 2).requires_grad_(False))
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(torch.tensor([4]))
+    assert run(torch.tensor([3])).shape == (1, 2)
+    assert capfd.readouterr() == ("", "")

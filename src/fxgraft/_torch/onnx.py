@@ -13,6 +13,9 @@ import onnx_ir as ir
 from torch import fx
 from torch.onnx._internal.exporter import _constants, _core, _fx_passes, _ir_passes, _registration
 
+OPSET = 20
+"""The first with Gelu. Most converters write an older one, which the caller converts."""
+
 onnx_dtype = _core.torch_dtype_to_onnx_dtype
 
 
@@ -23,7 +26,7 @@ def _registry() -> _registration.ONNXRegistry:
 
     _registration.logger.addFilter(is_news)
     try:
-        return _registration.ONNXRegistry.from_torchlib()
+        return _registration.ONNXRegistry.from_torchlib(OPSET)
     finally:
         _registration.logger.removeFilter(is_news)
 
@@ -42,4 +45,5 @@ def translate(module: fx.GraphModule) -> ir.Model:
         module.graph, model, graph_like=model.graph, owned_graphs={}, lower="at_conversion", registry=_registry()
     )
     _ir_passes.add_opset_imports(model)
+    model.opset_imports[""] = _constants.TORCHLIB_OPSET  # Or one newer node would hide the others from conversion.
     return model

@@ -99,7 +99,8 @@ def _scores(
 def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype != torch.bool:
         return mask.to(dtype)
-    return torch.where(mask, *(torch.scalar_tensor(each, dtype=dtype, device=mask.device) for each in (0, -math.inf)))
+    allowed, barred = (torch.scalar_tensor(each, dtype=dtype, device=mask.device) for each in (0, -math.inf))
+    return torch.where(mask, allowed, barred)
 
 
 def _zero_rows(x: Tensor, rows: Tensor | None) -> Tensor:

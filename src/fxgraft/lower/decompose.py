@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,8 +68,13 @@ class Decomposer:
         may_open: Callable[[fx.Node], bool] = lambda node: True,
         fold: bool = False,
         own: Mapping[OpOverload, Callable[..., Any]] | None = None,
+        whole: Iterable[OpOverload] = (),
     ) -> None:
-        """`own` decompositions come before the usual ones. A call of its own op in one of them is marked `REPAIRED`."""
+        """`own` decompositions come before the usual ones, and a call of its own op in one is marked `REPAIRED`.
+
+        The composite ops in `whole` are offered to `accepts` unopened.
+        """
+        self._dialect = replace(_IN_ATEN, whole=frozenset(whole))
         self._accepts, self._may_open, self._fold, self._own = accepts, may_open, fold, own or {}
         self._bodies: dict[Hashable, fx.GraphModule | None] = {}
 
@@ -81,7 +87,7 @@ class Decomposer:
         if any(value_of(each) is None for each in (node, *node.all_input_nodes)):
             return None
         if (key := call_key(node)) not in self._bodies:
-            body = _one_step(node, function)
+            body = _one_step(node, function, self._dialect)
             for each in body.graph.find_nodes(op="call_function", target=op) if body and op in self._own else ():
                 each.meta[REPAIRED] = True
             self._bodies[key] = self._accepted(body, (*above, op))
@@ -146,7 +152,7 @@ def splice(node: fx.Node, body: fx.GraphModule) -> None:
     edit.erase_unused(copies.values())
 
 
-def _one_step(node: fx.Node, function: Callable[..., Any]) -> fx.GraphModule | None:
+def _one_step(node: fx.Node, function: Callable[..., Any], dialect: Dialect) -> fx.GraphModule | None:
     inputs, expected = node.all_input_nodes, value_of(node)
     if is_number(node) or fakes.depends_on_data(expected):
         return None
@@ -161,7 +167,7 @@ def _one_step(node: fx.Node, function: Callable[..., Any]) -> fx.GraphModule | N
     mode = fakes.mode_of([*fakes.tree_leaves(expected), *map(value_of, inputs)])
     try:
         with fakes.guards_forbidden(mode):
-            traced = trace(opened, [fakes.fresh(value_of(each), mode, offset=True) for each in inputs], mode, _IN_ATEN)
+            traced = trace(opened, [fakes.fresh(value_of(each), mode, offset=True) for each in inputs], mode, dialect)
     except Exception:  # Torch's decompositions decline in many ways.
         log.debug("%s has no decomposition for these arguments", node.format_node(), exc_info=True)
         return None

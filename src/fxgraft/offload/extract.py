@@ -48,7 +48,7 @@ def cut_out(planner: Planner, plan: Plan, failures: Refusals) -> list[Cutout]:
         inputs, outputs = list(region.inputs), [node for node in region.nodes if node in rest.inputs]
         causes = tuple(_causes(planner, plan, step, failures))
         graph = functools.partial(edit.extract, region.nodes, inputs, outputs)
-        block = Block(step.owner and step.owner.delegate, graph, planner.ops(step), causes)
+        block = Block(step.owner.delegate if step.owner else None, graph, planner.ops(step), causes)
         if step.owner is not None and not step.owner.bodies.keys().isdisjoint(region.nodes):
             inputs = _opened(block.graph, [*inputs, *region.nodes], step.owner, planner.sizes)
         cutouts.append(Cutout(step, block, inputs, outputs))

@@ -14,6 +14,7 @@ import onnx_ir as ir
 import onnxruntime
 import torch
 from onnx_ir.passes import common
+from onnxscript.version_converter import ConvertVersionPass
 from torch import fx
 
 import fxgraft
@@ -75,9 +76,7 @@ def to_model(module: fx.GraphModule) -> bytes:
         value.const_value = ir.tensor(tensor.detach().contiguous(), name=value.name)
         graph.register_initializer(value)
     ir.passes.Sequential(
-        common.InlinePass(),
-        common.RemoveUnusedNodesPass(),
-        common.RemoveUnusedOpsetsPass(),
+        ConvertVersionPass(onnx.OPSET),  # It also inlines functions, and drops what is unused.
         common.OutputFixPass(),
         common.ClearMetadataAndDocStringPass(),
         common.NameFixPass(),

@@ -69,8 +69,6 @@ class Session:
         self._outputs = [each.name for each in self._session.get_outputs()]
         self._dtypes = dtypes
         self._reads_in_place = all(_name(each) == _CPU for each in providers)
-        self._options = ort.RunOptions()
-        self._options.log_severity_level = _FATAL_ONLY
         self._threads = threading.local()
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
@@ -92,7 +90,7 @@ class Session:
         for name in self._outputs:
             binding.bind_output(name)
         try:
-            self._session.run_with_iobinding(binding, self._options)
+            self._session.run_with_iobinding(binding)
             return [_tensor(each, dtype) for each, dtype in zip(binding.get_outputs(), self._dtypes, strict=True)]
         finally:
             binding.clear_binding_outputs()

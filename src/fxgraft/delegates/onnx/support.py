@@ -61,7 +61,8 @@ class Support:
         return _obstacle(node) is None and self._why_not_whole(node) is None
 
     def decomposer(self) -> Decomposer:
-        return Decomposer(self.takes_whole, own=REPAIRS)
+        # The runtime folds the transpose and the scale of attention into a product that no reshape stands around.
+        return Decomposer(self.takes_whole, own=REPAIRS, whole=[torch.ops.aten.matmul.default])
 
     def _why_not_whole(self, node: fx.Node) -> str | None:
         if not onnx.has_converter(node.target):
@@ -127,7 +128,7 @@ def _outline(argument: Any, exact: bool) -> Hashable:
         return value.dtype, value.dim(), bool(fakes.symbols_in(value))
     if isinstance(value, (list, tuple)):
         return tuple(_outline(each, exact) for each in value)
-    return repr(value) if exact and not isinstance(argument, fx.Node) else type(value)
+    return repr(value) if exact and not isinstance(argument, fx.Node) else type(value).__name__
 
 
 def _alone(node: fx.Node) -> fx.GraphModule:
