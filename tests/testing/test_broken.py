@@ -410,6 +410,16 @@ def test_a_wrong_delegate(tmp_path):
     assert {block.delegate for block in report.blocks} == {None, runtime}
 
 
+def test_a_delegate_whose_code_raises(tmp_path):
+    class Lost(Runtime):
+        def compile(self, module, inputs):
+            return lambda *args: raises(None, None, None)
+
+    backend = fg.Backend((), compiler="eager", offload=fg.Offload(Lost(), min_block_size=1))
+    report = fg.check(lambda x: (x - torch.tensor([1.0, 2.0])).tanh(), (torch.randn(2),), backend=backend)
+    assert_blamed(report, "delegate", tmp_path, "raised RuntimeError: no such block size")
+
+
 def test_an_op_of_the_model_with_a_hidden_write(tmp_path):
     @fg.op("broken::doubled")
     def doubled(x: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ def facts(report: Report) -> Iterator[tuple[str, str, str]]:
     if (error := report.error) is not None:
         yield "largest error", f"{error.error:.2g}", f"tolerance {error.tolerance:.2g}, in {error.path}"
     if report.first_result_seconds is not None:
-        yield "first result", duration(report.first_result_seconds), "with no cache"
+        yield "first result", duration(report.first_result_seconds), "with no graph cache"
     if report.call_seconds and report.eager_call_seconds:
         speed = report.eager_call_seconds / report.call_seconds
         yield "a call", duration(report.call_seconds), f"eager {duration(report.eager_call_seconds)}, {speed:.2f}x"

@@ -112,10 +112,10 @@ class Diagnosis:
         if self._findings or not (fault := trial.fault(self._tolerance)):
             return
         trial, fault = self._shrunk(trial.on(copies(trial.inputs)), fault, build)
-        last = [node for node in trial.before.graph.nodes if node.op in ("call_function", "call_method")][-1]
+        calls = [node for node in trial.before.graph.nodes if node.op.startswith("call_")]
         self._findings.add(
             self._findings.number(),
-            Finding(name, culprit, where(last), fault.sentence),
+            Finding(name, culprit, where(calls[-1]) if calls else Where(), fault.sentence),
             lambda: lambda title: repro.for_trial(title, trial, fault, self._tolerance, source),
         )
 

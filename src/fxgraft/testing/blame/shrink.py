@@ -24,14 +24,18 @@ def narrow(graph: fx.Graph, fails: Callable[[Sequence[fx.Node]], bool]) -> list[
     """A short run of the graph's calls for which `fails` holds, as it does for all of them. Found by bisection."""
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     deadline = time.monotonic() + _SECONDS
+
+    def still_fails(run: Sequence[fx.Node]) -> bool:
+        return any(node.op != "get_attr" for node in run) and fails(_whole_tuples(run))
+
     for keep in (lambda run, count: run[:count], lambda run, count: run[-count:]):
         passing, failing = 0, len(nodes)
         while failing - passing > 1 and time.monotonic() < deadline:
             middle = (passing + failing) // 2
-            passing, failing = (passing, middle) if fails(_whole_tuples(keep(nodes, middle))) else (middle, failing)
+            passing, failing = (passing, middle) if still_fails(keep(nodes, middle)) else (middle, failing)
         nodes = keep(nodes, failing)
     cone = sorted(ancestors(nodes[-1:]) & {*nodes})
-    return _whole_tuples(cone if len(cone) < len(nodes) and fails(_whole_tuples(cone)) else nodes)
+    return _whole_tuples(cone if len(cone) < len(nodes) and still_fails(cone) else nodes)
 
 
 def _whole_tuples(nodes: Sequence[fx.Node]) -> list[fx.Node]:

@@ -18,7 +18,7 @@ from torch import nn
 from fxgraft.testing.values.nested import PLAIN
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-_INSTALLED += (str(Path(__file__).parents[1]) + os.sep,)
+_INSTALLED += (str(Path(__file__).parents[2]) + os.sep,)
 _NOT_THE_USERS = sys.stdlib_module_names | {"torch", "fxgraft", "sympy", "numpy", "pytest", "_pytest", "pluggy"}
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
