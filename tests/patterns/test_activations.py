@@ -13,6 +13,7 @@ GELUS = [
     lambda x: 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0)))),
     lambda x: 0.5 * x * (1.0 + torch.tanh(x * 0.7978845608 * (1.0 + 0.044715 * x * x))),
     lambda x: x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))),
+    lambda x: x / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     lambda x: F.gelu(x, approximate="tanh"),
 ]
 
@@ -45,6 +46,7 @@ def test_other_gelus_are_left(other):
     [
         lambda a, b: F.silu(a) * b,
         lambda a, b: b * (a.sigmoid() * a),
+        lambda a, b: a * (a.sigmoid() * b),
         lambda a, b: F.silu(a.float()).to(a.dtype) * b,
         lambda a, b: F.silu(a[:, :4]) * a[:, 4:],
         lambda a, b: F.silu(a + b, inplace=True).mul_(b),

@@ -20,7 +20,21 @@ def folded(q, k, v, m):
     return torch.bmm((scores.view(2, 4, 5, 5) + m).softmax(-1).view(8, 5, 5), v.flatten(0, 1))
 
 
+def folded_by_a_copy(q, k, v, m):
+    """Heads that lie inside the positions, as they come from a projection."""
+    return folded(*(each.transpose(1, 2).contiguous().sin().transpose(1, 2) for each in (q, k, v)), m)
+
+
+def by_einsum(q, k, v, m):
+    q, k, v = (each.transpose(1, 2).contiguous().sin() for each in (q, k, v))
+    return torch.einsum("bhij,bjhd->bihd", (torch.einsum("bihd,bjhd->bhij", q, k) * 0.3 + m).softmax(-1), v)
+
+
 SPELLED = {
+    "folded by a copy": folded_by_a_copy,
+    "bias taken away": lambda q, k, v, m: (q @ k.mT - m).softmax(-1) @ v,
+    "key permuted": lambda q, k, v, m: (q @ k.transpose(1, 2).sin().permute(0, 2, 3, 1) + m).softmax(-1) @ v,
+    "einsum": by_einsum,
     "bare": lambda q, k, v, m: (q @ k.mT).softmax(-1) @ v,
     "scale after": lambda q, k, v, m: (q @ k.transpose(2, 3) * 0.3 + m).softmax(3) @ v,
     "divided": lambda q, k, v, m: (m + q @ k.mT / math.sqrt(8)).softmax(-1) @ v,

@@ -37,6 +37,7 @@ RMS = {
     ),
     "never wide": lambda x, w: unit(x) * w,
     "divides": lambda x, w: x / ((x * x).mean(dim=2, keepdim=True) + EPS).sqrt() * w,
+    "reciprocal": lambda x, w: x * (x.square().mean(-1, keepdim=True) + EPS).sqrt().reciprocal() * w,
     "power": lambda x, w: x * (x.square().mean(-1).unsqueeze(-1) + EPS) ** -0.5 * w,
     "sums": lambda x, w: x * torch.rsqrt(x.square().sum(-1, keepdim=True) / 8 + EPS) * w,
     "fused": lambda x, w: F.rms_norm(x, (8,), w, EPS),
@@ -105,6 +106,11 @@ def test_add_rms_norm_with_a_wide_sum():
     assert agrees(program, args, passes=[fg.Rule(fg.patterns.add_rms_norm, in_place)], tolerance=4e-2).count == 1
 
 
+def by_var_mean(x, w, b):
+    variance, mean = torch.var_mean(x, -1, keepdim=True, correction=0)
+    return (x - mean) * torch.rsqrt(variance + EPS) * w + b
+
+
 def centred(x):
     return x - x.mean(-1, keepdim=True)
 
@@ -117,6 +123,7 @@ def centred(x):
         lambda x, w, b: w * unit(centred(x)) + b,
         lambda x, w, b: w * unit(centred(x)) + x,
         lambda x, w, b: w * centred(x) / torch.sqrt(x.var(-1, keepdim=True, unbiased=False) + EPS) + b,
+        by_var_mean,
     ],
 )
 def test_layer_norm(program):

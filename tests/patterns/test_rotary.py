@@ -39,6 +39,18 @@ def by_pairs(x, cos, sin):
     return torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
 
 
+def pairs_to_halves(x, cos, sin):
+    even, odd, cos, sin = x[..., ::2], x[..., 1::2], cos[..., :4], sin[..., :4]
+    return torch.cat([even * cos - odd * sin, odd * cos + even * sin], -1)
+
+
+def by_complex_numbers(x, cos, sin):
+    turns = torch.complex(cos[..., :4], sin[..., :4])
+    return (
+        torch.view_as_real(torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2)) * turns).flatten(3).type_as(x)
+    )
+
+
 def backwards(x, cos, sin):
     return x * cos + torch.cat((-x[..., :4], x[..., 4:]), dim=-1) * sin
 
@@ -46,8 +58,8 @@ def backwards(x, cos, sin):
 @pytest.mark.parametrize(
     ("rotate", "sites"),
     [
-        *((each, {"rope": 1}) for each in (by_slices, by_chunks, by_parts, partial)),
-        *((each, {"rope_interleaved": 1}) for each in (every_two, by_pairs)),
+        *((each, {"rope": 1}) for each in (by_slices, by_chunks, by_parts, partial, pairs_to_halves)),
+        *((each, {"rope_interleaved": 1}) for each in (every_two, by_pairs, by_complex_numbers)),
         (backwards, {}),
     ],
 )

@@ -87,11 +87,14 @@ def follow(layout: Layout, node: fx.Node) -> Layout:
     if node.target is aten.expand.default:
         return broadcast(layout, before, after)
     if node.target in PERMUTES:
-        return permute(layout, before, _order(node, len(before)))
+        return permute(layout, before, order_of(node, len(before)))
     return window(layout, before, after, *_bounds(node, before))
 
 
 def permute(layout: Layout, shape: Sequence[Size], order: Sequence[int]) -> Layout:
+    if _strides_as(layout[-1], shape) is None and (parts := _parts_of(layout[-1], shape)):
+        dims = [each for dim in order for each in parts[dim]]
+        return _close(layout[:-1], [size for size, _ in dims], [step for _, step in dims], layout[-1].offset)
     rest, steps, offset = _open(layout, shape)
     return _close(rest, [shape[dim] for dim in order], [steps[dim] for dim in order], offset)
 
@@ -123,7 +126,8 @@ def first_of_batch(layout: Layout, shape: Sequence[Size]) -> Layout | None:
     return _close(rest, shape[1:], steps[1:], offset) if steps[0] == 0 else None
 
 
-def _order(node: fx.Node, rank: int) -> list[int]:
+def order_of(node: fx.Node, rank: int) -> list[int]:
+    """The dimensions that one of `PERMUTES` gives, in order."""
     args: Any = node.args
     if node.target is aten.permute.default:
         return [dim % rank for dim in args[1]]
@@ -171,6 +175,34 @@ def _strides_as(step: Step, shape: Sequence[Size]) -> list[Size] | None:
             left.pop()
             taken = 1
     return None if left else steps[::-1]
+
+
+def _parts_of(step: Step, shape: Sequence[Size]) -> list[list[tuple[Size, Size]]] | None:
+    """For each dimension of `shape`, the step's dimensions that were folded into it, as batch and heads often are."""
+    left = list(step.dims)
+    parts: list[list[tuple[Size, Size]]] = []
+    for wanted in reversed(shape):
+        parts.insert(0, [])
+        while wanted != 1:
+            if not left:
+                return None
+            size, stride = left.pop()
+            if (rest := _quotient(wanted, size)) is not None:
+                parts[0].insert(0, (size, stride))
+                wanted = rest
+            elif (rest := _quotient(size, wanted)) is not None:
+                parts[0].insert(0, (wanted, stride))
+                left.append((rest, _normal(stride * wanted)))
+                wanted = 1
+            else:
+                return None
+    return None if left else parts
+
+
+def _quotient(dividend: Size, divisor: Size) -> Size | None:
+    """None unless it is whole, whatever the dynamic sizes are."""
+    quotient = sympy.cancel(sympy.sympify(dividend) / divisor) if 0 not in (dividend, divisor) else None
+    return _normal(quotient) if quotient is not None and sympy.denom(sympy.together(quotient)) == 1 else None
 
 
 def _close(rest: Layout, shape: Sequence[Size], steps: Sequence[Size], offset: Size) -> Layout:

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxgraft.rewrite.pattern import Pattern, Spelling, example_tensor
+from fxgraft.patterns.library import LibraryPattern
+from fxgraft.rewrite.pattern import Spelling, example_tensor
 
 X = example_tensor(2, 3, 8)
 
@@ -26,6 +27,7 @@ _HALVINGS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
     lambda x, gate: 0.5 * x * gate,
     lambda x, gate: x * (0.5 * gate),
     lambda x, gate: x * gate * 0.5,
+    lambda x, gate: x / 2 * gate,
 )
 
 
@@ -43,17 +45,19 @@ def _gated(activation: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 
 _GELUS = [_spelled(argument, halve) for argument in _ARGUMENTS for halve in _HALVINGS]
 
-gelu_tanh = Pattern(*_GELUS, Spelling(_gelu_fused, fused=True), example=(X,), name="gelu_tanh", any_rounding=True)
+gelu_tanh = LibraryPattern("gelu_tanh", [*_GELUS, Spelling(_gelu_fused, fused=True)], (X,), [("aten::tanh",)])
 
-geglu = Pattern(*map(_gated, [_gelu_fused, *_GELUS]), example=(X, X), name="geglu", any_rounding=True)
+geglu = LibraryPattern("geglu", [*map(_gated, [_gelu_fused, *_GELUS])], (X, X), [("aten::tanh",), ("aten::gelu",)])
 """With the tanh form of GELU, as in Gemma and T5. The erf form is another function."""
 
-swiglu = Pattern(
-    _gated(F.silu),
-    _gated(lambda x: x * torch.sigmoid(x)),
-    _gated(lambda x: x / (1 + torch.exp(-x))),
-    lambda gate, up: up * gate * torch.sigmoid(gate),
-    example=(X, X),
-    name="swiglu",
-    any_rounding=True,
+swiglu = LibraryPattern(
+    "swiglu",
+    [
+        _gated(F.silu),
+        _gated(lambda x: x * torch.sigmoid(x)),
+        _gated(lambda x: x / (1 + torch.exp(-x))),
+        lambda gate, up: up * gate * torch.sigmoid(gate),
+        lambda gate, up: up * torch.sigmoid(gate) * gate,
+    ],
+    (X, X),
 )

@@ -24,13 +24,15 @@ from torch import Tensor
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
 from fxgraft.graph.values import sizes
+from fxgraft.patterns.library import LibraryPattern
 from fxgraft.rewrite.forms import MATMUL
 from fxgraft.rewrite.numbers import number_in
-from fxgraft.rewrite.pattern import Pattern, Spelling, example_tensor
+from fxgraft.rewrite.pattern import Spelling, example_tensor
 from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.terms import Ref
 
 QUERY, KEY, GROUPED_KEY = example_tensor(2, 4, 3, 8), example_tensor(2, 4, 5, 8), example_tensor(2, 2, 5, 8)
+TURNED_KEY = example_tensor(2, 4, 8, 5)
 MASK, FLAGS = example_tensor(2, 1, 3, 5), example_tensor(2, 1, 3, 5, dtype=torch.bool)
 
 _SCALINGS = {"aten::mul": "times", "aten::div": "over"}
@@ -38,6 +40,7 @@ _STEP_EXAMPLES: dict[str, tuple[Any, ...]] = {
     "times": (0.25,),
     "over": (4.0,),
     "plus": (MASK,),
+    "minus": (MASK,),
     "filled": (FLAGS, -math.inf),
     "kept": (FLAGS, -math.inf),
     "dropped": (FLAGS, -math.inf),
@@ -51,7 +54,8 @@ class Recipe(NamedTuple):
     query: tuple[str, ...]
     key: tuple[str, ...]
     scores: tuple[str, ...]
-    key_scaled_turned: bool
+    key_turns: str
+    """Where the key is transposed. "outside" is for a model with no plain transpose, as with an `einsum`."""
     grouped: bool
 
 
@@ -75,8 +79,8 @@ def _apply(steps: Sequence[str], tensor: Tensor, given: Iterator[Any]) -> Tensor
         first = next(given)
         if step in ("times", "over"):
             tensor = tensor * first if step == "times" else tensor / first
-        elif step == "plus":
-            tensor = tensor + first
+        elif step in ("plus", "minus"):
+            tensor = tensor + first if step == "plus" else tensor - first
         elif step == "filled":
             tensor = tensor.masked_fill(first, next(given))
         else:
@@ -121,7 +125,8 @@ def _spelling(recipe: Recipe) -> Spelling:
         if recipe.grouped:
             key, value = _spread(key, query), _spread(value, query)
         query = _apply(recipe.query, query, given)
-        turned = _apply(recipe.key, key.mT, given) if recipe.key_scaled_turned else _apply(recipe.key, key, given).mT
+        key = _apply(recipe.key, key.mT if recipe.key_turns == "before its scale" else key, given)
+        turned = key.mT if recipe.key_turns == "after its scale" else key
         return _apply(recipe.scores, query @ turned.to(query.dtype), given).softmax(-1).to(value.dtype) @ value
 
     def arguments(*args: Any) -> tuple[Any, ...]:
@@ -132,14 +137,15 @@ def _spelling(recipe: Recipe) -> Spelling:
             if step in ("times", "over"):
                 scale = scale * first if step == "times" else scale / first
                 mask = None if mask is None else _apply([step], mask, iter([first]))
-            elif step == "plus":
+            elif step in ("plus", "minus"):
                 first = first if first.is_floating_point() else first.to(query.dtype)
+                first = first if step == "plus" else -first
                 mask = first if mask is None else mask + first
             else:
                 mask = torch.where(
                     ~first if step == "kept" else first, next(given), query.new_zeros(()) if mask is None else mask
                 )
-        return query, key, value, mask, scale
+        return query, key.mT if recipe.key_turns == "outside" else key, value, mask, scale
 
     def applies(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
         """A score that is overwritten counts as masked only by a number that would swallow it if added."""
@@ -151,8 +157,9 @@ def _spelling(recipe: Recipe) -> Spelling:
         floor = max(_SWALLOWS_ANY_SCORE, torch.finfo(query.dtype).min)
         return min(query.dim(), key.dim(), value.dim()) >= 2 and all(fakes.hint(each) <= floor for each in fills)
 
-    key = GROUPED_KEY if recipe.grouped else KEY
-    return Spelling(_with_parameters(function, len(example)), (QUERY, key, key, *example), arguments, applies=applies)
+    value = GROUPED_KEY if recipe.grouped else KEY
+    inputs = QUERY, TURNED_KEY if recipe.key_turns == "outside" else value, value, *example
+    return Spelling(_with_parameters(function, len(example)), inputs, arguments, applies=applies)
 
 
 @functools.cache
@@ -185,7 +192,7 @@ def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool) -> Spelling:
     return Spelling(_with_parameters(function, len(example) - 3), example, arguments, finish, fused=True)
 
 
-class _Attention(Pattern):
+class _Attention(LibraryPattern):
     def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
         found: list[Spelling] = []
         for node in scene.nodes("aten::_softmax"):
@@ -206,10 +213,11 @@ def _recipes(scene: Scene, scores: Any, later: tuple[str, ...]) -> Iterator[Reci
             query, key = (_scaling(scene, each) for each in operands)
             for steps in itertools.product(dict.fromkeys([query[0], ()]), dict.fromkeys([key[0], ()])):
                 repeats = any(_repeats(each) for each in (key[1] if steps[1] else operands[1]).chain())
-                for grouped, turned in itertools.product(
-                    [True, False][not repeats :], [False, True][: 1 + bool(steps[1])]
-                ):
-                    yield Recipe(*steps, later, turned, grouped)
+                places = ["after its scale", "before its scale"][: 1 + bool(steps[1])]
+                for grouped, place in itertools.product([True, False][not repeats :], places):
+                    yield Recipe(*steps, later, place, grouped)
+                if not any(map(_swaps_last_two, (*operands[1].chain(), *key[1].chain()))):
+                    yield Recipe(*steps, later, "outside", False)
         elif _scaling(scene, scores)[0]:
             step, inner = _scaling(scene, scores)
             yield from _recipes(scene, inner, (*step, *later))
@@ -222,6 +230,8 @@ def _recipes(scene: Scene, scores: Any, later: tuple[str, ...]) -> Iterator[Reci
                     and len(later) < 32
                 ):
                     yield from _recipes(scene, each, ("plus", *later))
+        elif form.kind == "aten::sub":
+            yield from _recipes(scene, operands[0], ("minus", *later)) if len(later) < 32 else ()
         elif form.kind == "aten::masked_fill":
             yield from _recipes(scene, operands[0], ("filled", *later))
         elif form.kind == "aten::where":
@@ -238,9 +248,16 @@ def _scaling(scene: Scene, value: Ref) -> tuple[tuple[str, ...], Ref]:
     return (), value
 
 
+def _swaps_last_two(ref: Ref) -> bool:
+    if ref.parent is None or ref.node is None or ref.node.target not in layout.PERMUTES:
+        return False
+    rank = len(ref.shape)
+    return layout.order_of(ref.node, rank) == [*range(rank - 2), rank - 1, rank - 2]
+
+
 def _repeats(ref: Ref) -> bool:
     expands = ref.node is not None and ref.node.target is torch.ops.aten.expand.default
     return expands and ref.parent is not None and ref.layout != ref.parent.layout
 
 
-attention = _Attention(_attention, example=(QUERY, KEY, KEY, MASK, 0.25), name="attention", any_rounding=True)
+attention = _Attention("attention", [_attention], (QUERY, KEY, KEY, MASK, 0.25))

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxgraft.rewrite.pattern import Pattern, Spelling, example_tensor
+from fxgraft.patterns.library import LibraryPattern
+from fxgraft.rewrite.pattern import Spelling, example_tensor
 
 X, WEIGHT = example_tensor(2, 3, 8), example_tensor(8)
 
@@ -34,6 +35,10 @@ def _rms_divided(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def _rms_reciprocal(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (x * (1 / torch.sqrt(_mean_square(x) + eps)))
+
+
+def _rms_reciprocal_op(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return weight * (x * torch.sqrt(_mean_square(x) + eps).reciprocal())
 
 
 def _rms_weight_first(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -81,39 +86,45 @@ _RMS = (
     _rms,
     _rms_divided,
     _rms_reciprocal,
+    _rms_reciprocal_op,
     _rms_weight_first,
     _rms_weight_first_divided,
     _rms_scales_joined,
     _rms_summed,
 )
 _RMS_FUSED = (_rms_fused, _rms_fused_then_weight)
+_ROOTS = [("aten::rsqrt",), ("aten::sqrt",)]
 
-rms_norm = Pattern(
-    *_RMS,
-    *(Spelling(each, fused=True) for each in _RMS_FUSED),
-    Spelling(
-        lambda x, weight: F.rms_norm(x, x.shape[-1:], weight),
-        example=(X, WEIGHT),
-        arguments=lambda x, weight: (x, weight, _default_eps(x)),
-        fused=True,
-    ),
-    example=(X, WEIGHT, 1e-5),
-    name="rms_norm",
-    any_rounding=True,
+rms_norm = LibraryPattern(
+    "rms_norm",
+    [
+        *_RMS,
+        *(Spelling(each, fused=True) for each in _RMS_FUSED),
+        Spelling(
+            lambda x, weight: F.rms_norm(x, x.shape[-1:], weight),
+            example=(X, WEIGHT),
+            arguments=lambda x, weight: (x, weight, _default_eps(x)),
+            fused=True,
+        ),
+    ],
+    (X, WEIGHT, 1e-5),
+    _ROOTS,
 )
 
-add_rms_norm = Pattern(
-    *map(_after_sum, _RMS),
-    *(Spelling(_after_sum(each), fused=True) for each in _RMS_FUSED),
-    Spelling(
-        _sum_and_fused_default,
-        example=(X, X, WEIGHT),
-        arguments=lambda x, residual, weight: (x, residual, weight, _default_eps(x)),
-        fused=True,
-    ),
-    example=(X, X, WEIGHT, 1e-5),
-    name="add_rms_norm",
-    any_rounding=True,
+add_rms_norm = LibraryPattern(
+    "add_rms_norm",
+    [
+        *map(_after_sum, _RMS),
+        *(Spelling(_after_sum(each), fused=True) for each in _RMS_FUSED),
+        Spelling(
+            _sum_and_fused_default,
+            example=(X, X, WEIGHT),
+            arguments=lambda x, residual, weight: (x, residual, weight, _default_eps(x)),
+            fused=True,
+        ),
+    ],
+    (X, X, WEIGHT, 1e-5),
+    _ROOTS,
 )
 
 
@@ -121,12 +132,26 @@ def _centred(x: Tensor) -> Tensor:
     return x - x.mean(-1, keepdim=True)
 
 
-def _layer_norm(variance: Callable[[Tensor], Tensor], scale: Callable[..., Tensor], biased: bool) -> Spelling:
+def _two_passes(x: Tensor) -> tuple[Tensor, Tensor]:
+    return _centred(x), _mean_square(_centred(x))
+
+
+def _by_var(x: Tensor) -> tuple[Tensor, Tensor]:
+    return _centred(x), x.var(-1, keepdim=True, correction=0)
+
+
+def _by_var_mean(x: Tensor) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(x, -1, keepdim=True, correction=0)
+    return x - mean, variance
+
+
+def _layer_norm(moments: Callable[..., tuple[Tensor, Tensor]], scale: Callable[..., Tensor], biased: bool) -> Spelling:
     def with_bias(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return without_bias(x, weight, eps) + bias
 
     def without_bias(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return scale(_centred(x), variance(x) + eps, weight)
+        centred, variance = moments(x)
+        return scale(centred, variance + eps, weight)
 
     return Spelling(with_bias, applies=_is_bias) if biased else _no_bias(without_bias)
 
@@ -144,7 +169,7 @@ def _layer_norm_fused(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Te
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
-_VARIANCES = (lambda x: _mean_square(_centred(x)), lambda x: x.var(-1, keepdim=True, correction=0))
+_MOMENTS = (_two_passes, _by_var, _by_var_mean)
 _SCALINGS = (
     lambda centred, variance, weight: weight * (centred * torch.rsqrt(variance)),
     lambda centred, variance, weight: weight * (centred / torch.sqrt(variance)),
@@ -152,11 +177,13 @@ _SCALINGS = (
     lambda centred, variance, weight: weight * centred * torch.rsqrt(variance),
 )
 
-layer_norm = Pattern(
-    Spelling(_layer_norm_fused, fused=True),
-    _no_bias(lambda x, weight, eps: F.layer_norm(x, x.shape[-1:], weight, None, eps), fused=True),
-    *(_layer_norm(each, scale, biased) for biased in (True, False) for each in _VARIANCES for scale in _SCALINGS),
-    example=(X, WEIGHT, WEIGHT, 1e-5),
-    name="layer_norm",
-    any_rounding=True,
+layer_norm = LibraryPattern(
+    "layer_norm",
+    [
+        Spelling(_layer_norm_fused, fused=True),
+        _no_bias(lambda x, weight, eps: F.layer_norm(x, x.shape[-1:], weight, None, eps), fused=True),
+        *(_layer_norm(each, scale, biased) for biased in (True, False) for each in _MOMENTS for scale in _SCALINGS),
+    ],
+    (X, WEIGHT, WEIGHT, 1e-5),
+    [("aten::sub", "aten::mean"), ("aten::var_mean",)],
 )

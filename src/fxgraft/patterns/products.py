@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxgraft.rewrite.pattern import Pattern, Spelling, example_tensor
+from fxgraft.patterns.library import LibraryPattern
+from fxgraft.rewrite.pattern import Spelling, example_tensor
 
 X, WEIGHT, BIAS = example_tensor(2, 3, 8), example_tensor(4, 8), example_tensor(4)
 TURNED = example_tensor(8, 4)
@@ -20,15 +21,16 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     return weight.dim() == 2 and (bias is None or bias.dim() == 1)
 
 
-linear = Pattern(
-    Spelling(_linear, applies=_fits),
-    # GPT-2 keeps its weights transposed.
-    Spelling(
-        lambda x, weight, bias: x @ weight + bias, (X, TURNED, BIAS), lambda x, w, b: (x, w.t(), b), applies=_fits
-    ),
-    Spelling(lambda x, weight: F.linear(x, weight), (X, WEIGHT), lambda x, w: (x, w, None), applies=_fits),
-    Spelling(lambda x, weight: x @ weight, (X, TURNED), lambda x, w: (x, w.t(), None), applies=_fits),
-    example=(X, WEIGHT, BIAS),
-    name="linear",
-    any_rounding=True,
+linear = LibraryPattern(
+    "linear",
+    [
+        Spelling(_linear, applies=_fits),
+        # GPT-2 keeps its weights transposed.
+        Spelling(
+            lambda x, weight, bias: x @ weight + bias, (X, TURNED, BIAS), lambda x, w, b: (x, w.t(), b), applies=_fits
+        ),
+        Spelling(lambda x, weight: F.linear(x, weight), (X, WEIGHT), lambda x, w: (x, w, None), applies=_fits),
+        Spelling(lambda x, weight: x @ weight, (X, TURNED), lambda x, w: (x, w.t(), None), applies=_fits),
+    ],
+    (X, WEIGHT, BIAS),
 )

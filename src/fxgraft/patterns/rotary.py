@@ -7,10 +7,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fxgraft.rewrite.pattern import Pattern, Spelling, example_tensor
+from fxgraft.patterns.library import LibraryPattern
+from fxgraft.rewrite.pattern import Spelling, example_tensor
 
 X, TABLE = example_tensor(2, 3, 5, 8), example_tensor(2, 1, 5, 8)
-HALF_TABLE = example_tensor(2, 1, 5, 4)
+HALF_TABLE, TURNS = example_tensor(2, 1, 5, 4), example_tensor(2, 1, 5, 4, dtype=torch.complex64)
+
+Split = Callable[[Tensor], tuple[Tensor, Tensor]]
+Join = Callable[[Tensor, Tensor], Tensor]
 
 
 def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,24 +34,60 @@ def _alternating(first: Tensor, second: Tensor) -> Tensor:
     return torch.stack([first, second], -1).flatten(-2)
 
 
-def _rotation(name: str, split: Callable[..., tuple[Tensor, Tensor]], join: Callable[..., Tensor]) -> Pattern:
+def _whole(split: Split, join: Join) -> Callable[..., Tensor]:
     def whole(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = split(x)
         return x * cos + join(-second, first) * sin
+
+    return whole
+
+
+def _by_parts(split: Split, join: Join, reorders: bool = False) -> Spelling:
+    """With tables of half the width. If it `reorders`, it splits one way and joins the other, as DeepSeek does."""
 
     def by_parts(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = split(x)
         return join(first * cos - second * sin, second * cos + first * sin)
 
-    def with_whole_tables(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-        return x, join(cos, cos), join(sin, sin)
+    def arguments(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        return join(*split(x)) if reorders else x, join(cos, cos), join(sin, sin)
 
-    parts = Spelling(by_parts, (X, HALF_TABLE, HALF_TABLE), with_whole_tables)
-    return Pattern(whole, parts, example=(X, TABLE, TABLE), name=name, any_rounding=True)
+    return Spelling(by_parts, (X, HALF_TABLE, HALF_TABLE), arguments)
 
 
-rope = _rotation("rope", _halves, _side_by_side)
+def _complex(x: Tensor, turns: Tensor) -> Tensor:
+    """As in the original Llama code, and Llama 4."""
+    pairs = torch.view_as_complex(x.to(turns.dtype.to_real()).reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
+
+
+def _from_complex(x: Tensor, turns: Tensor) -> tuple[Tensor, ...]:
+    cos, sin = torch.view_as_real(turns).unbind(-1)
+    return x, _alternating(cos, cos), _alternating(sin, sin)
+
+
+def _rounded(result: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return result.to(x.dtype)
+
+
+rope = LibraryPattern(
+    "rope",
+    [
+        _whole(_halves, _side_by_side),
+        _by_parts(_halves, _side_by_side),
+        _by_parts(_pairs, _side_by_side, reorders=True),
+    ],
+    (X, TABLE, TABLE),
+)
 """Rotates element `i` with element `i + n/2`. Where only part of a head rotates, `x` is that slice."""
 
-rope_interleaved = _rotation("rope_interleaved", _pairs, _alternating)
+rope_interleaved = LibraryPattern(
+    "rope_interleaved",
+    [
+        _whole(_pairs, _alternating),
+        _by_parts(_pairs, _alternating),
+        Spelling(_complex, (X, TURNS), _from_complex, _rounded, applies=lambda x, turns: turns.is_complex()),
+    ],
+    (X, TABLE, TABLE),
+)
 """Rotates element `2i` with element `2i + 1`."""

@@ -48,6 +48,9 @@ class Pattern:
     `any_rounding`, a site may cast anywhere, so long as it keeps the precision of its own inputs or results.
     """
 
+    built_in = False
+    """Whether it is one of the library's, whose spellings are known to trace."""
+
     def __init__(
         self,
         *spellings: Callable[..., Any] | Spelling,

@@ -62,7 +62,7 @@ class Rule:
         return self
 
     def _check_pattern(self) -> None:
-        for spelling in self.pattern.spellings:
+        for spelling in () if self.pattern.built_in else self.pattern.spellings:
             try:
                 spelling.skeleton(self.pattern.example, DEFAULT)
             except Malformed as error:

@@ -1,0 +1,33 @@
+"""What the library's patterns have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fxgraft.rewrite.pattern import Pattern, Spelling
+from fxgraft.rewrite.scene import Scene
+
+
+class LibraryPattern(Pattern):
+    """Tracing all spellings of all patterns would take a second of each cold start, so few are traced.
+
+    Each entry of `hints` is an op, then ops that it reads. Every spelling but torch's fused ones has one of them.
+    """
+
+    built_in = True
+
+    def __init__(
+        self,
+        name: str,
+        spellings: Sequence[Callable[..., Any] | Spelling],
+        example: Sequence[Any],
+        hints: Sequence[tuple[str, ...]] = (),
+    ) -> None:
+        super().__init__(*spellings, example=example, name=name, any_rounding=True)
+        self.hints = hints
+
+    def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
+        if not self.hints or any(scene.readers(kind, operands) for kind, *operands in self.hints):
+            return self.spellings
+        return [each for each in self.spellings if each.fused]
