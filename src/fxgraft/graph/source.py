@@ -40,8 +40,10 @@ class Where:
 def where(node: fx.Node) -> Where:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     file, line, code = ([each for each in frames if not each[0].startswith(_TORCH)] or frames or [("", 0, "")])[-1]
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    return Where(_module_path(stack[-1][0]) if stack else "", file, int(line), code.strip())
+    stack = [each[0] for each in (node.meta.get("nn_module_stack") or {}).values()]
+    # A global module that every layer calls, such as transformers' rotary embedding, is placed at its caller.
+    own = [each for each in stack if not each.startswith("G[") or each.split("]")[0] == stack[0].split("]")[0]]
+    return Where(_module_path(own[-1]) if own else "", file, int(line), code.strip())
 
 
 def _module_path(source: str) -> str:
