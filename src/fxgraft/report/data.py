@@ -38,6 +38,7 @@ def to_data(report: Report) -> dict[str, Any]:
             {"role": each.role, "nodes": len(each.final.graph.nodes), "recompile_reason": each.recompile_reason}
             for each in report.graphs
         ],
+        "coverage": report.coverage,
         "blocks": [
             {"delegate": None if each.delegate is None else each.name, "ops": each.ops, "reasons": each.reasons}
             for each in report.blocks

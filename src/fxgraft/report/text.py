@@ -29,7 +29,7 @@ def render(report: Report) -> RenderableType:
     verdict = Text("ok", "bold green") if report.ok else Text("FAILED", "bold red")
     head = [Text.assemble(verdict, "  ", (report.name, "bold")), *_failures(report)]
     rules, misses = [_rules(report)] if report.matches else [], list(map(Text, nearest_misses(report)))
-    sections: list[Sequence[RenderableType]] = [head, rules, misses]
+    sections: list[Sequence[RenderableType]] = [head, rules, misses, list(map(Text, _left_in_torch(report)))]
     rest = [each for section in sections if section for each in (*section, Text())]
     return Group(*rest, _facts(report), *(Text(each, "dim") for each in report.notes))
 
@@ -47,6 +47,15 @@ def nearest_misses(report: Report, every_rule: bool = False) -> Iterator[str]:
             yield f"    at {place}" + (f" and {counts[reason] - 1} more" if counts[reason] > 1 else "")
 
 
+def _left_in_torch(report: Report) -> Iterator[str]:
+    counts = Counter((cause.op, cause.why) for block in report.blocks for cause in block.causes)
+    if counts:
+        yield "Left in PyTorch:"
+    yield from (f"  {count} {op}: {why}" for (op, why), count in counts.most_common(_MOST_FAILURES))
+    if len(counts) > _MOST_FAILURES:
+        yield f"  and {len(counts) - _MOST_FAILURES} more"
+
+
 def facts(report: Report) -> Iterator[tuple[str, str, str]]:
     """The headline figures, each between its label and a remark."""
     yield "pieces", str(report.pieces), f"{report.unique_pieces} unique"
@@ -56,6 +65,7 @@ def facts(report: Report) -> Iterator[tuple[str, str, str]]:
     if report.blocks:
         counts = Counter(each.name for each in report.blocks)
         yield "blocks", str(len(report.blocks)), ", ".join(f"{count} in {name}" for name, count in counts.items())
+        yield "offloaded", f"{report.coverage:.1%}", f"of {sum(each.ops for each in report.blocks)} compute ops"
     if report.kernels:
         counts = Counter(each.kernel for each in report.kernels)
         yield "tuned shapes", str(counts.total()), ", ".join(f"{name} for {count}" for name, count in counts.items())

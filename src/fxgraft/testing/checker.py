@@ -30,6 +30,8 @@ def check(
     grad: bool = False,
     dynamic: bool | None = None,
     then: Iterable[tuple[Sequence[Any], Mapping[str, Any] | None]] = (),
+    expect_offloaded: Expected = (),
+    forbid_offloaded: OpName | Iterable[OpName] = (),
     timed: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> Report:
@@ -40,9 +42,10 @@ def check(
     if not callable(fn):
         raise TypeError(f"check needs a function or a module, not a {type(fn).__name__}")
     chosen, expectations, tolerance = _backend(backend), Expectations(expect, forbid), Tolerance(rtol, atol)
+    offloaded = Expectations(expect_offloaded, forbid_offloaded, offloaded=True)
     program = Program(fn, [_call(args, kwargs), *map(_later_call, then)], grad)
     try:
-        report = Session(program, chosen, tolerance, progress or log.debug).run(expectations, dynamic, timed)
+        report = Session(program, chosen, tolerance, progress or log.debug).run(expectations, offloaded, dynamic, timed)
     finally:
         program.restore()
     report.name = getattr(program.function, "__name__", type(program.function).__name__)

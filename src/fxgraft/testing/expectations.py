@@ -16,7 +16,9 @@ Expected = OpName | Iterable[OpName] | Mapping[OpName, int]
 class Expectations:
     """A name that is no op raises at once, before anything is compiled."""
 
-    def __init__(self, expect: Expected, forbid: OpName | Iterable[OpName]) -> None:
+    def __init__(self, expect: Expected, forbid: OpName | Iterable[OpName], offloaded: bool = False) -> None:
+        self._place = "in the offloaded blocks" if offloaded else "in the graph after the last pass"
+        self._there = self._place if offloaded else "after the last pass"
         counts = expect.items() if isinstance(expect, Mapping) else [(each, None) for each in _listed(expect)]
         self._expect = [(op, OpSet(op), count) for op, count in counts]
         self._forbid = [(op, OpSet(op)) for op in _listed(forbid)]
@@ -31,13 +33,13 @@ class Expectations:
             seen = sum(map(ops.matches, nodes))
             if not seen and count != 0:
                 missing.append(op)
-                failures.append(f"{op_name(op)} was expected, but is not in the graph after the last pass")
+                failures.append(f"{op_name(op)} was expected, but is not {self._place}")
             elif count is not None and seen != count:
                 failures.append(f"{op_name(op)} was expected {_times(count)}, but is there {_times(seen)}")
         for op, ops in self._forbid:
             if seen := sum(map(ops.matches, nodes)):
                 forbidden.append(op)
-                failures.append(f"{op_name(op)} is forbidden, but is there {_times(seen)} after the last pass")
+                failures.append(f"{op_name(op)} is forbidden, but is there {_times(seen)} {self._there}")
         return missing, forbidden, failures
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fxgraft.offload import coverage
 from fxgraft.report import page, text
 from fxgraft.report.data import to_json
 from fxgraft.testing.verdict import Verdict
@@ -45,6 +46,11 @@ class Report(Verdict):
     first_result_seconds: float | None = None
     call_seconds: float | None = None
     eager_call_seconds: float | None = None
+
+    @property
+    def coverage(self) -> float:
+        """The share of compute ops that run on a delegate."""
+        return coverage(self.blocks)
 
     def __str__(self) -> str:
         return text.plain(self)

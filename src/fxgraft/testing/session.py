@@ -26,7 +26,7 @@ from fxgraft.testing.values.tolerance import Measure, Tolerance, worst
 from fxgraft.testing.watch.inspector import Inspector
 from fxgraft.testing.watch.recorder import Recorder
 from fxgraft.testing.watch.spies import Spies
-from fxgraft.testing.watch.summary import nodes_after_last_pass, summarise
+from fxgraft.testing.watch.summary import nodes_after_last_pass, offloaded_nodes, summarise
 
 RUNNING_EAGERLY = "Running eagerly"
 _STEPS = {
@@ -57,14 +57,14 @@ class Session:
         self._differences: list[tuple[int, Measure]] = []
         self._error: BaseException | None = None
 
-    def run(self, expectations: Expectations, dynamic: bool | None, timed: bool) -> Report:
+    def run(self, expectations: Expectations, offloaded: Expectations, dynamic: bool | None, timed: bool) -> Report:
         self._progress(RUNNING_EAGERLY)
         self._expected = self._program.eager()
         with isolation.compiled_apart(self._program.function, self._watched_backend(), dynamic) as compiled:
             self._progress("Capturing")
             self._run_compiled(compiled)
             report = summarise(self._recorder, self._backend)
-            nodes = nodes_after_last_pass(self._recorder)
+            nodes, in_blocks = nodes_after_last_pass(self._recorder), offloaded_nodes(self._recorder)
             self._progress("Comparing with eager")
             self._compare(report)
             self._find_cause(compiled, report)
@@ -72,7 +72,8 @@ class Session:
                 self._progress("Timing calls")
                 self._recorder.before_run = lambda built, inputs: None
                 report.call_seconds, report.eager_call_seconds = self._program.seconds_a_call(compiled)
-        report.missing, report.forbidden, unmet = expectations.judge(nodes)
+        judged = zip(expectations.judge(nodes), offloaded.judge(in_blocks), strict=True)
+        report.missing, report.forbidden, unmet = (anywhere + there for anywhere, there in judged)
         report.failures = [*self._findings.sentences(), *self._problems, *self._described_differences()]
         report.failures += unmet if report.graphs or self._error is None else []
         report.blame = self._findings.blame()

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 
 from fxgraft.backend import Backend
+from fxgraft.graph.effects import is_view
 from fxgraft.graph.source import where
 from fxgraft.rewrite import Rule
 from fxgraft.testing.records import Part
@@ -49,7 +50,16 @@ def nodes_after_last_pass(recorder: Recorder) -> list[fx.Node]:
     return [node for each in recorder.built if each.role != "backward" for node in _last_nodes(each)]
 
 
+def offloaded_nodes(recorder: Recorder) -> list[fx.Node]:
+    blocks = [block for each in recorder.built if each.role != "backward" for block in each.blocks]
+    return [node for block in blocks if block.delegate is not None for node in all_nodes(block.graph.graph)]
+
+
 def _last_nodes(built: Built) -> list[fx.Node]:
+    if built.blocks and not built.post_grad:
+        # A block may hold an op's decomposition, and makes each view again that it reads.
+        inside = [node for each in built.blocks for node in all_nodes(each.graph.graph) if not is_view(node)]
+        return [*inside, *filter(is_view, built.record.final.graph.nodes)]
     if not built.post_grad:
         return all_nodes(built.record.final.graph)
     seen = {at: each.last for at, each in built.post_grad.items()}
