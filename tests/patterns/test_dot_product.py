@@ -34,7 +34,7 @@ SPELLED = {
     "folded by a copy": folded_by_a_copy,
     "bias taken away": lambda q, k, v, m: (q @ k.mT - m).softmax(-1) @ v,
     "key permuted": lambda q, k, v, m: (q @ k.transpose(1, 2).sin().permute(0, 2, 3, 1) + m).softmax(-1) @ v,
-    "einsum": by_einsum,
+    "einsum with heads inside": by_einsum,
     "bare": lambda q, k, v, m: (q @ k.mT).softmax(-1) @ v,
     "scale after": lambda q, k, v, m: (q @ k.transpose(2, 3) * 0.3 + m).softmax(3) @ v,
     "divided": lambda q, k, v, m: (m + q @ k.mT / math.sqrt(8)).softmax(-1) @ v,
