@@ -85,6 +85,7 @@ def test_after_a_warm_up_no_prompt_compiles(model):
         inputs = prompt(*lengths)
         assert generate(fast, inputs, cache=static_cache(len(lengths))) == generate(model, inputs)
     assert watch.graphs == graphs == len(fg.starts(fast)) <= 3
+    assert {each.layers["LlamaDecoderLayer"].traced for each in fg.starts(fast)} == {1}
 
 
 def test_an_op_that_writes_the_cache_stays_outside_and_gets_no_copy(model):
@@ -107,6 +108,7 @@ def test_the_growing_cache_needs_few_graphs(model):
     for inputs in (prompt(5), prompt(8), prompt(11)):
         assert generate(fast, inputs) == generate(model, inputs)
     assert 2 <= watch.graphs <= 4
+    assert {each.layers["LlamaDecoderLayer"].traced for each in fg.starts(fast)} == {1}
 
 
 def compile_config(backend):

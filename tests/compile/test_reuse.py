@@ -71,6 +71,7 @@ def same_as_eager(model, shared=None, change=None, grad=False, dynamic=None):
                 result.square().sum().backward()
             counts = [getattr(each, "count", 0) for each in module.modules()]
             state = passed if isinstance(passed, (list, dict)) else getattr(passed, "__dict__", None)
+            state = [passed.rows, passed.count] if isinstance(passed, Slots) else state
             seen.append([result, given, module.state_dict(), [each.grad for each in module.parameters()], counts])
             seen[-1].append([] if isinstance(passed, nn.Module) else state)
         torch.testing.assert_close(seen[1], seen[0])
@@ -375,6 +376,139 @@ def test_a_layer_that_changes_an_object_says_so():
     assert "changes" in tally.reason
 
 
+class Slots:
+    """State for each layer, which it reaches through `update`."""
+
+    def __init__(self, behaviour, rows=None):
+        self.behaviour, self.count = behaviour, 0
+        self.rows = rows or [torch.full((4,), each + 1.0) for each in range(DEPTH)]
+
+    def update(self, value, index, **options):
+        return self.behaviour(self, value, index, **options)
+
+    def total(self):
+        return sum(each.sum() for each in self.rows)
+
+
+def stores(slots, value, index):
+    return slots.rows[index].add_(value.sum(0))
+
+
+def grows(slots, value, index):
+    slots.rows[index] = torch.cat([slots.rows[index].view(-1, 4), value]).clone()
+    slots.count += 1
+    return slots.rows[index]
+
+
+def refuses_one(slots, value, index):
+    if index == 2:
+        raise IndexError
+    return value * 2
+
+
+def notes(slots, value, index, log):
+    log.append(index)
+    return value * 2
+
+
+def updates(layer, x, slots):
+    kept = slots.update(layer.linear(x), layer.index)
+    return x + kept.mean(0) / len(kept)
+
+
+def reads_slots_too(layer, x, slots):
+    return updates(layer, x, slots) + slots.count
+
+
+def calls_another_method(layer, x, slots):
+    return updates(layer, x, slots) + slots.total() / 100
+
+
+def reads_index_too(layer, x, slots):
+    return updates(layer, x, slots) + layer.index
+
+
+def reads_index_first(layer, x, slots):
+    return updates(layer, x + layer.index, slots)
+
+
+def keeps_index(layer, x, slots):
+    index = layer.index
+    return slots.update(x, index) + x + index
+
+
+def goes_on_after_a_refusal(layer, x, slots):
+    try:
+        return updates(layer, x, slots)
+    except IndexError:
+        return x.sin()
+
+
+def passes_a_log(layer, x, slots):
+    log = []
+    return slots.update(layer.linear(x), layer.index, log=log) + log[0]
+
+
+def updates_without_gradients(layer, x, slots):
+    with torch.no_grad():
+        kept = slots.update(layer.linear(x), layer.index)
+    return kept + layer.linear(x)
+
+
+def compares_result(layer, x, slots):
+    value = layer.linear(x)
+    return x + (slots.update(value, layer.index) is value)
+
+
+ambient = Holder(gain=1)
+
+
+def sets_for_a_while(layer, x, slots):
+    before, ambient.gain = ambient.gain, 3
+    result = updates(layer, x, slots)
+    ambient.gain = before
+    return result
+
+
+INDEXED = {
+    "uses the index": (updates, lambda slots, value, index: value * index, 1),
+    "writes in place": (updates, stores, 1),
+    "grows": (updates, grows, 1),
+    "hands it back": (updates, lambda slots, value, index: value, 1),
+    "one shape differs": (updates, lambda slots, value, index: value[: 1 + (index == 2)] * 2, DEPTH),
+    "one constant differs": (lambda layer, x, slots: x + slots.update(x, layer.index), lambda s, v, i: i // 2, DEPTH),
+    "one is written": (updates, lambda slots, value, index: value.mul_(2) + 1 if index == 2 else value + 1, DEPTH),
+    "one is handed back": (compares_result, lambda slots, value, index: value if index == 2 else value * 1, DEPTH),
+    "one is refused": (goes_on_after_a_refusal, refuses_one, DEPTH),
+    "state is read": (reads_slots_too, grows, DEPTH),
+    "state is read by a method": (calls_another_method, stores, DEPTH),
+    "index is read": (reads_index_too, stores, DEPTH),
+    "index is read first": (reads_index_first, stores, DEPTH),
+    "index is kept": (keeps_index, stores, DEPTH),
+    "a list is changed": (passes_a_log, notes, DEPTH),
+    "grad mode": (updates_without_gradients, lambda slots, value, index: value * 2 + torch.is_grad_enabled(), 1),
+    "a global is set": (sets_for_a_while, lambda s, value, index: value * (ambient.gain if index > 1 else 1), DEPTH),
+}
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_layers_that_pass_their_index_to_an_object(name):
+    body, behaviour, traced = INDEXED[name]
+    tally = same_as_eager(
+        Stack(body, index),
+        Slots(behaviour),
+        change=traced == 1 and (lambda model: setattr(model.layers[2], "index", 0)),
+    )
+    assert tally.traced == traced, tally
+
+
+def test_gradients_pass_through_such_a_call():
+    same_as_eager(Stack(updates, index), Slots(lambda slots, value, index: value * index), grad=True)
+    same_as_eager(
+        Stack(updates_without_gradients, index), Slots(lambda s, v, i: v * torch.is_grad_enabled()), grad=True
+    )
+
+
 def two_weights(layer, x, shared):
     return layer.other(layer.linear(x)) + (layer.other is layer.linear) + 2 * (layer.other.bias is layer.linear.bias)
 
@@ -463,6 +597,26 @@ class ThroughGlobal(Stack):
 
 def test_a_global_that_changes_between_layers_is_seen():
     same_as_eager(ThroughGlobal(lambda layer, x, _: layer.linear(x) + level))
+
+
+class Ambient(nn.Module):
+    def forward(self, x):
+        return x * ambient.gain
+
+
+class SetsAmbient(Stack):
+    def forward(self, x, shared):
+        x = self.layers[0].inner(x)
+        for position, layer in enumerate(self.layers):
+            if position == 2:
+                ambient.gain = 2
+            x = layer(x, shared)
+        ambient.gain = 1
+        return x
+
+
+def test_what_a_copied_part_of_a_layer_reads_is_seen():
+    same_as_eager(SetsAmbient(lambda layer, x, _: layer.inner(x), lambda i: {"inner": Ambient()}))
 
 
 def test_a_cell_that_changes_between_layers_is_seen():

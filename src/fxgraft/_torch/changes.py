@@ -20,12 +20,15 @@ class Changes:
         self.log: list[VariableTracker] = []
         self.older: dict[int, VariableTracker] = {}
         """Those in the log that were there before the capture began."""
+        self.attributes_read: list[tuple[VariableTracker, str]] = []
+        """Of plain objects. Before each read, Dynamo asks whether the attribute has been set."""
         self._output, self._on_track = output, on_track
         self.watch()
 
     def watch(self) -> None:
         effects = self._effects = self._output.side_effects
         track, allow = effects.track_object_existing, effects.check_allowed_side_effect
+        was_set = effects.has_pending_mutation_of_attr
 
         def tracked(value: Any, variable: VariableTracker) -> VariableTracker:
             self._on_track(variable)
@@ -37,7 +40,13 @@ class Changes:
                 self.older[id(variable)] = variable
             return allow(variable)
 
+        def reading(owner: VariableTracker, name: str, *kinds: Any) -> bool:
+            if holds_attributes_only(owner.unwrap()) and not (kinds and name == "__dict__"):
+                self.attributes_read.append((owner.unwrap(), name))
+            return was_set(owner, name, *kinds)
+
         effects.track_object_existing, effects.check_allowed_side_effect = tracked, changing
+        effects.has_pending_mutation_of_attr = reading
 
     @property
     def lost_track(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -38,13 +39,35 @@ def bookkeeping(output: Any) -> Hashable:
     return *map(len, notes), len(effects.tensor_hooks), len(effects.save_for_backward)
 
 
-def layout(value: Any) -> Hashable:
-    if not isinstance(value, torch.Tensor):
-        return type(value), fakes.plain(value)
-    if type(value) is not fakes.FakeTensor or value.layout != torch.strided or value.constant is not None:
-        return id(value)
-    numbers = tuple(map(fakes.plain, (*value.shape, *value.stride(), value.storage_offset())))
-    return value.dtype, value.device, value.requires_grad, value.is_conj(), numbers
+class Layout:
+    """What a traced op can tell of a value. Sizes are compared by what is known of them when they are compared."""
+
+    def __init__(self, value: Any) -> None:
+        self.is_dense = type(value) is fakes.FakeTensor and value.layout == torch.strided and value.constant is None
+        self._kind: Any = id(value) if isinstance(value, torch.Tensor) else type(value)
+        self._numbers: tuple[Any, ...] = () if isinstance(value, torch.Tensor) else (value,)
+        if self.is_dense:
+            self._kind = value.dtype, value.device, value.requires_grad, value.is_conj()
+            self._numbers = (*value.shape, *value.stride(), value.storage_offset())
+
+    def __eq__(self, other: Any) -> bool:
+        mine, others = (list(map(fakes.plain, each._numbers)) for each in (self, other))
+        return self._kind == other._kind and mine == others
+
+    def guard_equal(self, other: Layout) -> None:
+        """If the two are equal in this call, it has them stay so."""
+        pairs = list(zip(self._numbers, other._numbers, strict=False))
+        if all(fakes.hint(a) is not None and fakes.hint(a) == fakes.hint(b) for a, b in pairs):
+            all(a == b for a, b in pairs)
+
+
+def version(value: Any) -> int:
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+
+
+def nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
+    later = itertools.takewhile(lambda node: node is not last and node.op != "placeholder", reversed(graph.nodes))
+    return list(later)[::-1]
 
 
 class Arguments:
@@ -54,7 +77,7 @@ class Arguments:
         self.containers: set[int] = set()
         self.leaves: list[VariableTracker] = []
         self._shape = list(kwargs), [self._flatten(each) for each in [*args, *kwargs.values()]]
-        self._layouts = {node: layout(node.meta.get("example_value")) for node in self.nodes}
+        self._layouts = {node: Layout(node.meta.get("example_value")) for node in self.nodes}
 
     def _flatten(self, variable: VariableTracker) -> Any:
         variable = variable.unwrap()
@@ -66,18 +89,22 @@ class Arguments:
 
     @property
     def nodes(self) -> list[fx.Node]:
-        return [node for each in self.leaves if (node := _node(each)) is not None]
+        return [node for each in self.leaves if (node := node_of(each)) is not None]
 
     @property
     def opaque(self) -> list[VariableTracker]:
-        return [each for each in self.leaves if _node(each) is None]
+        return [each for each in self.leaves if node_of(each) is None]
 
     def require_unchanged(self) -> None:
         """After the call. An input of the frame that the call was the first to read is noted now."""
         for node in self.nodes:
-            now = layout(node.meta.get("example_value"))
+            now = Layout(node.meta.get("example_value"))
             if self._layouts.setdefault(node, now) != now:
                 raise NotReusable("it changes the shape of an argument, or makes it need a gradient")
+
+    def guard_equal(self, later: Arguments) -> None:
+        for mine, other in zip(self.nodes, later.nodes, strict=False):
+            self._layouts[mine].guard_equal(later._layouts[other])
 
     def renaming(self, later: Arguments, pinned: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
         """Which of a later call's nodes stands for each of this one's."""
@@ -85,9 +112,9 @@ class Arguments:
             raise NotReusable("it takes other arguments than an earlier one")
         pairs = []
         for mine, other in zip(self.leaves, later.leaves, strict=True):
-            node, other_node = _node(mine), _node(other)
+            node, other_node = node_of(mine), node_of(other)
             if node is not None and other_node is not None:
-                same = self._layouts[node] == layout(other_node.meta.get("example_value"))
+                same = self._layouts[node] == Layout(other_node.meta.get("example_value"))
                 same &= mine.python_type() is other.python_type() and (node is other_node or node not in pinned)
                 pairs.append((node, other_node))
             else:
@@ -103,12 +130,16 @@ def is_inert(variable: VariableTracker) -> bool:
     """Whether it is a constant or a tensor, and so leads to no other object."""
     if issubclass(type(variable), LazyVariableTracker):
         return variable.peek_type() in (bool, int, float, str, type(None), torch.Tensor)  # type: ignore[attr-defined]
-    return type(variable) is variables.ConstantVariable or _node(variable) is not None
+    return type(variable) is variables.ConstantVariable or node_of(variable) is not None
 
 
-def _node(variable: VariableTracker) -> fx.Node | None:
+def node_of(variable: VariableTracker) -> fx.Node | None:
     variable = variable.unwrap()
     return variable.as_proxy().node if type(variable) in (variables.TensorVariable, variables.SymNodeVariable) else None
+
+
+def source_of(node: fx.Node) -> Any:
+    return node.meta["grapharg"].source if "grapharg" in node.meta else None
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -150,7 +181,7 @@ class Result:
 
     def _checked(self, value: Any) -> torch.Tensor:
         """A copy, as later code may change the shape of the tensor itself."""
-        if not isinstance(layout(value), tuple) or value.is_conj() or 0 in map(fakes.plain, value.stride()):
+        if not Layout(value).is_dense or value.is_conj() or 0 in map(fakes.plain, value.stride()):
             raise NotReusable("it returns a tensor that is not dense")
         if fakes.storage_of(value) in self._storages or fakes.plain(value.storage_offset()) != 0:
             raise NotReusable("it returns a view of an input, or of another output")
@@ -158,14 +189,7 @@ class Result:
         return _like(value)
 
     def rebuild(self, tx: Any, nodes: Mapping[fx.Node, fx.Node], arguments: Arguments) -> VariableTracker:
-        from torch._dynamo.variables.builder import construct_tensor_variable
-
-        tensors = {
-            node: construct_tensor_variable(
-                variables.TensorVariable, tx, fx.Proxy(nodes[node], tx.output.root_tracer), _like(value), None, {}
-            )
-            for node, value in self._tensors.items()
-        }
+        tensors = {node: tensor_variable(tx, nodes[node], value) for node, value in self._tensors.items()}
 
         def build(kind: Any, part: Any) -> Any:
             if kind in _SEQUENCES:
@@ -174,6 +198,14 @@ class Result:
             return arguments.leaves[part] if kind == "argument" else tensors[part] if kind == "tensor" else part
 
         return build(*self._tree)
+
+
+def tensor_variable(tx: Any, node: fx.Node, like: torch.Tensor) -> VariableTracker:
+    """For a copied node, with a fake tensor of its own."""
+    from torch._dynamo.variables.builder import construct_tensor_variable
+
+    proxy = fx.Proxy(node, tx.output.root_tracer)
+    return construct_tensor_variable(variables.TensorVariable, tx, proxy, _like(like), None, {})
 
 
 def _like(value: Any) -> torch.Tensor:

@@ -9,6 +9,8 @@ from torch._guards import Source
 
 from fxgraft._torch import sources
 
+_LOST = object()
+
 
 class Reads:
     def __init__(self, output: Any, values: sources.Evaluator) -> None:
@@ -39,11 +41,14 @@ class Reads:
         read, lost = self.all(), set(self.lost)
         return [each for each in read if each not in lost]
 
-    def identity(self, source: Source) -> int | None:
+    def value(self, source: Source) -> Any:
         try:
-            return id(self._values.value(source))
+            return self._values.value(source)
         except Exception:
-            return None
+            return _LOST
+
+    def identity(self, source: Source) -> int | None:
+        return None if (value := self.value(source)) is _LOST else id(value)
 
     def ways_to(self, value: Any) -> dict[str, int]:
         """The names of the sources that gave it, each with its place in `all`."""
