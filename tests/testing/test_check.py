@@ -44,6 +44,19 @@ def test_each_stage_is_frozen():
     assert all(isinstance(each, torch.fx.GraphModule) and "def forward" in each.code for each in stages)
 
 
+SHARED = nn.SiLU()
+
+
+def test_a_site_in_a_global_module_is_placed_in_the_layer_that_calls_it():
+    class Layer(nn.Module):
+        def forward(self, x):
+            return SHARED(x)
+
+    rule = fg.Rule(lambda x: F.silu(x), lambda x: x * x.sigmoid())
+    report = check(nn.Sequential(Layer(), Layer()), (torch.randn(4),), rule)
+    assert [each.where.module for each in report.sites] == ["0", "1"]
+
+
 def test_unmet_expectations():
     report = check(gated, (torch.randn(4),), expect=[swiglu, "aten::cos"], forbid="aten::silu")
     assert (report.missing, report.forbidden, report.blame) == ([swiglu], ["aten::silu"], None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -89,7 +90,9 @@ def _box(node: fx.Node, position: int | None) -> Box:
     elif node.op in ("placeholder", "get_attr"):
         kind, title, detail = "end", "constant" if position is None else f"input {position}", result_of(node)
     else:
-        constants = ", ".join(arguments_of(node, constants_only=True)).replace("torch.", "")
+        constants = (
+            ", ".join(arguments_of(node, constants_only=True)).replace("torch.", "").replace(str(sys.maxsize), "end")
+        )
         kind = "custom" if replay.is_custom(called_op(node)) else "op"
         title, detail = title_of(node) + (f"({constants})" if constants else ""), result_of(node)
     return Box(kind, _cut(title), _cut(detail), f"{title}\n{detail}")
