@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+PYTEST := -m pytest -q --numprocesses 2 --dist worksteal
+# Threads that spin while they wait would starve the other test process.
+SHARING := OMP_WAIT_POLICY=passive
 VERSIONS ?= 2.5.1 2.11.0 2.12.1 2.14.1 2.15.0 2.16.0
 VERSIONS_DIR ?= .versions
 
@@ -10,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/fxgraft check
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q
+	$(SHARING) $(BIN)/python $(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -31,7 +34,7 @@ torch-2.5.1: TESTS = tests/ops tests/graph tests/test_versions.py
 torch-%: $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(VERSIONS_DIR)/$*
 	$(BIN)/uv pip install --quiet --python $(VERSIONS_DIR)/$* torch==$* --editable ".[dev]"
-	$(VERSIONS_DIR)/$*/bin/python -m pytest -q $(TESTS)
+	$(SHARING) $(VERSIONS_DIR)/$*/bin/python $(PYTEST) $(TESTS)
 
 $(BIN)/uv: | .venv/installed
 	$(BIN)/pip install --quiet uv
