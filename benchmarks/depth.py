@@ -19,10 +19,8 @@ def build(layers, cache):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     inputs = {"input_ids": torch.randint(config.vocab_size, (1, 32)), "use_cache": cache is not None}
     if cache == "static":
-        inputs["past_key_values"] = transformers.StaticCache(config, max_cache_len=1024)
-        inputs["past_key_values"].early_initialization(
-            1, config.num_key_value_heads, config.head_dim, model.dtype, "cpu"
-        )
+        static = inputs["past_key_values"] = transformers.StaticCache(config, max_cache_len=1024)
+        static.early_initialization(1, config.num_key_value_heads, config.head_dim, model.dtype, "cpu")
     return model, inputs
 
 

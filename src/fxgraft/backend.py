@@ -22,6 +22,7 @@ from fxgraft.lower.functional import lower
 from fxgraft.lower.in_place import put_writes_in_place
 from fxgraft.lower.options import Lowering
 from fxgraft.lower.regions import inline_regions
+from fxgraft.lower.shared_heads import share_heads
 from fxgraft.observer import Observer, Role
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.rewrite import Pass, name_passes, run_passes
@@ -134,6 +135,8 @@ class _Compile:
         with self._observer.stage("rewrite"):
             run_passes(passes, module.graph, self._observer)
             backend.lowering.after_passes(module)
+            if not joint and backend.offload is None and isinstance(backend.compiler, str):
+                share_heads(module.graph)
             split.mark(filter(holds_collective, module.graph.nodes))  # A compiler would not keep their order.
             split.mark(module.graph.nodes, backend.split_at)
 
