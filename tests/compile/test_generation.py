@@ -68,10 +68,13 @@ def watched(**options):
 
 def named(batch):
     tokens = fg.Dim("tokens", 1, LONGEST)
-    dims = dict.fromkeys(["input_ids", "position_ids"], {0: batch, 1: tokens}) | {
-        "attention_mask": {0: batch, 2: tokens}
+    return {
+        "input_ids": {0: batch, 1: tokens},
+        "position_ids": {0: batch, 1: tokens},
+        "attention_mask": {0: batch, 2: tokens},
+        "cache.layers.*.keys": {0: batch},
+        "cache.layers.*.values": {0: batch},
     }
-    return dims | dict.fromkeys(["cache.layers.*.keys", "cache.layers.*.values"], {0: batch})
 
 
 def test_after_a_warm_up_no_prompt_compiles(model):

@@ -361,13 +361,15 @@ def test_stored_captures_serve_later_calls_too(tmp_path):
 def test_writes_and_other_effects_happen_after_a_warm_start(tmp_path):
     def step(x, total, log):
         log.append(x + 1)
-        return total.add_(x) * 2
+        log.append(total.add_(x).to(x.device))
+        return total * 2
 
     for warm in (False, True):
         fast, total, log = fg.compile(step, fg.Backend(compiler="eager", cache=tmp_path)), torch.ones(2), []
         assert fast(torch.ones(2), total, log).tolist() == [4, 4]
         assert (total.tolist(), log[0].tolist(), fg.starts(fast)[0].warm) == ([2, 2], [2, 2], warm)
         assert total._version
+        assert log[1] is total
         assert fast(total, total, []).tolist() == [8, 8]
 
 

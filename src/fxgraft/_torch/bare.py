@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +20,17 @@ class BareCall:
     """All that is left of the wrapper. `written` are the positions of the inputs that the graph writes."""
 
     written: tuple[int, ...]
+    returned: Mapping[int, int]
+    """For each output that is one of the inputs, that input's position."""
 
     def __call__(self, run: aot.Run, *args: Any) -> Sequence[Any]:
         if self.written:
             torch.autograd.graph.increment_version([args[position] for position in self.written])
         with torch.no_grad(), torch._C._DisableAutocast():
-            return run(list(args))
+            outputs = list(run(list(args)))
+        for output, position in self.returned.items():
+            outputs[output] = args[position]
+        return outputs
 
 
 def lifted_constants(lowered: fx.GraphModule) -> list[str]:
@@ -41,13 +46,15 @@ def bare_call(lowered: fx.GraphModule, input_count: int, constant_count: int = 0
     if not metadata:
         return None
     positions = [aot.input_position(node) for node in lowered.graph.find_nodes(op="placeholder")]
-    own_storage = (OutputType.non_alias, OutputType.unsafe_view_alias)
+    simple = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.is_input)
     bare = (
         positions == [None] * constant_count + list(range(input_count))
         and not (metadata.tokens or metadata.num_mutated_inp_runtime_indices or metadata.num_intermediate_bases)
         and metadata.grad_enabled_mutation is None
         and not metadata.is_rng_op_functionalized
-        and all(each.output_type in own_storage for each in metadata.output_info)
+        and all(each.output_type in simple for each in metadata.output_info)
         and all(isinstance(getattr(each, "unwrapped_idx", None), int) for each in metadata.subclass_fw_graph_out_meta)
     )
-    return BareCall(tuple(metadata.mutated_graph_handled_indices_seen_by_autograd)) if bare else None
+    outputs: Any = enumerate(metadata.output_info)
+    returned = {i: each.base_idx for i, each in outputs if each.output_type is OutputType.is_input}
+    return BareCall(tuple(metadata.mutated_graph_handled_indices_seen_by_autograd), returned) if bare else None

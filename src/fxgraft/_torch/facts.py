@@ -131,7 +131,9 @@ class Facts:
 
     def _check(self, seen: Sequence[Any], frame_globals: Mapping[str, Any]) -> Check:
         scope = {**sources.helpers(), "G": frame_globals}
-        examples, sizes, strides = [], [], []
+        examples = []
+        sizes: list[Any] = []
+        strides: list[Any] = []
         for index, (fact, value) in enumerate(zip(self.facts, seen, strict=True)):
             if fact.layout is not None:
                 examples.append(value)

@@ -1,4 +1,4 @@
-"""What each of Dynamo's guards looks at, as Python expressions that can be tried on another layer or in another process.
+"""What each of Dynamo's guards looks at, as Python expressions to try on another layer or in another process.
 
 Each is at least as strict as the guard that it stands for.
 """

@@ -47,7 +47,7 @@ class IndexedCall:
         self._containers: set[int] = set()
         self._tree = [self._read(each) for each in args], {name: self._read(each) for name, each in kwargs.items()}
         nodes = filter(None, map(layer_calls.node_of, self._leaves))
-        self.examples = {node: node.meta.get("example_value") for node in nodes}
+        self.examples: dict[fx.Node, Any] = {node: node.meta.get("example_value") for node in nodes}
 
     def _read(self, variable: Any) -> Callable[[Callable[[Any], Any]], Any]:
         """What makes the argument again, given what stands for each leaf."""

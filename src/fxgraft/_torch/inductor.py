@@ -45,7 +45,7 @@ def configured(entries: Mapping[str, Any]) -> AbstractContextManager[None]:
 def setting(name: str, entries: Mapping[str, Any]) -> Any:
     from torch._inductor import config
 
-    return entries[name] if name in entries else config.__getattr__(name)  # type: ignore[attr-defined]
+    return entries[name] if name in entries else getattr(config, name)
 
 
 def hooks_in(entries: Mapping[str, Any]) -> list[Any]:
@@ -135,7 +135,8 @@ def compile_piece(
         held = [module.get_buffer(name) for name in lifted_constants(graph)]
         compiled: Any = compile_fx_inner(graph, graph_inputs, **options)
         source = getattr(compiled, "source_code", "")
-        if bare_call(graph, len(inputs), len(held)) is not None and builds.is_self_contained(source):
+        call = bare_call(graph, len(inputs), len(held))
+        if call is not None and not call.returned and builds.is_self_contained(source):
             scope = getattr(compiled.current_callable, "__globals__", {})
             if scope.get("call") == compiled.current_callable and not compiled.torchbind_constants:
                 direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}, held))

@@ -166,4 +166,6 @@ def _watched(base: Any) -> type:
     return type(base)(base.__name__, (base,), {"call_function": call_function})
 
 
-_WATCHED = {each: _watched(each) for each in (UnspecializedNNModuleVariable, UnspecializedBuiltinNNModuleVariable)}
+_WATCHED: dict[type, type] = {
+    each: _watched(each) for each in (UnspecializedNNModuleVariable, UnspecializedBuiltinNNModuleVariable)
+}

@@ -46,8 +46,8 @@ class Template:
         read = reuse.reads.all()
         self._reads, self._parts = len(read), [each for each in read if self._under(each)]
         self._aliases = self._find_aliases()
-        changed, self._read = indexed.apart_from(self._calls, reuse.changes, start.changes, start.attributes_read)
-        self._set = {id(each): each for each in changed if id(each) in reuse.changes.older}
+        set_outside, self._read = indexed.apart_from(self._calls, reuse.changes, start.changes, start.attributes_read)
+        self._set = {id(each): each for each in set_outside if id(each) in reuse.changes.older}
         self._uses = {id(owner) for owner, _ in self._read} | self._set.keys()
         self._find_reachable()
         for each in reuse.changes.log[start.changes :]:

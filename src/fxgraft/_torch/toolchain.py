@@ -21,8 +21,8 @@ def prepare() -> None:
         return
     from torch._inductor import codecache, config, cpu_vec_isa
 
-    # Several sets lie above AVX2. The probe that they share takes longest, and no compiler that can build torch's headers
-    # fails it. Each still runs the probe of its own extension.
+    # With AVX-512, several sets share the slowest probe, which no compiler that can build torch's headers fails.
+    # Each set still runs the probe of its own extension.
     trusted = config.cpp.vec_isa_ok is None and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
     def look() -> None:

@@ -1,4 +1,4 @@
-"""What Dynamo relies on with no guard, as it seldom changes in one process. It may differ in another, or another layer."""
+"""What Dynamo relies on with no guard, and may yet differ in another process or another layer."""
 
 from __future__ import annotations
 
@@ -39,12 +39,15 @@ def looks(
     """Which attributes each object has, for `vars` and `__getattr__`, and which dicts lack the `missing` keys."""
     for source in read:
         value = values.value(source)
-        if isinstance(value, dict):
-            if not source.name.endswith(_MODULE_TABLES):
-                yield from ((source, look) for look in missing.looks)
-        if isinstance(value, torch.nn.Module):
-            if type(value).__getattr__ is not torch.nn.Module.__getattr__:
-                yield source, _ATTRIBUTES
-        elif type(value).__dictoffset__ and type(value).__module__.partition(".")[0] not in _KEEP_NOTES:
-            if not isinstance(value, (type, types.ModuleType, torch.Tensor)):
-                yield source, _ATTRIBUTES
+        if isinstance(value, dict) and not source.name.endswith(_MODULE_TABLES):
+            yield from ((source, look) for look in missing.looks)
+        if _may_gain_attributes(value):
+            yield source, _ATTRIBUTES
+
+
+def _may_gain_attributes(value: Any) -> bool:
+    kind = type(value)
+    if isinstance(value, torch.nn.Module):
+        return kind.__getattr__ is not torch.nn.Module.__getattr__
+    plain = kind.__dictoffset__ != 0 and not isinstance(value, (type, types.ModuleType, torch.Tensor))
+    return plain and kind.__module__.partition(".")[0] not in _KEEP_NOTES

@@ -53,7 +53,8 @@ class NamedDims:
     def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[torch.Tensor, int]]:
         """The tensors of a call with their dynamic axes. Raises for a size that is not as it was named."""
         given = dict(zip(self._positional, args, strict=False), **kwargs)
-        found, sizes = [], {}
+        found = []
+        sizes: dict[str, tuple[str, int]] = {}
         for path, steps, axes in self._paths:
             for tensor in _tensors_at(given, steps):
                 self.unseen.discard(path)

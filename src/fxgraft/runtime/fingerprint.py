@@ -111,10 +111,10 @@ class _Digest:
         elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
             yield from (str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest())
         elif isinstance(value, (ops.Op, OpOverload, OpOverloadPacket)) or operators.custom_op_overload(value):
-            for overload in sorted(OpSet(value).overloads, key=OpOverload.name):
+            for overload in sorted(OpSet(value).overloads, key=str):
                 yield from _op_parts(overload)
         elif isinstance(value, OpSet):
-            yield from (value.names, sorted(value.overloads, key=OpOverload.name))
+            yield from (value.names, sorted(value.overloads, key=str))
         elif isinstance(value, types.FunctionType):
             yield from self._function_parts(value)
         elif isinstance(value, types.CodeType):

@@ -18,7 +18,13 @@ _BUILD_VARIABLES = ("CXX", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
 
 
 def machine() -> str:
-    facts = [sys.version, torch.__version__, torch.version.git_version, platform.machine(), *platform.libc_ver()]
+    facts: list[object] = [
+        sys.version,
+        torch.__version__,
+        torch.version.git_version,
+        platform.machine(),
+        *platform.libc_ver(),
+    ]
     facts += [_cpu(), torch.backends.cpu.get_cpu_capability(), *(os.environ.get(name) for name in _BUILD_VARIABLES)]
     return " ".join(map(str, facts))
 

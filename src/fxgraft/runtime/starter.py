@@ -70,7 +70,7 @@ class Starter:
         function = capture.frame_function(model, self._begin)
         self._compiled = capture.under_dynamo(function, _Noting(backend, self), dynamic, self._end)
         self._cache = None if state.caches_are_disabled() else Cache.of(backend.cache)
-        self._warm = self._cache and warm.WarmStarts(self._cache, model, function, backend, dynamic)
+        self._warm = warm.WarmStarts(self._cache, model, function, backend, dynamic) if self._cache else None
         self._loaded: list[warm.Loaded] = []
         self._attempt: _Attempt | None = None
         self._has_captured = False
