@@ -346,6 +346,41 @@ def test_broken_pass(broken, tmp_path):
     assert report.blame.repro.count("= aten.") <= 8
 
 
+def drowned(x):
+    """The sum rounds away much of what comes before it."""
+    return (x.tanh() * 0.5 + 16) - 16
+
+
+def test_an_edit_that_later_rounding_hides(tmp_path):
+    def a_little_more(graph):
+        fg.graph.find(graph, "aten::mul").update_arg(1, 0.52)
+
+    report = check(drowned, (torch.randn(32, 32, dtype=BF16),), a_little_more)
+    assert_blamed(report, "a_little_more", tmp_path)
+    assert len(report.failures) == 1
+
+
+def test_a_kernel_that_a_pass_put_in_and_later_rounding_hides(tmp_path):
+    @fg.op("broken::tanh")
+    def tanh(x: Tensor) -> Tensor:
+        return x.tanh()
+
+    def inserts(graph):
+        fg.graph.find(graph, "aten::tanh").target = tanh.overload
+
+    tanh.kernel("cpu")(lambda x: x.tanh() * 1.02)
+    assert_blamed(check(drowned, (torch.randn(32, 32, dtype=BF16),), inserts), "inserts", tmp_path)
+
+
+def test_an_edit_that_is_made_up_for_is_right():
+    def moves_a_factor(graph):
+        first, second = fg.graph.find_all(graph, "aten::mul")
+        first.update_arg(1, 1.5)
+        second.update_arg(1, 4)
+
+    check(lambda x: ((x * 3) @ x) * 2, (torch.randn(8, 8, dtype=BF16),), moves_a_factor).assert_ok()
+
+
 def test_a_pass_is_placed_in_the_model_and_its_error_in_its_source():
     assert check(*build(), sigmoid_for_tanh).blame.where.module == "layers.1"
     assert check(*build(), pass_that_raises).blame.where.code == 'node.meta["no such key"]'

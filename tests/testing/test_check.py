@@ -255,6 +255,22 @@ def test_a_sum_that_cancels_is_judged_by_eagers_own_error():
     assert report.ok and report.error.error > 1e-4
 
 
+def test_sizes_and_empty_tensors_among_the_values():
+    @fg.op("small::padded")
+    def padded(rows: int, extra: Tensor, x: Tensor) -> Tensor:
+        return torch.cat([x, extra]) * rows
+
+    def program(x, extra):
+        return x.shape[0], gated(padded(x.shape[0], extra, x))
+
+    def wrong(graph):
+        fg.graph.find(graph, "aten::cos").target = torch.ops.aten.sin.default
+
+    args = torch.randn(4), torch.ones(0)
+    check(program, args, GATE, dynamic=True).assert_ok()
+    assert check(program, args, GATE, wrong, dynamic=True).blame.name == "wrong"
+
+
 def test_nan_in_both_is_no_fault():
     assert check(lambda x: gated(x.log()), (torch.tensor([-1.0, 0.0, 1.0, torch.inf]),), GATE).ok
 

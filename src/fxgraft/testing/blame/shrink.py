@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 
-from fxgraft.graph import edit, effects
+from fxgraft.graph import edit
 from fxgraft.graph.values import value_of
-from fxgraft.testing.blame.verify import definition
 from fxgraft.testing.trials.audit import Auditor
-from fxgraft.testing.trials.evaluate import ancestors, evaluate, outputs_of, safe_to_write
-from fxgraft.testing.trials.trial import Trial
+from fxgraft.testing.trials.evaluate import ancestors, evaluate, safe_to_write
 from fxgraft.testing.values.randomness import seeded
 
 _SECONDS = 60
@@ -63,43 +61,3 @@ def cut_out(nodes: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
 def values_of(nodes: Sequence[fx.Node], graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
     with seeded(0):
         return evaluate(graph, safe_to_write(graph, inputs), nodes, Auditor())
-
-
-def edits(trial: Trial) -> Iterator[tuple[Trial, fx.Node]]:
-    """A trial for each place where two versions of one graph differ, with the node that was there."""
-    assert isinstance(trial.after, fx.GraphModule)
-    graphs = trial.before.graph, trial.after.graph
-    old, new = map(_live, graphs)
-    shared = [name for name in old if name in new and not _is_tuple(old[name]) and old[name].op != "get_attr"]
-    edge = {side[name] for name in shared for side in (old, new)}
-    changed = [name for name in shared if definition(old[name]) != definition(new[name])]
-    places = [([old[name]], [new[name]], True) for name in changed]
-    for was, now in zip(*map(outputs_of, graphs), strict=False):
-        if isinstance(was, fx.Node) and isinstance(now, fx.Node) and was.name != now.name:
-            places.append(([was], [now], False))
-    writes = [
-        [node for name, node in side.items() if effects.written(node) and name not in shared] for side in (old, new)
-    ]
-    if any(writes):
-        places.append((writes[0], writes[1], True))
-    for old_end, new_end, inside in places:
-        ends = old_end, new_end
-        cones = [ancestors([each for each in end if inside or each not in edge], edge) for end in ends]
-        read = {each.name for cone, end in zip(cones, ends, strict=True) for each in _read_by(cone, end)}
-        names = [name for name in old if name in read]
-        before, after = (
-            edit.extract(sorted(cone), [side[name] for name in names], [] if old_end is writes[0] else end)
-            for cone, side, end in zip(cones, (old, new), ends, strict=True)
-        )
-        inputs = values_of([old[name] for name in names], graphs[0], trial.inputs)
-        gone = [node for node in sorted(cones[0]) if node.name not in new]
-        yield Trial(before, after, inputs, trial.aliasing), (gone or [*ends[1], *ends[0]])[-1]
-
-
-def _live(graph: fx.Graph) -> dict[str, fx.Node]:
-    needed = ancestors(node for node in graph.nodes if node.op in ("placeholder", "output") or effects.has_effect(node))
-    return {node.name: node for node in graph.nodes if node in needed and node.op != "output"}
-
-
-def _read_by(cone: set[fx.Node], ends: Sequence[fx.Node]) -> list[fx.Node]:
-    return [each for each in (*ends, *(e for node in cone for e in node.all_input_nodes)) if each not in cone]

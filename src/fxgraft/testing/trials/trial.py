@@ -111,6 +111,18 @@ class Trial:
                 return [*evaluate(self.before.graph, inputs), *inputs]
         return None
 
+    def agrees_in_float64(self, tolerance: Tolerance) -> bool | None:
+        """Whether two graphs mean the same, their rounding and their kernels aside. None if that cannot be told."""
+        assert isinstance(self.after, fx.GraphModule)
+        expected, actual = self.precise(), replace(self, before=self.after).precise()
+        if expected is None or actual is None or len(expected) != len(actual) or self._draws_otherwise():
+            return None
+        for got, want, like in zip(actual, expected, self.run(self.before), strict=True):
+            pair = [each.to(like.dtype) if isinstance(each, Tensor) else each for each in (got, want)]
+            if got is not want and tolerance.judge("", pair[0], pair[1], lambda want=want: want).fault:  # type: ignore[misc]
+                return False
+        return True
+
     def _draws_otherwise(self) -> bool:
         """Whether the two may use the same random numbers in different places."""
         own = _random_ops(self.before)

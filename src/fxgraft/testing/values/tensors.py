@@ -22,9 +22,10 @@ def has_storage(value: Any) -> bool:
     )
 
 
-def storage_key(value: Any) -> Any:
-    """Equal for tensors that share storage. None for anything else, and for a tensor with no elements."""
-    return fakes.storage_of(value) if has_storage(value) and value.numel() else None
+def storage_key(value: Any) -> int | None:
+    """Equal for live tensors that share storage. None for anything else, and for a tensor with no elements."""
+    storage = fakes.storage_of(value) if has_storage(value) and value.numel() else None
+    return None if storage is None else storage.cdata
 
 
 def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:

@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import fx
 
-from fxgraft.graph.source import Where, where
+from fxgraft.graph.source import Where
 from fxgraft.testing import repro
-from fxgraft.testing.blame import shrink
 from fxgraft.testing.blame.findings import Finding, Findings, Writer
 from fxgraft.testing.records import SiteRecord
 from fxgraft.testing.trials.audit import Auditor
@@ -21,6 +20,7 @@ from fxgraft.testing.trials.trial import Fault, Trial
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies
 from fxgraft.testing.values.tolerance import Tolerance
+from fxgraft.testing.watch.edits import wrong_edit
 from fxgraft.testing.watch.journey import Built, Rewrites, Step
 
 
@@ -53,19 +53,21 @@ class Inspector:
         self.seconds += time.perf_counter() - start
 
     def step(self, step: Step, inputs: Sequence[Any], aliasing: bool = False) -> None:
-        """Compare the whole graph before and after one run of a pass."""
-        given = with_tangents(step.before.graph, inputs)
-        trial = Trial(step.before, step.after, given or inputs, aliasing)
-        if given is None or not (fault := trial.fault(self.tolerance)):
+        """Compare the graph before and after one run of a pass, as a whole and edit by edit."""
+        if (given := with_tangents(step.before.graph, inputs)) is None:
             return
-        trial, place = trial.on(safe_to_write(step.before.graph, given)), Where()
-        for part, node in () if may_communicate(step.before.graph) else shrink.edits(trial):
-            if own := part.fault(self.tolerance):
-                trial, fault, place = part, own, where(node)
-                break
+        whole = Trial(step.before, step.after, given, aliasing)
+        fault = whole.fault(self.tolerance)
+        if fault is None and aliasing:  # Its sites or edits were checked in the first run.
+            return
+        if wrong := wrong_edit(whole, self.tolerance, is_known_wrong=fault is not None):
+            trial, fault, place = wrong
+        elif fault is not None:
+            trial, place = whole.on(safe_to_write(step.before.graph, given)), Where()
+        else:
+            return
         finding = Finding(step.name, step.culprit, place, fault.sentence)
-        kept = trial if trial.before is step.before else trial.on(copies(trial.inputs))
-        self.findings.add(step.number, finding, lambda: self.writer(kept, fault))
+        self.findings.add(step.number, finding, functools.partial(self.writer, trial, fault))
 
     def writer(self, trial: Trial, fault: Fault) -> Writer:
         if may_communicate(trial.before.graph):
