@@ -83,7 +83,7 @@ def main():
     rule = fg.Rule(reduce_add_norm, fused, example=(x, x, torch.ones(WIDTH), 1e-5))
     backend = fg.Backend([rule])
 
-    report = fg.check(shard, (x,), backend=backend, expect={fused: LAYERS}, forbid=["_c10d_functional::all_reduce"])
+    report = fg.check(shard, (x,), backend=backend, expect={fused: LAYERS}, forbid=[dist.all_reduce])
     if dist.get_rank() == 0:
         print(report)
     report.assert_ok()

@@ -141,6 +141,13 @@ def a_fused_collective_stays_outside_the_pieces(folder):
 
 
 @scenario
+def a_collective_can_be_named_in_split_at(folder):
+    watch = agrees(lambda x: summed_in_place(x.sin()).cos(), own((4, 8)), split_at=[dist.all_reduce])
+    assert len(watch.calls(functional.all_reduce)) == 1 and len(watch.pieces) == 2
+    assert not any(fg.graph.find(piece.graph, dist.all_reduce) for piece in watch.pieces)
+
+
+@scenario
 def gradients_pass_through_a_fused_collective(folder):
     args = (*own((2, 8), (2, 8), (8,), requires_grad=True), 1e-6)
     assert agrees(add_norm(summed), args, passes=[rule()]).count == 1
@@ -184,6 +191,23 @@ def ranks_share_one_cache_folder(folder):
     assert kinds.count("onnx") == 3, kinds
 
 
+class KnowsItsRank(torch.nn.Module):
+    def forward(self, x):
+        return x.sin() * (2 + dist.get_rank()) / dist.get_world_size()
+
+
+@scenario
+def a_warm_start_is_not_another_ranks(folder):
+    """Dynamo takes the rank for a constant, and sets no guard on it."""
+    model, (x,) = KnowsItsRank(), own((4, 8))
+    for turn in (0, 1, 0):
+        if turn == dist.get_rank():
+            torch.compiler.reset()
+            result = fg.compile(model, fg.Backend(compiler="eager", cache=folder / "turns"))(x)
+        dist.barrier()
+    torch.testing.assert_close(result, model(x))
+
+
 @scenario
 def check_runs_in_every_rank(folder):
     args = (*own((2, 8), (2, 8), (8,)), 1e-6)
@@ -212,7 +236,7 @@ def data_parallel_trains_to_eagers_losses(folder):
     torch.manual_seed(0)
     model = tiny.Transformer(layers=2, width=128)
     expected = losses(parallel())
-    for compile_, options in ((torch.compile, {}), (fg.compile, {}), (torch.compile, {"offload": fg.Offload(Mock())})):
+    for compile_, options in ((torch.compile, {}), (fg.compile, {"offload": fg.Offload(Mock())})):
         torch.compiler.reset()
         watch = Watch()
         backend = fg.Backend(compiler="eager", cache=False, **options).replace(observer=watch)

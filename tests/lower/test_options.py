@@ -1,14 +1,14 @@
 import math
 
 import pytest
+import tiny
 import torch
 import torch.nn.functional as F
-
-import fxgraft as fg
-import tiny
-from fxgraft.offload import coverage
 from mocks import Mock, offloaded
 from watching import agrees, tensors
+
+import fxgraft as fg
+from fxgraft.offload import coverage
 
 ATTENTION = "aten::scaled_dot_product_attention"
 
@@ -98,10 +98,11 @@ def test_attention_is_one_public_op_or_plain_ops(variant, grad):
 
 
 def test_decomposed_attention_serves_every_length():
-    def program(q, k):
-        return F.scaled_dot_product_attention(q, k, k, is_causal=True)
+    def program(q, past, mask):
+        k = torch.cat([past, q], -2)
+        return F.scaled_dot_product_attention(q, k, k, is_causal=True), F.scaled_dot_product_attention(q, k, k, mask)
 
-    calls = [tensors((2, 4, n, 8), (2, 4, m, 8)) for n, m in ((3, 5), (7, 6))]
+    calls = [tensors((2, 4, n, 8), (2, 4, m, 8), (n, n + m)) for n, m in ((6, 5), (7, 3))]
     assert lowered(program, *calls, dynamic=True, decompose=[ATTENTION]).graphs == 1
 
 
@@ -131,6 +132,11 @@ def test_an_op_is_decomposed_for_the_delegate_that_lacks_it():
     (left,) = offloaded(F.silu, args, delegate=Mock(only=["aten::mul"]), min_block_size=1).blocks
     assert left.delegate is None
     assert fg.graph.find(whole.graph, "aten::silu") and fg.graph.find(left.graph, "aten::silu")
+
+
+def test_a_backward_op_is_decomposed_for_a_delegate_too():
+    args, delegate = tensors(4, requires_grad=True), Mock(but=["aten::silu_backward"])
+    assert coverage(offloaded(F.silu, args, delegate=delegate, min_block_size=1).blocks) == 1
 
 
 def test_a_preserved_op_is_not_decomposed_for_a_delegate():

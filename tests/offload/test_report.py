@@ -1,10 +1,10 @@
 import json
 
 import torch.nn.functional as F
-
-import fxgraft as fg
 from mocks import Mock
 from watching import tensors
+
+import fxgraft as fg
 
 
 def checked(**options):

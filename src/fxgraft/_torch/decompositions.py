@@ -7,6 +7,7 @@ from typing import Any
 
 from torch._decomp import decomposition_table
 
+from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.operators import OpOverload
 
 EXPORT_GUARDS = "_guards_fn"
@@ -15,9 +16,9 @@ EXPORT_GUARDS = "_guards_fn"
 
 def is_composite(op: OpOverload) -> bool:
     """Whether tracing opens `op` by itself."""
-    return op._can_decompose()
+    return is_dispatched(op) and op._can_decompose()
 
 
 def registered(op: OpOverload) -> Callable[..., Any] | None:
     """A function that computes `op` from other ops. It may return `NotImplemented`."""
-    return op.decompose if is_composite(op) else decomposition_table.get(op)
+    return decomposition_table.get(op) or (op.decompose if is_composite(op) else None)

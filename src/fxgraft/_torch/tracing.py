@@ -107,17 +107,20 @@ def _real_constants_allowed(mode: fakes.FakeTensorMode) -> Iterator[None]:
 
 @contextmanager
 def _failures_unlogged() -> Iterator[None]:
-    """Fake tensors log a traceback for each op that raises. Here the caller expects some to, and reports them."""
-    logger, thread = logging.getLogger("torch._subclasses.fake_tensor"), threading.get_ident()
+    """Torch logs each fake op that raises and each guard refused. Here the caller expects some, and reports them."""
+    names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
+    loggers, thread = list(map(logging.getLogger, names)), threading.get_ident()
 
     def keep(record: logging.LogRecord) -> bool:
-        return record.thread != thread or record.exc_info is None
+        return record.thread != thread or not (record.exc_info or str(record.msg).startswith("failed during"))
 
-    logger.addFilter(keep)
+    for logger in loggers:
+        logger.addFilter(keep)
     try:
         yield
     finally:
-        logger.removeFilter(keep)
+        for logger in loggers:
+            logger.removeFilter(keep)
 
 
 @contextmanager

@@ -31,12 +31,21 @@ _DUNDERS = {
     **{f"__{name}__": op for name, op in {**_PLAIN, **_IN_PLACE}.items()},
     **{f"__r{name}__": _PLAIN[name] for name in ("add", "mul")},
 }
+_COLLECTIVES = {
+    "all_reduce": "all_reduce",
+    "all_to_all_single": "all_to_all_single",
+    **{f"all_gather{suffix}": "all_gather_into_tensor" for suffix in ("", "_tensor", "_into_tensor", "_single")},
+    **{f"reduce_scatter{suffix}": "reduce_scatter_tensor" for suffix in ("_tensor", "_single")},
+}
 _PYTHON_KEYWORDS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
 _UNKNOWN = object()
 
 
 def aten_name(function: Callable[..., Any]) -> str | None:
     """The op that one of torch's Python functions or methods stands for."""
+    if str(getattr(function, "__module__", "")).startswith("torch.distributed."):
+        collective = _COLLECTIVES.get(getattr(function, "__name__", ""))
+        return collective and f"_c10d_functional::{collective}"
     name = operators.torch_function_name(function)
     return None if name is None else _aten(name)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -166,7 +167,8 @@ def _one_step(node: fx.Node, function: Callable[..., Any], dialect: Dialect) -> 
 
     mode = fakes.mode_of([*fakes.tree_leaves(expected), *map(value_of, inputs)])
     try:
-        with fakes.guards_forbidden(mode):
+        # Attention's shape rule does not note that its mask is as long as its keys, which broadcasting must know.
+        with nullcontext() if node.target in attention.DECOMPOSITIONS else fakes.guards_forbidden(mode):
             traced = trace(opened, [fakes.fresh(value_of(each), mode, offset=True) for each in inputs], mode, dialect)
     except Exception:  # Torch's decompositions decline in many ways.
         log.debug("%s has no decomposition for these arguments", node.format_node(), exc_info=True)

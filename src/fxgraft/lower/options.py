@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from torch import fx
 
 from fxgraft._torch import decompositions, operators
+from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.operators import OpOverload
 from fxgraft._torch.stand_ins import can_stay_whole
 from fxgraft._torch.tracing import Dialect
@@ -100,7 +101,7 @@ def _overloads(name: str) -> frozenset[OpOverload]:
 
 
 def _check_preserved(name: str) -> None:
-    functional = [op for op in _overloads(name) if not operators.schema_of(op).is_mutable]
+    functional = [op for op in _overloads(name) if is_dispatched(op) and not operators.schema_of(op).is_mutable]
     if functional and all(decompositions.is_composite(op) and not can_stay_whole(op) for op in functional):
         raise ValueError(f"{name} cannot be preserved: it may return its input or a view of it, or more than tensors")
 

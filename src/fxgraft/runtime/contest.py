@@ -78,7 +78,7 @@ class Contest:
         return winner.function(*args, **kwargs)
 
     def _choose(self, kernels: Sequence[ops.Kernel], values: list[Any]) -> ops.Kernel:
-        if _has_other_ranks() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if effects.has_other_ranks() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             return kernels[0]
         shown = [describe(each) for each in values if isinstance(each, torch.Tensor)]
         site = f"{self.op.name}({', '.join(shown)})"
@@ -114,9 +114,12 @@ _lock = threading.RLock()
 
 
 def enter(node: fx.Node, watcher: Watcher) -> None:
-    """Sends a call to its op's twin, if there may be a choice and running it again can do no harm."""
+    """Sends a call to its op's twin, if there may be a choice and running it again can do no harm.
+
+    Any kernel may hold a collective, and ranks that ran different ones, or one more often, would wait for ever.
+    """
     op = ops.lookup(node.target) if isinstance(node.target, OpOverload) else None
-    if op is None or effects.is_ordered(node) or _has_other_ranks():
+    if op is None or effects.is_ordered(node) or effects.has_other_ranks():
         return
     device = key_of_call(fx.node.map_arg([*node.args, *node.kwargs.values()], value_of))
     has_result = op.schema.results or any(each.written for each in op.schema.parameters)
@@ -127,12 +130,6 @@ def enter(node: fx.Node, watcher: Watcher) -> None:
 def original(name: str) -> ops.Op | None:
     """The op whose twin has this name."""
     return next((each.op for each in list(_contests.values()) if each.twin.name == name), None)
-
-
-def _has_other_ranks() -> bool:
-    """Any kernel may hold a collective, and ranks that ran different ones, or one more often, would wait for ever."""
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def _roughly(value: Any) -> Hashable:
