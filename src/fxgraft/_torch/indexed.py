@@ -71,7 +71,7 @@ class IndexedCall:
 
         args, kwargs = list(map(bare, self._args)), {name: bare(each) for name, each in self._kwargs.items()}
         first_change, first_read = len(changes.log), len(changes.attributes_read)
-        self.last_before, self._before = next(reversed(tx.output.graph.nodes), None), self._tensors()
+        self.last_before, self._before = next(iter(reversed(tx.output.graph.nodes)), None), self._tensors()
         self._modes, self.module_stack = layer_calls.modes(tx.output), tuple(tx.nn_module_stack.items())
         result = type(tx).inline_user_function_return(tx, self._function, args, kwargs)
         self._changes = range(first_change, len(changes.log))

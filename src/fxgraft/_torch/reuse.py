@@ -49,7 +49,7 @@ class Reuse:
         self.output = tx.output
         self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
         self.reads = Reads(self.output, self.values)
-        self.missing_keys = unguarded.MissingKeys(tx)
+        self.missing_keys = unguarded.MissingKeys()
         self.changes = Changes(self.output, _watch_calls)
         self._templates: dict[type, list[Template]] = {}
         self._failures: Counter[type] = Counter()
@@ -59,15 +59,13 @@ class Reuse:
         self._unguarded: list[Source] = []
         self._is_in_indexed_call = False
         self.output.fxgraft_reuse = self
-        if not hasattr(tx.speculation_log, _NO_INDEXED_CALLS):
-            self._watch_inlining()
+        enter, indexing = self.output.push_tx, not hasattr(tx.speculation_log, _NO_INDEXED_CALLS)
 
-    def _watch_inlining(self) -> None:
-        enter = self.output.push_tx
-
-        def entered(tx: Any) -> None:
-            tx.inline_user_function_return = functools.partial(self._inline, tx)
-            enter(tx)
+        def entered(inner: Any) -> None:
+            self.missing_keys.watch(inner)
+            if indexing:
+                inner.inline_user_function_return = functools.partial(self._inline, inner)
+            enter(inner)
 
         self.output.push_tx = entered
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -20,17 +21,17 @@ _KEEP_NOTES = ("torch", "fxgraft", "builtins", "collections")
 class MissingKeys:
     """The keys that the traced code has looked up in vain, as `os.environ.get` does. Dynamo puts no guard on them."""
 
-    def __init__(self, tx: Any) -> None:
+    def __init__(self) -> None:
         self.looks: dict[guards.Look, None] = {}
-        raised = tx.exn_vt_stack.set_current_exception
 
-        def noted(error: Any, *args: Any, **kwargs: Any) -> Any:
-            if getattr(error, "exc_type", None) is KeyError:
-                known = len(error.args) == 1 and error.args[0].is_python_constant()
-                self.looks[guards.contains(error.args[0].as_python_constant()) if known else guards.KEYS] = None
-            return raised(error, *args, **kwargs)
+    def watch(self, tx: Any) -> None:
+        tx._attach_traceback_to_exception = functools.partial(self._raised, tx)
 
-        tx.exn_vt_stack.set_current_exception = noted
+    def _raised(self, tx: Any, error: Any) -> None:
+        if getattr(error, "exc_type", None) is KeyError:
+            known = len(error.args) == 1 and error.args[0].is_python_constant()
+            self.looks[guards.contains(error.args[0].as_python_constant()) if known else guards.KEYS] = None
+        type(tx)._attach_traceback_to_exception(tx, error)
 
 
 def looks(
