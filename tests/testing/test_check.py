@@ -255,6 +255,27 @@ def test_a_sum_that_cancels_is_judged_by_eagers_own_error():
     assert report.ok and report.error.error > 1e-4
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_convolutions_and_gradients_have_a_float64_run_too(grad):
+    class Cancelling(nn.Conv1d):
+        def forward(self, x):
+            y = super().forward(x)
+            return (y - y.mean(-1, keepdim=True)).sum(-1)
+
+    def reverses_the_sum(graph):
+        node = fg.graph.find(graph, "aten::sum")
+        with graph.inserting_before(node):
+            node.update_arg(0, graph.call_function(torch.ops.aten.flip.default, (node.args[0], [-1])))
+
+    model = Cancelling(4, 16, 1)
+    parameters = list(model.parameters())
+    report = check(model, (torch.randn(8, 4, 101),), reverses_the_sum, grad=grad)
+    assert report.ok and report.error.error > 0
+    assert all(
+        each is own and own.dtype == torch.float32 for each, own in zip(parameters, model.parameters(), strict=True)
+    )
+
+
 def test_sizes_and_empty_tensors_among_the_values():
     @fg.op("small::padded")
     def padded(rows: int, extra: Tensor, x: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ def _calls(module: fx.GraphModule) -> list[fx.Node]:
 
 def _holders(modules: Iterable[str]) -> set[str]:
     """The modules that hold a list of layers, such as `model`. The map opens them."""
-    holders = set()
+    holders: set[str] = set()
     for names in (each.split(".") for each in modules):
         first_index = next((at for at, name in enumerate(names) if name.isdigit()), 0)
         holders.update(".".join(names[:count]) for count in range(1, first_index + 1))

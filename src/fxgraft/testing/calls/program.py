@@ -78,11 +78,15 @@ class Program:
 
     @functools.cached_property
     def precise(self) -> list[Outcome] | None:
-        """The eager run in float64, if the program can run so."""
-        with if_possible(), torch.compiler.set_stance("force_eager"):
-            self._state.widen()
-            return list(self.run(self.function, in_float64))
-        self._state.restore()
+        """The eager run in float64, if the program can run so.
+
+        Widening each weight for one op takes the least memory, but autograd and a few ops want all of them wide.
+        """
+        for parameters in [True] if self.grad else [False, True]:
+            with if_possible(), torch.compiler.set_stance("force_eager"):
+                self._state.widen(parameters)
+                return list(self.run(self.function, in_float64))
+            self._state.restore()
         return None
 
     def seconds_a_call(self, compiled: Callable[..., Any]) -> tuple[float, float]:

@@ -27,13 +27,18 @@ class State:
         self._kept: dict[int, _KeptTensor] = {}
         self._undo: list[Callable[[], object]] = [RandomState().restore]
         self.tensors: dict[str, Tensor] = {}
+        self._modules: list[nn.Module] = []
+        self._lent: set[int] = set()
         for path, value in reach(roots):
+            if isinstance(value, nn.Module):
+                self._modules.append(value)
             if isinstance(value, Tensor):
                 self._keep_tensor(path, value)
             else:
                 self._undo.extend(_undo_for(value))
 
     def restore(self) -> None:
+        self._lent = set()
         for undo in self._undo:
             undo()
         for live, saved in self._bytes.values():
@@ -43,12 +48,28 @@ class State:
         for each in self._kept.values():
             each.restore()
 
-    def widen(self) -> None:
-        """Turn inputs and buffers into float64, until `restore`. Parameters are too large for that."""
+    def widen(self, parameters: bool) -> None:
+        """Turn inputs and buffers into float64, until `restore`, and with `parameters` those of modules too.
+
+        A module is lent other parameters, since a change of dtype would drop the hooks that DDP has on its own.
+        """
+        owned = [
+            (module, *each)
+            for module in self._modules
+            for each in module.named_parameters(recurse=False, remove_duplicate=False)
+        ]
+        owned = [each for each in owned if each[2].dtype in precision.NARROW]
+        lent: dict[int, nn.Parameter] = {}
+        for module, name, own in owned if parameters else ():
+            if id(own) not in lent:
+                lent[id(own)] = nn.Parameter(own.detach().double(), own.requires_grad)
+            module.register_parameter(name, lent[id(own)])
+        self._lent = {id(each) for each in lent.values()}
         wide: dict[Any, Tensor] = {}
+        left = {id(own) for _, _, own in owned}
         for tensor in self.tensors.values():
             key = tensors.storage_key(tensor)
-            if key is not None and tensor.dtype in precision.NARROW and not isinstance(tensor, nn.Parameter):
+            if key is not None and tensor.dtype in precision.NARROW and id(tensor) not in left:
                 with torch.inference_mode(tensor.is_inference()):
                     if (key, tensor.dtype) not in wide:
                         wide[key, tensor.dtype] = tensors.whole(tensor, tensor.dtype).double()
@@ -56,6 +77,8 @@ class State:
 
     def frozen(self, tensor: Tensor) -> Tensor:
         """A tensor's present value, safe from later writes. For one that is unchanged, always the same object."""
+        if id(tensor) in self._lent:
+            return tensor.detach()
         kept, key = self._kept.get(id(tensor)), tensors.storage_key(tensor)
         if kept is not None and kept.has_its_layout():
             unchanged = kept.has_its_version() if key is None else tensors.same_bytes(*self._bytes[key])
