@@ -155,7 +155,7 @@ def settings():
 
 
 @pytest.mark.parametrize(
-    "place", ["fxgraft._torch.reuse.Result", "fxgraft.backend.link", "fxgraft.runtime.cache._seal"]
+    "place", ["fxgraft._torch.reuse.Template", "fxgraft.backend.link", "fxgraft.runtime.cache._seal"]
 )
 @torch.no_grad()
 def test_an_interrupt_leaves_no_broken_cache_and_no_changed_setting(tmp_path, monkeypatch, place):

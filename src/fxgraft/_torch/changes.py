@@ -64,7 +64,15 @@ class Changes:
 
     def reachable(self, roots: Iterable[VariableTracker]) -> dict[int, VariableTracker]:
         found: dict[int, VariableTracker] = {}
-        VariableTracker.visit(lambda each: found.setdefault(id(each), each), list(roots), side_effects=self._effects)  # type: ignore[arg-type]
+        seen: dict[int, Any] = {}
+        waiting = list(roots)
+
+        def note(variable: VariableTracker) -> None:
+            found[id(variable)] = variable
+            waiting.extend(self._effects.store_attr_mutations.get(variable, {}).values())
+
+        while waiting:
+            VariableTracker.visit(note, waiting.pop(), seen)
         return found
 
 

@@ -52,6 +52,7 @@ GLOBAL = (
     "GLOBAL_STATE",
     "TORCH_FUNCTION_STATE",
     "DEFAULT_DEVICE",
+    "FX_ANNOTATION",
     "AUTOGRAD_SAVED_TENSORS_HOOKS",
 )
 """Guards on no value, which `state` covers."""

@@ -32,7 +32,7 @@ def is_index(variable: Any) -> bool:
 def is_method_of(function: Any, owner: VariableTracker) -> bool:
     return (
         type(function) is variables.UserMethodVariable
-        and function.obj.unwrap() is owner
+        and function.self_args()[0].unwrap() is owner
         and holds_attributes_only(owner)
     )
 
@@ -71,7 +71,7 @@ class IndexedCall:
 
         args, kwargs = list(map(bare, self._args)), {name: bare(each) for name, each in self._kwargs.items()}
         first_change, first_read = len(changes.log), len(changes.attributes_read)
-        self.last_before, self._before = next(iter(reversed(tx.output.graph.nodes)), None), self._tensors()
+        self.last_before, self._before = layer_calls.last_node(tx.output.graph), self._tensors()
         self._modes, self.module_stack = layer_calls.modes(tx.output), tuple(tx.nn_module_stack.items())
         result = type(tx).inline_user_function_return(tx, self._function, args, kwargs)
         self._changes = range(first_change, len(changes.log))

@@ -65,6 +65,10 @@ def version(value: Any) -> int:
     return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
+def last_node(graph: fx.Graph) -> fx.Node | None:
+    return next(iter(reversed(graph.nodes)), None)
+
+
 def nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
     later = itertools.takewhile(lambda node: node is not last and node.op != "placeholder", reversed(graph.nodes))
     return list(later)[::-1]

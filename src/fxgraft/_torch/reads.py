@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from typing import Any
 
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Source
+from torch.utils._ordered_set import OrderedSet
 
 from fxgraft._torch import sources
 
@@ -15,6 +19,8 @@ _LOST = object()
 class Reads:
     def __init__(self, output: Any, values: sources.Evaluator) -> None:
         self._output, self._values = output, values
+        if not hasattr(output.root_tracer, "traced_sources"):
+            _record_sources(output)
         self._all: list[Source] = []
         self._ways: dict[int, dict[str, int]] = {}
         self.aliases: list[tuple[Source, Source]] = []
@@ -54,3 +60,16 @@ class Reads:
         """The names of the sources that gave it, each with its place in `all`."""
         self.all()
         return self._ways.get(id(value), {})
+
+
+def _record_sources(output: Any) -> None:
+    """Torch 2.11 keeps no such record. The first thing that it does with a value is to ask if it knows it already."""
+    traced = output.root_tracer.traced_sources = OrderedSet[Source]()
+
+    class Recording(SideEffects):
+        def __contains__(self, item: Any) -> bool:
+            if isinstance(asker := sys._getframe(1).f_locals.get("self"), VariableBuilder):
+                traced.add(asker.source)
+            return super().__contains__(item)
+
+    output.side_effects.__class__ = Recording

@@ -22,6 +22,7 @@ def is_ordinary() -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
+        and not torch.fx.traceback.get_current_meta().get("custom")
         and not torch.jit.is_tracing()
         and not torch._dynamo.config.disable
     )

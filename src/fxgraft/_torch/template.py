@@ -31,7 +31,7 @@ class Start:
         self.under = sources.Under(sources.unwrapped(module.source))
         self.arguments, self.changes, self.depth = arguments, len(reuse.changes.log), len(tx.nn_module_stack)
         self.net = reuse.changes.net()
-        self.last_node = next(iter(reversed(output.graph.nodes)), None)
+        self.last_node = layer_calls.last_node(output.graph)
         self.reads, self.calls = len(reuse.reads.all()), len(reuse.indexed_calls)
         self.attributes_read = len(reuse.changes.attributes_read)
         self.modes, self.bookkeeping = modes(output), bookkeeping(output)

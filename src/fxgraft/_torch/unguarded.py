@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from fxgraft._torch import guards, sources
 
 _ATTRIBUTES = guards.Look("sorted({0}.__dict__)", "==")
 _MODULE_TABLES = ("_hooks", "_hooks_with_kwargs", "_hooks_always_called", "._parameters", "._buffers")
+_LOOKS_UP = "getitem_const_raise_exception_if_absent"
 _KEEP_NOTES = ("torch", "fxgraft", "builtins", "collections")
 """Their objects gain attributes as they are used."""
 
@@ -29,8 +31,10 @@ class MissingKeys:
 
     def _raised(self, tx: Any, error: Any) -> None:
         if getattr(error, "exc_type", None) is KeyError:
-            known = len(error.args) == 1 and error.args[0].is_python_constant()
-            self.looks[guards.contains(error.args[0].as_python_constant()) if known else guards.KEYS] = None
+            raiser = sys._getframe(2)  # Torch 2.11 puts a message into the error, and not the key.
+            keys = [raiser.f_locals["arg"]] if raiser.f_code.co_name == _LOOKS_UP else error.args
+            known = len(keys) == 1 and keys[0].is_python_constant()
+            self.looks[guards.contains(keys[0].as_python_constant()) if known else guards.KEYS] = None
         type(tx)._attach_traceback_to_exception(tx, error)
 
 
