@@ -205,12 +205,11 @@ def _looks(output: Any, values: sources.Evaluator) -> Iterator[tuple[Source, Loo
         kind, source = guard.create_fn_name(), guard.originating_source
         if kind in (*guards.GLOBAL, guards.SIZES) or guards.same_object(guard):
             continue
-        value = values.value(source) if guard.name else None
         if kind == "TENSOR_MATCH" and (
-            match_on_id_for_tensor(guard) or type(value) not in (torch.Tensor, torch.nn.Parameter)
+            match_on_id_for_tensor(guard) or type(values.value(source)) not in (torch.Tensor, torch.nn.Parameter)
         ):
             raise guards.UnknownGuard(f"{sources.describe(guard.name)} is no plain tensor")
-        yield from ((source, look) for look in guards.looks(guard, value))
+        yield from guards.looks(guard, values)
     yield from ((source, guards.KEYS) for source in output.guard_on_key_order)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch._guards import Guard, Source
 
+from fxgraft._torch import sources
+
 
 class UnknownGuard(Exception):
     """A guard has no expression here."""
@@ -34,8 +36,9 @@ _LOOKS = {
     "TYPE_MATCH": (_TYPE,),
     "SEQUENCE_LENGTH": (_TYPE, _LENGTH),
     "EMPTY_NN_MODULE_HOOKS_DICT": (_LENGTH,),
-    "DICT_KEYS_MATCH": (_TYPE, KEYS),
-    "MAPPING_KEYS_CHECK": (_TYPE, KEYS),
+    **dict.fromkeys(["DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"], (_TYPE, KEYS)),
+    **dict.fromkeys(["ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH"], (_TYPE, KEYS)),
+    "NATIVE_METHOD_MATCH": (_ITSELF,),
     "DICT_VERSION": (_TYPE, Look("list({0}.items())", "==")),
     "TUPLE_ITERATOR_LEN": (_TYPE, Look("___tuple_iterator_len({0})", "==")),
     "NOT_NONE_MATCH": (Look("({0} is None)", "is"),),
@@ -59,7 +62,15 @@ GLOBAL = (
 SIZES = "SHAPE_ENV"
 
 
-def looks(guard: Guard, value: Any) -> tuple[Look, ...]:
+def looks(guard: Guard, values: sources.Evaluator) -> list[tuple[Source, Look]]:
+    source: Any = guard.originating_source
+    if guard.create_fn_name() == "HASATTR" and not hasattr(guard.create_fn, "keywords"):
+        source = sources.unwrapped(source)  # In torch 2.11 it is the attribute's, which may be missing.
+        return [(source.base, Look(_ATTRIBUTE["HASATTR"] % _braced(getattr(source, "member", "__code__")), "is"))]
+    return [(source, each) for each in _looks(guard, values.value(source) if guard.name else None)]
+
+
+def _looks(guard: Guard, value: Any) -> tuple[Look, ...]:
     kind = guard.create_fn_name()
     if kind == "TYPE_MATCH" and holds_hooks(guard) and isinstance(value, dict):
         return _TYPE, KEYS
@@ -67,11 +78,11 @@ def looks(guard: Guard, value: Any) -> tuple[Look, ...]:
         return _LOOKS[kind]
     if kind in _VALUE:
         return (_ITSELF,) if value is None or type(value) is bool else (_TYPE, Look("{0}", "=="))
-    if kind == "CLOSURE_MATCH":
+    if kind in ("CLOSURE_MATCH", "FUNCTION_CODE_MATCH"):
         return (Look("{0}", "function"),) if hasattr(value, "__globals__") else (_ITSELF,)
     if kind in _MEMBER or kind in _ATTRIBUTE:
-        (name,) = guard.create_fn.keywords.values()  # type: ignore[attr-defined]
-        return (contains(name) if kind in _MEMBER else Look(_ATTRIBUTE[kind] % _braced(name), "is"),)
+        given = guard.create_fn.keywords  # type: ignore[attr-defined]
+        return (contains(given["key"]) if kind in _MEMBER else Look(_ATTRIBUTE[kind] % _braced(given["attr"]), "is"),)
     raise UnknownGuard(f"Dynamo has a {kind} guard on {guard.name or 'the call'}")
 
 

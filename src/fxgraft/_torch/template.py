@@ -162,10 +162,7 @@ class Template:
         values = self._reuse.values
         try:
             wanted = [
-                (each.originating_source, look)
-                for each in self._guards
-                if guards.same_object(each) is None
-                for look in guards.looks(each, values.value(each.originating_source))
+                pair for each in self._guards if not guards.same_object(each) for pair in guards.looks(each, values)
             ]
             wanted += [(source, guards.KEYS) for source in self._ordered]
             wanted += unguarded.looks(self._parts, values, self._reuse.missing_keys)
