@@ -3,8 +3,10 @@
 python benchmarks/offload_minilm.py
 """
 
+import logging
 import statistics
 import time
+import warnings
 
 import onnxruntime
 import torch
@@ -13,7 +15,7 @@ import transformers
 import fxgraft as fg
 
 SHAPES = [(1, 32), (1, 128), (8, 128)]
-SECONDS_A_SHAPE = 12
+SECONDS_A_SHAPE = 10
 
 
 class Encoder(torch.nn.Module):
@@ -57,6 +59,9 @@ def medians(calls):
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", FutureWarning)
+    print("batch x length, the median call, and its ratio to the plain session's")
     model = Encoder().eval()
     with torch.no_grad():
         for batch, length in SHAPES:
@@ -67,7 +72,6 @@ if __name__ == "__main__":
                 "plain session": plain_session(model, inputs),
                 "frozen": offloaded(model, inputs, frozen=True),
                 "live": offloaded(model, inputs, frozen=False),
-                "eager": lambda inputs=inputs: model(*inputs),
             }
             for call in calls.values():
                 torch.testing.assert_close(call(), model(*inputs), rtol=1e-3, atol=1e-4)
