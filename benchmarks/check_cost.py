@@ -11,6 +11,7 @@ import resource
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -69,8 +70,8 @@ def main():
     options = ModelOptions(dtype=given.dtype, length=given.length)
 
     def in_new_process(rules, checks):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            return pool.apply(measure, (given.model, options, rules, checks))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(measure, given.model, options, rules, checks).result()
 
     print(f"{'rules':<22} {'sites':>5} {'plain s':>8} {'check s':>8} {'ratio':>6} {'plain MiB':>10} {'check MiB':>10}")
     for rules in RULES:

@@ -2,10 +2,12 @@
 
 import pickle
 import random
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import tiny
 import torch
 import torch.nn.functional as F
 from testing.small_model import build, check, innocents, rms_norm, swiglu
@@ -29,6 +31,29 @@ def test_a_right_model(capfd):
     assert report.matches == {"swiglu": 4, "shifted": 4, "idle": 0}
     assert report.unique_pieces < report.pieces
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_right_rules_raise_no_alarm_in_any_dtype(dtype):
+    report = check(tiny.Transformer(layers=1).to(dtype), tiny.ids(), *fg.default_rules(), GATE, grad=True)
+    assert report.ok and [report.matches[name] for name in ("rms_norm", "attention", "swiglu")] == [3, 1, 1]
+
+
+def test_the_values_of_a_site_are_not_kept():
+    seen, alive = [], []
+
+    @fg.op("small::watched")
+    def watched(gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
+
+    @watched.kernel("cpu")
+    def _(gate, up):
+        seen.append(weakref.ref(gate))
+        alive.append(sum(each() is not None for each in seen))
+        return F.silu(gate) * up
+
+    report = check(*build(layers=8), fg.Rule(fg.patterns.swiglu, watched))
+    assert report.ok and len(seen) >= 16 and max(alive) <= 2
 
 
 def test_each_stage_is_frozen():

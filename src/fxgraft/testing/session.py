@@ -72,10 +72,11 @@ class Session:
                 self._progress("Timing calls")
                 self._recorder.before_run = lambda built, inputs: None
                 report.call_seconds, report.eager_call_seconds = self._program.seconds_a_call(compiled)
-        judged = zip(expectations.judge(nodes), offloaded.judge(in_blocks), strict=True)
-        report.missing, report.forbidden, unmet = (anywhere + there for anywhere, there in judged)
         report.failures = [*self._findings.sentences(), *self._problems, *self._described_differences()]
-        report.failures += unmet if report.graphs or self._error is None else []
+        for missing, forbidden, unmet in (expectations.judge(nodes), offloaded.judge(in_blocks)):
+            report.missing += missing
+            report.forbidden += forbidden
+            report.failures += unmet if report.graphs or self._error is None else []
         report.blame = self._findings.blame()
         return report
 
