@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fxgraft.testing.records import Part
     from fxgraft.testing.report import Report
 
-_MOST_COLUMNS, _MOST_ROWS = 48, 12
+_MOST_COLUMNS, _MOST_ROWS, _SHORT_RUN = 40, 12, 6
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,7 @@ def map_of(report: Report) -> ModelMap:
     modules = list(dict.fromkeys(where(node).module for each in report.graphs for node in _calls(each.lowered)))
     holders = _holders(modules)
     units = list(dict.fromkeys(_unit(each, holders) for each in modules))
-    width = max(math.ceil(len(units) / _MOST_COLUMNS), 1)
-    spans = [units[at : at + width] for at in range(0, len(units), width)]
+    spans = _spans(units)
     places = {unit: at for at, span in enumerate(spans) for unit in span}
 
     def row(label: str, unit: str, by_module: Mapping[str, int], total: str) -> Row:
@@ -104,10 +103,20 @@ def _grouped(parts: Iterable[Part]) -> dict[str, list[Part]]:
     return groups
 
 
-def _headings(spans: list[list[str]]) -> list[tuple[str, list[str]]]:
-    def split(span: list[str]) -> tuple[str, str]:
-        parent, _, name = span[0].rpartition(".")
-        return (parent or " ", name) if name.isdigit() else ("", name)
+def _spans(units: list[str]) -> list[list[str]]:
+    """The units of each column. Only a long run of one kind is taken in steps."""
+    step = max(math.ceil(len(units) / _MOST_COLUMNS), 1)
+    runs = [list(run) for _, run in itertools.groupby(units, key=lambda each: _split(each)[0])]
+    steps = [step if len(run) > _SHORT_RUN else 1 for run in runs]
+    return [run[at : at + own] for run, own in zip(runs, steps, strict=True) for at in range(0, len(run), own)]
 
-    runs = itertools.groupby(map(split, spans), key=lambda each: each[0])
+
+def _split(unit: str) -> tuple[str, str]:
+    """The list that a layer is in, or nothing for another module, and its last name."""
+    parent, _, name = unit.rpartition(".")
+    return (parent or " ", name) if name.isdigit() else ("", name)
+
+
+def _headings(spans: list[list[str]]) -> list[tuple[str, list[str]]]:
+    runs = itertools.groupby((_split(span[0]) for span in spans), key=lambda each: each[0])
     return [(parent, [name for _, name in run]) for parent, run in runs]
