@@ -30,15 +30,15 @@ class Changes:
         track, allow = effects.track_object_existing, effects.check_allowed_side_effect
         was_set = effects.has_pending_mutation_of_attr
 
-        def tracked(value: Any, variable: VariableTracker) -> VariableTracker:
+        def tracked(value: Any, variable: VariableTracker, *args: Any, **kwargs: Any) -> VariableTracker:
             self._on_track(variable)
-            return track(value, variable)
+            return track(value, variable, *args, **kwargs)
 
-        def changing(variable: VariableTracker) -> bool:
+        def changing(variable: VariableTracker, *args: Any, **kwargs: Any) -> bool:
             self.log.append(variable)
             if isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting)):
                 self.older[id(variable)] = variable
-            return allow(variable)
+            return allow(variable, *args, **kwargs)
 
         def reading(owner: VariableTracker, name: str, *kinds: Any) -> bool:
             if holds_attributes_only(owner.unwrap()) and not (kinds and name == "__dict__"):
