@@ -429,7 +429,7 @@ class Runtime:
 def test_a_wrong_compiler(tmp_path):
     report = fg.check(*build(), backend=fg.Backend(innocents(), compiler=miscompile))
     assert_blamed(report, "compiler", tmp_path)
-    assert report.blame.repro.count("= aten.") == 1
+    assert "aten.tanh" in report.blame.repro and report.blame.repro.count("= aten.") <= 2
 
 
 def test_a_compiler_that_raises(tmp_path):

@@ -29,8 +29,11 @@ def compiled_apart(function: Callable[..., Any], backend: Any, dynamic: bool | N
     finally:
         pgo._CODE_STATE = sizes_seen
         with convert_frame.compile_lock:
-            for code in set(_compiled_codes()) - in_use:
-                if all(_is_for(entry, backend) for entry in eval_frame._debug_get_cache_entry_list(code)):
+            for code in _compiled_codes():
+                ours = [_is_for(entry, backend) for entry in eval_frame._debug_get_cache_entry_list(code)]
+                # An older torch counts our entries against the user's limit, and one recompile is the lesser harm.
+                crowds = not apart and any(ours) and len(ours) > config.recompile_limit // 2
+                if crowds or (code not in in_use and all(ours)):
                     eval_frame.reset_code(code)
         for key, held in list(eval_frame.cached_backends.items()):
             if getattr(held, "compiler_fn", None) is backend:
