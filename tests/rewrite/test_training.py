@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from tiny import Transformer
 from torch.utils.checkpoint import checkpoint
-from watching import Watch, agrees, tensors
+from watching import Watch, agrees, barrier, tensors
 
 import fxgraft as fg
 
@@ -30,6 +30,18 @@ def test_a_kernel_needs_no_backward(wrap):
         lambda x, w: wrap(layer, wrap(layer, x, w), w), tensors((4, 6), (6, 6), requires_grad=True), passes=[SWIGLU]
     )
     assert watch.count == len(watch.calls(no_backward)) == 2
+
+
+def test_the_backward_starts_from_an_output_of_the_replacement():
+    def pattern(x, y):
+        total = x + y
+        return total.sin().exp() * 2, total
+
+    rule = fg.Rule(pattern, lambda x, y: (barrier(x - -y).sin().exp() * 2, barrier(x - -y)))
+    watch = agrees(pattern, tensors((4,), (4,), requires_grad=True), passes=[rule])
+    assert watch.count == 1
+    forward, backward = (fg.graph.find_all(each, "aten::add") for each in watch.finals)
+    assert (len(forward), len(backward)) == (0, 1)  # The one sums the two gradients of `total`.
 
 
 def test_the_backward_pass_is_not_rewritten():

@@ -1,14 +1,13 @@
 """Which release of torch this is."""
 
 import torch
-from torch.torch_version import TorchVersion
 
 _OLDEST_FOR_COMPILING = (2, 11)
 
 
 def at_least(*release: int) -> bool:
     """A nightly or a build from source counts as the release that it leads to."""
-    return TorchVersion(".".join(torch.__version__.split(".")[:2])) >= release
+    return tuple(map(int, torch.__version__.split(".")[:2])) >= release
 
 
 def require_recent() -> None:

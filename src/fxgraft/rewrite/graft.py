@@ -11,6 +11,7 @@ from fxgraft._torch import fakes
 from fxgraft.graph import edit, effects
 from fxgraft.graph.outline import is_free
 from fxgraft.graph.values import value_of
+from fxgraft.lower.training import BACKWARD
 from fxgraft.rewrite.scene import Scene, is_live
 from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.soundness import placement
@@ -40,12 +41,33 @@ def graft(site: Site, scene: Scene, meta: Mapping[str, Any], track_storage: bool
         scene.changed(new)
         for view in effects.aliases(new)[1:] if track_storage else ():
             edit.infer(view)
+    if any(BACKWARD in user.meta for node in inside for user in node.users):
+        _feed_backward(site, inside, outputs, position)
     for number in site.floats:
         fakes.specialise(number)
     unread = [user for node in site.nodes for user in node.users if not user.users and not user.is_impure()]
     edit.erase_unused([*site.nodes, *unread, *added])
     _erase_leftovers(inputs)
     scene.added(filter(is_live, added))
+
+
+def _feed_backward(site: Site, inside: set[fx.Node], outputs: list[fx.Node], position: fx.Node) -> None:
+    """What the backward keeps of the site starts from the new outputs, so that what led to those is not run twice."""
+    replaced = dict(zip(site.outputs, outputs, strict=True))
+    later: set[fx.Node] = set()
+    pending = [user for old in replaced for user in old.users]
+    while pending:
+        node = pending.pop()
+        if node not in later and (node in inside or node < position):
+            later.add(node)
+            pending.extend(node.users)
+    if any(effects.has_effect(node) or (node not in inside and BACKWARD not in node.meta) for node in later):
+        return
+    for node in sorted(later):
+        if node < position:
+            position.prepend(node)
+        for old in replaced.keys() & node.all_input_nodes:
+            node.replace_input_with(old, replaced[old])
 
 
 def _erase_leftovers(nodes: list[fx.Node]) -> None:

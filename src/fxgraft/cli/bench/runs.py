@@ -41,7 +41,8 @@ def measure(
         primed.mkdir()
         step("Loading the model, and compiling one trivial function")
         with _Worker("the model", primed) as worker:
-            result = Result(*worker("prepare", job, list(figures)), figures)
+            subject, tokens = worker("prepare", job, list(figures))
+        result = Result(subject, tokens, figures)
 
         with ExitStack() as running:
             ready = {}
