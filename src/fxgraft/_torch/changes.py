@@ -9,6 +9,7 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting, VariableTracker
 
 from fxgraft._torch import sources
+from fxgraft._torch.layer_calls import is_constant
 
 Net = dict[tuple[VariableTracker, str], VariableTracker]
 
@@ -87,7 +88,7 @@ def _is_as_before(owner: Any, name: str, value: Any) -> bool:
     attributes = getattr(owner.value, "__dict__", {})
     if name not in attributes:
         return False
-    if type(value) is variables.ConstantVariable:
+    if is_constant(value):
         return type(value.value) is type(attributes[name]) and repr(value.value) == repr(attributes[name])
     return value.source is not None and owner.source is not None and value.source.name == f"{owner.source.name}.{name}"
 

@@ -95,7 +95,7 @@ class IndexedCall:
 
         def is_known(each: Any) -> bool:
             made = type(each) is variables.TensorVariable and each.proxy.node in own
-            return id(each.unwrap()) in given or type(each) is variables.ConstantVariable or made
+            return id(each.unwrap()) in given or layer_calls.is_constant(each) or made
 
         def is_new(each: Any) -> bool:
             node = layer_calls.node_of(each)

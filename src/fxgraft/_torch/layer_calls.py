@@ -130,11 +130,16 @@ class Arguments:
         return dict(pairs)
 
 
+def is_constant(variable: Any) -> bool:
+    """`isinstance` would have Dynamo look at a value that it has left alone so far, and guard it."""
+    return issubclass(type(variable), variables.ConstantVariable)
+
+
 def is_inert(variable: VariableTracker) -> bool:
     """Whether it is a constant or a tensor, and so leads to no other object."""
     if issubclass(type(variable), LazyVariableTracker):
         return variable.peek_type() in (bool, int, float, str, type(None), torch.Tensor)  # type: ignore[attr-defined]
-    return type(variable) is variables.ConstantVariable or node_of(variable) is not None
+    return is_constant(variable) or node_of(variable) is not None
 
 
 def node_of(variable: VariableTracker) -> fx.Node | None:
@@ -149,7 +154,7 @@ def source_of(node: fx.Node) -> Any:
 def _is_same(first: Any, second: Any) -> bool:
     if issubclass(type(first), LazyVariableTracker) or issubclass(type(second), LazyVariableTracker):
         return first.source is not None and first.source == second.source
-    if type(first) is type(second) is variables.ConstantVariable:
+    if is_constant(first) and is_constant(second):
         return type(first.value) is type(second.value) and repr(first.value) == repr(second.value)
     return first is second
 
@@ -171,7 +176,7 @@ class Result:
         variable = variable.unwrap()
         if id(variable) in self._passed:
             return "argument", self._passed[id(variable)]
-        if type(variable) is variables.ConstantVariable and variable.source is None:
+        if is_constant(variable) and variable.source is None:
             return "constant", variable
         if type(variable) in _SEQUENCES and variable.source is None and id(variable) not in self._containers:
             self._containers.add(id(variable))
