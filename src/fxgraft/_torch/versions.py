@@ -15,5 +15,4 @@ def require_recent() -> None:
         raise ImportError(
             f"This part of fxgraft needs torch {'.'.join(map(str, _OLDEST_FOR_COMPILING))} or later, and this is "
             f"{torch.__version__}. Here only ops and graph queries work.",
-            name="torch",
         )

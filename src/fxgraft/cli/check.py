@@ -14,7 +14,7 @@ from typer import Option
 import fxgraft as fg
 from fxgraft.cli import files
 from fxgraft.cli import options as shared
-from fxgraft.cli.errors import UsageError, at_users_line, headline, usage_errors
+from fxgraft.cli.errors import UsageError, at_users_line, headline, require_recent_torch, usage_errors
 from fxgraft.cli.options import Compiler, ModelOptions
 from fxgraft.cli.progress import progress
 
@@ -74,6 +74,7 @@ def _require_writable(path: Path) -> None:
 
 
 def _backend(rules: Path | None, compiler: Compiler, offload: Runtime | None, device: str | None) -> "fg.Backend":
+    require_recent_torch()
     passes = None if rules is None else files.load_rules(rules)
     if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UsageError("--offload onnxruntime needs more packages: pip install 'fxgraft[onnx]'")

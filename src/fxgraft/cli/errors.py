@@ -24,6 +24,15 @@ def usage_errors() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+def require_recent_torch() -> None:
+    from fxgraft._torch import versions
+
+    try:
+        versions.require_recent()
+    except ImportError as error:
+        raise UsageError(str(error)) from None
+
+
 def headline(error: BaseException) -> str:
     lines = str(error.msg if isinstance(error, SyntaxError) else error).strip().splitlines()
     return type(error).__name__ + (f": {lines[0]}" if lines else "")

@@ -9,6 +9,7 @@ from typing import Any
 
 from fxgraft._torch import isolation
 from fxgraft.backend import Backend
+from fxgraft.graph.effects import has_other_ranks
 from fxgraft.graph.source import Where
 from fxgraft.rewrite import PassError
 from fxgraft.rewrite.skeleton import first_line
@@ -20,7 +21,7 @@ from fxgraft.testing.calls.compare import compare
 from fxgraft.testing.calls.program import Outcome, Program
 from fxgraft.testing.expectations import Expectations
 from fxgraft.testing.report import Report
-from fxgraft.testing.trials.evaluate import in_process_group, may_communicate
+from fxgraft.testing.trials.evaluate import may_communicate
 from fxgraft.testing.values import chance
 from fxgraft.testing.values.tolerance import Measure, Tolerance, worst
 from fxgraft.testing.watch.inspector import Inspector
@@ -106,7 +107,7 @@ class Session:
             self._error, self._failed_in = isolation.cause_of(error), self._recorder.unfinished
 
     def _compare(self, report: Report) -> None:
-        if in_process_group():
+        if has_other_ranks():
             self._precise(0)  # Every process makes the same calls, whatever its own values need.
         measures = [
             (at, measure)

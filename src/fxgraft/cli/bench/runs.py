@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fxgraft.cli.bench.job import OURS, Figures, Job, Peer, Result
-from fxgraft.cli.errors import UsageError
+from fxgraft.cli.errors import UsageError, require_recent_torch
 
 
 class _Worker(ProcessPoolExecutor):
@@ -76,4 +76,5 @@ def _use_caches_in(folder: Path) -> None:
 
 
 def _run(function: str, *args: Any) -> Any:
+    require_recent_torch()
     return getattr(import_module("fxgraft.cli.bench.worker"), function)(*args)

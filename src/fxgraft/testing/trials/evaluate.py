@@ -92,11 +92,6 @@ def with_tangents(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any] | None:
 
 def may_communicate(graph: fx.Graph) -> bool:
     """Whether running the graph may need other processes to run it too."""
-    return in_process_group() and any(
+    return effects.has_other_ranks() and any(
         effects.is_ordered(node) or replay.is_custom(called_op(node)) for node in all_nodes(graph)
     )
-
-
-def in_process_group() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
