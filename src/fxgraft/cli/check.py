@@ -77,7 +77,7 @@ def _backend(rules: Path | None, compiler: Compiler, offload: Runtime | None, de
     require_recent_torch()
     passes = None if rules is None else files.load_rules(rules)
     if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise UsageError("--offload onnxruntime needs more packages: pip install 'fxgraft[onnx]'")
+        raise UsageError("--offload onnxruntime needs more packages: pip install onnx onnxruntime onnxscript")
     if compiler is Compiler.inductor and (device or "cpu").startswith("cpu"):
         from fxgraft._torch import inductor
 

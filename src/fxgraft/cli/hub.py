@@ -22,7 +22,7 @@ def load(name: str, options: ModelOptions) -> tuple[torch.nn.Module, dict[str, A
     """The model in eval mode, and keyword arguments for one call of it."""
     source = _source(name)
     if importlib.util.find_spec("transformers") is None:
-        raise UsageError(f"{name} is no file, and a Hugging Face model needs transformers: pip install 'fxgraft[hf]'")
+        raise UsageError(f"{name} is no file, and a Hugging Face model needs transformers: pip install transformers")
     import transformers
 
     transformers.logging.set_verbosity_error()
