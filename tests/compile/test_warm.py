@@ -389,3 +389,14 @@ def test_a_new_process_runs_inductors_code_without_inductor(tmp_path):
     for expected in ("False True", "True False"):
         done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
         assert done.stdout.strip() == expected, done.stderr
+
+
+def test_a_class_attribute_that_was_the_same_object_as_another_classs(tmp_path):
+    def layer(times):
+        return type("Layer", (torch.nn.Module,), {"times": times, "forward": lambda self, x: x * self.times})()
+
+    backend = fg.Backend(compiler="eager", cache=tmp_path)
+    for second, warm in [(2, False), (2, True), (3, False)]:
+        fast = fg.compile(torch.nn.Sequential(layer(2), layer(second)), backend)
+        assert fast(torch.ones(1)) == 2 * second
+        assert fg.starts(fast)[0].warm == warm

@@ -92,7 +92,12 @@ class Capture:
         """Whether the frame that has these guards is this one, captured with no graph break."""
         return frame_guards is self._output.guards and not self._output.compile_subgraph_reason.graph_break
 
-    def guard_hooks(self) -> None:
+    def note_traced(self) -> None:
+        """Once the graph is whole, and before Dynamo builds its guards and drops its notes."""
+        self._class_attributes = list(getattr(self._output, "mro_source_cache", ()))
+        self._guard_hooks()
+
+    def _guard_hooks(self) -> None:
         """Has a hook that is added later lead to a new capture."""
         for guard in [
             each for each in self._output.guards if guards.holds_hooks(each) and "forward" in each.name[-20:]
@@ -117,7 +122,11 @@ class Capture:
         if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in dis.get_instructions(code)):
             raise NotPortable("the model assigns to a global")
         reuse = self.reuse
-        more = unguarded.looks(reuse.reads.evaluable(), reuse.values, reuse.missing_keys)
+        read = reuse.reads.evaluable()
+        more = [
+            *unguarded.looks(read, reuse.values, reuse.missing_keys),
+            *unguarded.shared_class_attributes(self._class_attributes, read, reuse.values),
+        ]
         facts = Facts.of(output, reuse.values, more, describe, _OUR_LOCALS)
         texts = " ".join([template for _, template in facts.steps] + facts.tests)
         used = [name for name in output.installed_globals if name in code.co_names or f"G['{name}']" in texts]

@@ -50,6 +50,23 @@ def looks(
             yield source, _ATTRIBUTES
 
 
+def shared_class_attributes(
+    looked_up: Iterable[tuple[int, str]], read: Iterable[Source], values: sources.Evaluator
+) -> Iterator[tuple[Source, guards.Look]]:
+    """Where two classes hold one object under one name, as with `size = 2` in each, Dynamo guards only the first."""
+    ways: dict[type, tuple[Source, str]] = {}
+    for source in read:
+        value = values.value(source)
+        kind, expression = (value, "{0}") if isinstance(value, type) else (type(value), "type({0})")
+        ways.setdefault(kind, (source, expression))
+    for identity, name in looked_up:
+        owners = {kind: next((base for base in kind.__mro__ if name in vars(base)), None) for kind in ways}
+        holders = {owner: kind for kind, owner in owners.items() if owner and id(vars(owner)[name]) == identity}
+        for owner, kind in holders.items() if len(holders) > 1 else ():
+            if not hasattr(type(vars(owner)[name]), "__get__"):  # A class's description covers its methods.
+                yield ways[kind][0], guards.Look(f"{ways[kind][1]}.{name}", "is")
+
+
 def _may_gain_attributes(value: Any) -> bool:
     kind = type(value)
     if isinstance(value, torch.nn.Module):

@@ -125,7 +125,7 @@ class Starter:
         attempt = self._attempt
         if attempt is None or not attempt.capture.is_being_compiled():
             return self._backend(module, inputs)
-        attempt.capture.guard_hooks()
+        attempt.capture.note_traced()
         if attempt.obstacle is not None:
             return self._backend(module, inputs)
         attempt.note_captured(module, len(inputs))
