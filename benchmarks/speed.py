@@ -6,7 +6,7 @@ from pathlib import Path
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = {
-    "float32-32": f"{SMOLLM2} --against eager --against stock --against backend",
+    "float32-32": f"{SMOLLM2} --against eager --against stock --against backend --starts 3",
     "float32-1": f"{SMOLLM2} --length 1",
     "bfloat16-32": f"{SMOLLM2} --dtype bfloat16 --against eager --against stock --against freezing",
     "bfloat16-1": f"{SMOLLM2} --dtype bfloat16 --length 1 --against eager --against stock --against freezing",
@@ -19,5 +19,5 @@ CASES = {
 if __name__ == "__main__":
     command = Path(sys.executable).with_name("fxgraft")
     for name in sys.argv[1:] or CASES:
-        print(f"fxgraft bench {CASES[name]} --starts 1", flush=True)
-        subprocess.run([command, "bench", *CASES[name].split(), "--starts", "1"], check=True)
+        print(f"fxgraft bench {CASES[name]}", flush=True)
+        subprocess.run([command, "bench", "--starts", "1", *CASES[name].split()], check=True)

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from fxgraft import share, split
-from fxgraft._torch import aot, inductor
+from fxgraft._torch import aot, inductor, toolchain
 from fxgraft.graph import OpSet
 from fxgraft.graph.effects import holds_collective
 from fxgraft.graph.names import OpName
@@ -27,6 +27,7 @@ from fxgraft.observer import Observer, Role
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.rewrite import Pass, name_passes, run_passes
 from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.compilers import Code, Compiler, PieceCompiler, link
 from fxgraft.runtime.cuda_graphs import replayed
 from fxgraft.runtime.sizes import checked, dynamic_size, specialise
@@ -64,6 +65,8 @@ class Backend:
         self.lowering, self.offload = lowering or Lowering(), offload
         self.inductor_config = inductor.settings(options=inductor_config)
         self.observer = Observer()
+        self.waits_for_builds = True
+        """If not, C++ may still be building on return, and the first call waits for it."""
         Cache.of(cache)
         if compiler not in ("inductor", "eager") and not callable(compiler):
             raise ValueError(
@@ -89,7 +92,8 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         config = self.inductor_config | inductor.settings(mode, options)
-        return _Compile(self, config, self.observer.captured(graph_module)).run(graph_module, example_inputs)
+        with young_collections_only():
+            return _Compile(self, config, self.observer.captured(graph_module)).run(graph_module, example_inputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Backend:
         """A backend holds no state, and Dynamo would compile again for a copy."""
@@ -112,6 +116,8 @@ class _Compile:
 
     def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         backend = self._backend
+        if backend.compiler == "inductor":
+            toolchain.prepare()
         if self._compile_piece.tuner is not None:
             self._compile_piece.tuner.prepare(inputs)
         with self._lowering:
@@ -155,14 +161,17 @@ class _Compile:
         codes = self._compile_all(pieces)
         if backend.sizes and role != "backward":
             codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile_all)
-        self._compile_piece.finish()
+        if backend.waits_for_builds:
+            self._compile_piece.finish()
         if backend.cuda_graphs:
             codes = replayed(pieces, codes)
         return observer.compiled(link(outer, pieces, codes, self._compile_piece.tuner), role)
 
     def _compile_all(self, pieces: Sequence[share.Piece]) -> list[Code]:
-        compile_all = map if self._backend.post_grad_passes else share.compile_once
-        return list(compile_all(self._compile_piece, pieces))
+        self._compile_piece.time_kernels(pieces)
+        if self._backend.post_grad_passes:
+            return list(map(self._compile_piece, pieces))
+        return share.compile_once(self._compile_piece, pieces, largest_first=self._backend.compiler == "inductor")
 
 
 @functools.cache

@@ -102,6 +102,13 @@ def test_rules_see_linear_layers_before_they_are_tuned(linear_kernels):
     assert list(watch.chosen.values()) == ["onednn"]
 
 
+def test_one_layer_that_feeds_another_directly(linear_kernels, clock):
+    linear_kernels(aten=1, onednn=0.1, few_rows=1)
+    model, x = layers()[::2], torch.randn(4, 128)
+    torch.testing.assert_close(compiled(model)[0](x), model(x))
+    assert clock.ran[-2:] == ["onednn"] * 2
+
+
 def test_a_choice_is_stored(linear_kernels, clock, tmp_path):
     linear_kernels(aten=1, onednn=0.1, few_rows=1)
     for trials_expected in (True, False):

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from fxgraft._torch import toolchain
+
 Library = TypeVar("Library")
 
 
-def build(source: str, flags: Sequence[str] = ()) -> Callable[[], bytes]:
+@functools.cache
+def build(source: str, flags: tuple[str, ...] = ()) -> Callable[[], bytes]:
     """Starts to build a shared library for this CPU, once a process. What it returns waits for that.
 
     `flags` come after Inductor's own.
     """
     from torch._inductor.codecache import CppCodeCache
 
+    def work() -> bytes:
+        toolchain.wait()
+        return Path(CppCodeCache.load(source, extra_flags=flags)._name).read_bytes()
+
+    toolchain.prepare(header=False)
     pool = ThreadPoolExecutor(1)
-    library = CppCodeCache.load_async(source, submit_fn=pool.submit, extra_flags=tuple(flags))
+    built = pool.submit(work)
     pool.shutdown(wait=False)
-    return lambda: Path(library()._name).read_bytes()
+    return built.result
 
 
 def load(binary: bytes, opener: Callable[[str], Library]) -> Library:

@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 _started: list[threading.Thread] = []
 
 
-def prepare() -> None:
-    """Call it with Dynamo's lock held."""
+def prepare(header: bool = True) -> None:
+    """Only the first call counts."""
     if _started or torch.cuda.is_initialized():
         return
     from torch._inductor import codecache, config, cpu_vec_isa
@@ -29,7 +29,8 @@ def prepare() -> None:
         try:
             with config.patch({"cpp.vec_isa_ok": True} if trusted else {}):
                 cpu_vec_isa.pick_vec_isa()
-            codecache.CppPythonBindingsCodeCache.load_async("")  # Builds the header alone.
+            if header:
+                codecache.CppPythonBindingsCodeCache.load_async("")  # Builds the header alone.
         except Exception:
             log.debug("The C++ compiler could not be prepared; the first build will say why", exc_info=True)
 

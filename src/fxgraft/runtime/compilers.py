@@ -33,6 +33,14 @@ class PieceCompiler:
     observer: Observer
     _building: list[BuiltPiece] = field(default_factory=list)
 
+    def time_kernels(self, pieces: Sequence[Piece]) -> None:
+        """Before any of them is compiled, as a C++ build that runs beside the trials would spoil them."""
+        if self.tuner is not None:
+            toolchain.wait()
+            self.finish()
+            with self.observer.stage("tune"):
+                self.tuner.time_linear_layers([each.graph.graph for each in {p.key: p for p in pieces}.values()])
+
     def __call__(self, piece: Piece) -> Code:
         toolchain.wait()
         module = aot.working_copy(piece.graph)

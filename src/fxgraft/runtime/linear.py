@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -59,19 +60,28 @@ class LinearSite:
     """An `mm` or `addmm` whose right operand is an input of the graph, or its transpose."""
 
     node: fx.Node
-    x: fx.Node
-    turned_weight: fx.Node
-    bias: fx.Node | None
 
     @staticmethod
     def all_in(graph: fx.Graph) -> Iterator[LinearSite]:
         for node in [each for each in graph.nodes if each.target in (aten.mm.default, aten.addmm.default)]:
-            given = arguments(node)
-            site = LinearSite(node, *node.args[-2:], given["self"] if "beta" in given else None)  # type: ignore[call-arg]
+            given, site = arguments(node), LinearSite(node)
             if given.get("alpha", 1) == given.get("beta", 1) == 1 and site._is_plain():
                 yield site
 
-    def tune(self, weights: ColdWeights, cache: Cache | None, report: Callable[[Choice], None]) -> None:
+    @property
+    def x(self) -> Any:
+        return self.node.args[-2]
+
+    @property
+    def turned_weight(self) -> Any:
+        return self.node.args[-1]
+
+    @property
+    def bias(self) -> Any:
+        return self.node.args[0] if self.node.target is aten.addmm.default else None
+
+    def plan(self, weights: ColdWeights, cache: Cache | None, report: Callable[[Choice], None]) -> str | None:
+        """What `fxgraft::linear` should run; None if torch's own kernel is best."""
         rows = value_of(self.x).shape[0]
         ranges = _ROW_RANGES if fakes.symbols_in(rows) else {fakes.hint(rows): None}
         plan = []
@@ -84,8 +94,7 @@ class LinearSite:
             choice = choose(self._name(tried), " ".join(names), trials, cache)
             report(choice)
             plan += [choice.kernel, limit]
-        if set(plan[::2]) != {STOCK}:
-            self._use(" ".join(map(str, plan[:-1])))
+        return None if set(plan[::2]) == {STOCK} else " ".join(map(str, plan[:-1]))
 
     def _name(self, rows: int) -> str:
         inner, outer = sizes(value_of(self.turned_weight).shape)
@@ -106,7 +115,7 @@ class LinearSite:
 
         return {name: functools.partial(trial, name) for name in names}
 
-    def _use(self, plan: str) -> None:
+    def use(self, plan: str) -> None:
         node = self.node
         with node.graph.inserting_before(node):
             weight = edit.call(node, aten.permute.default, self.turned_weight, [1, 0])

@@ -21,6 +21,7 @@ from fxgraft.graph import op_name
 from fxgraft.observer import Observer, Role
 from fxgraft.runtime import outcomes, warm
 from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.dims import NamedDims
 from fxgraft.runtime.fingerprint import Unkeyable
 
@@ -91,6 +92,12 @@ class Starter:
         for each in self._loaded:
             if each.serves(given):
                 return each.call(self._model, args, kwargs)
+        if self._starts:
+            return self._find_or_capture(given, args, kwargs)
+        with young_collections_only():
+            return self._find_or_capture(given, args, kwargs)
+
+    def _find_or_capture(self, given: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._warm is None or not self._warm.may_load or _obstacle(self._backend):
             return self._compiled(self._model, args, kwargs)
         if self._has_captured:  # Trying stored captures is too slow for each call that Dynamo has code for.
@@ -129,7 +136,7 @@ class Starter:
         if attempt.obstacle is not None:
             return self._backend(module, inputs)
         attempt.note_captured(module, len(inputs))
-        return self._backend.replace(observer=attempt)(module, inputs)
+        return self._backend.replace(observer=attempt, waits_for_builds=False)(module, inputs)
 
     def _end(self, frame_guards: Any) -> None:
         attempt, self._attempt = self._attempt, None

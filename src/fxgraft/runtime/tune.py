@@ -34,13 +34,18 @@ class Tuner:
         if not torch.are_deterministic_algorithms_enabled():
             prepare_kernels(inputs, self._cache)
 
-    def choose_for_linear_layers(self, graph: fx.Graph) -> None:
+    def time_linear_layers(self, graphs: Iterable[fx.Graph]) -> list[tuple[LinearSite, str | None]]:
+        """Each site with its plan. The graphs stay as they are, and a process times no site twice."""
         if torch.are_deterministic_algorithms_enabled():
-            return
-        weights = ColdWeights()
+            return []
+        weights, sites = ColdWeights(), [site for graph in graphs for site in LinearSite.all_in(graph)]
         with fakes.real_tensors(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for site in LinearSite.all_in(graph):
-                site.tune(weights, self._cache, self._report)
+            return [(site, site.plan(weights, self._cache, self._report)) for site in sites]
+
+    def choose_for_linear_layers(self, graph: fx.Graph) -> None:
+        for site, plan in self.time_linear_layers([graph]):
+            if plan is not None:
+                site.use(plan)
 
     def choose_among_kernels(self, graph: fx.Graph) -> None:
         """These choices are made on the first call, and reported for as long as `watcher` is alive."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import fx
 
@@ -57,18 +57,21 @@ def _between_layers(run: list[fx.Node], total: int) -> list[list[fx.Node]]:
     return parts
 
 
-def compile_once(build: Callable[[Piece], Code], pieces: Sequence[Piece]) -> list[Code]:
-    """The code for each piece, with `build` called once for each that differs from those before it."""
-    built: dict[str, list[tuple[Piece, Any]]] = {}
-    codes = []
-    for piece in pieces:
+def compile_once(build: Callable[[Piece], Code], pieces: Sequence[Piece], largest_first: bool = False) -> list[Code]:
+    """The code for each piece, with `build` called once for each that differs from those before it.
+
+    With `largest_first`, the longest C++ build has the other pieces' compiles to run beside.
+    """
+    built: dict[str, list[tuple[Piece, Code]]] = {}
+    codes: dict[int, Code] = {}
+    for index, piece in sorted(enumerate(pieces), key=lambda each: -largest_first * len(each[1].graph.graph.nodes)):
         mode = mode_of(piece.graph.graph)
         earlier = built.setdefault(piece.key, [])
         for other, code in earlier:
             if fakes.carry_guards(mode, other.identity.symbols, piece.identity.symbols):
-                codes.append(code)
+                codes[index] = code
                 break
         else:
-            codes.append(build(piece))
-            earlier.append((piece, codes[-1]))
-    return codes
+            codes[index] = build(piece)
+            earlier.append((piece, codes[index]))
+    return [codes[index] for index in range(len(pieces))]

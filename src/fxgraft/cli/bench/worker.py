@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -62,6 +63,8 @@ def start(job: Job, name: str) -> float:
     """Seconds from the loaded model to its first result."""
     global _call
     loaded = load_model(job.model, job.options)
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak that loading the model had.
     begin = time.perf_counter()
     _call = _caller(job, loaded, _compiled(job, loaded.model, name))
     _seconds(_call)

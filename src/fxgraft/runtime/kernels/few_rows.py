@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.resources import files
 
 import torch
@@ -25,8 +24,7 @@ _functions: dict[torch.dtype, Callable[..., int] | None] = {}
 def prepare(dtype: torch.dtype, cache: Cache | None) -> None:
     """Starts the build that `load` would wait for."""
     if dtype in _FLAGS and dtype not in _functions and _stored(dtype, cache) is None:
-        with suppress(RuntimeError, OSError):  # `load` meets the same error.
-            _build(dtype)
+        _build(dtype)
 
 
 def load(dtype: torch.dtype, cache: Cache | None = None) -> bool:
