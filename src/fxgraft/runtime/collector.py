@@ -20,9 +20,9 @@ _found: list[int] = []
 @contextmanager
 def young_collections_only() -> Iterator[None]:
     with _lock:
-        *young, full = gc.get_threshold()
+        young, middle, full = gc.get_threshold()
         _found.append(_found[0] if _found else full)
-        gc.set_threshold(*young, _NEVER)
+        gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:

@@ -119,7 +119,7 @@ class LinearSite:
         node = self.node
         with node.graph.inserting_before(node):
             weight = edit.call(node, aten.permute.default, self.turned_weight, [1, 0])
-            call = node.graph.call_function(linear.overload, (self.x, weight, self.bias, plan))
+            call = node.graph.call_function(linear.overload, (_first_alike(self.x), weight, self.bias, plan))
         call.meta = edit.provenance(node) | {"val": value_of(node)}
         node.replace_all_uses_with(call)
         node.graph.erase_node(node)
@@ -147,3 +147,10 @@ class LinearSite:
                 or (sizes(value_of(self.bias).shape) == (outer,) and layout.is_contiguous(value_of(self.bias)))
             )
         )
+
+
+def _first_alike(x: fx.Node) -> fx.Node:
+    """Inductor would compute a value once for each view of it that an op of ours reads."""
+    if x.target is not aten.view.default:
+        return x
+    return min(each for each in x.all_input_nodes[0].users if (each.target, each.args) == (x.target, x.args))
