@@ -19,7 +19,7 @@ def build(layers, cache):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     inputs = {"input_ids": torch.randint(config.vocab_size, (1, 32)), "use_cache": cache is not None}
     if cache == "static":
-        static = inputs["past_key_values"] = transformers.StaticCache(config, max_cache_len=1024)
+        static = inputs["cache"] = transformers.StaticCache(config, max_cache_len=1024)
         static.early_initialization(1, config.num_key_value_heads, config.head_dim, model.dtype, "cpu")
     return model, inputs
 
