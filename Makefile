@@ -32,7 +32,7 @@ versions:
 
 torch-2.5.1: TESTS = tests/ops tests/graph tests/test_versions.py
 torch-%: $(BIN)/uv
-	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) $(VERSIONS_DIR)/$*
+	$(BIN)/uv venv --quiet --seed --allow-existing --python $(PYTHON) $(VERSIONS_DIR)/$*
 	$(BIN)/uv pip install --quiet --python $(VERSIONS_DIR)/$* torch==$* --editable ".[dev]"
 	$(SHARING) $(VERSIONS_DIR)/$*/bin/python $(PYTEST) $(TESTS)
 

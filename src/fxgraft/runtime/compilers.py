@@ -36,9 +36,9 @@ class PieceCompiler:
     def time_kernels(self, pieces: Sequence[Piece]) -> None:
         """Before any of them is compiled, as a C++ build that runs beside the trials would spoil them."""
         if self.tuner is not None:
-            toolchain.wait()
-            self.finish()
             with self.observer.stage("tune"):
+                toolchain.wait()
+                self._finish_builds()
                 self.tuner.time_linear_layers([each.graph.graph for each in {p.key: p for p in pieces}.values()])
 
     def __call__(self, piece: Piece) -> Code:
@@ -67,8 +67,11 @@ class PieceCompiler:
     def finish(self) -> None:
         """Waits for the C++ builds, which have run beside the compiles of later pieces."""
         with self.observer.stage("compile"):
-            while self._building:
-                self._building.pop().finish()
+            self._finish_builds()
+
+    def _finish_builds(self) -> None:
+        while self._building:
+            self._building.pop().finish()
 
     def _with_inductor(self, module: fx.GraphModule, config: Mapping[str, Any]) -> Code:
         values = [value_of(node) for node in module.graph.nodes]
