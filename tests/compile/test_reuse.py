@@ -131,12 +131,13 @@ def looks_up(table, x):
 
 
 UNGUARDED = {
+    "default": (lambda v, x: v(x), with_default(2), with_default(3)),
     "zero's sign": (lambda v, x: x + x.copysign(v), 0.0, -0.0),
     "attribute over __getattr__": (lambda v, x: x * v.gain, Lenient(), Lenient(gain=2)),
     "vars": (lambda v, x: x * len(vars(v)), Lenient(a=1), Lenient(a=1, b=1)),
     "missing key": (looks_up, {"b": 2}, {"a": 2}),
 }
-"""Dynamo would not see a later change from one of these to the other."""
+"""Dynamo, in some release, would not see a later change from one of these to the other."""
 
 ODD_ONES = {
     "float": (lambda v, x: x * v, 0.5, 0.25),
@@ -159,7 +160,6 @@ ODD_ONES = {
     "builtin": (lambda v, x: v(x), torch.sin, torch.cos),
     "functional": (lambda v, x: v(x), F.relu, F.silu),
     "closure": (lambda v, x: v(x), scaled_by(2), scaled_by(3)),
-    "default": (lambda v, x: v(x), with_default(2), with_default(3)),
     "partial": (lambda v, x: v(x), functools.partial(torch.add, other=1), functools.partial(torch.add, other=2)),
     "object": (lambda v, x: v.apply(x), Doubles(), Triples()),
     "bound method": (lambda v, x: v(x), Doubles().apply, Triples().apply),

@@ -11,7 +11,6 @@ from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.graph import _BoxedCodeGen
 
 from fxgraft._torch import fakes, versions
 
@@ -67,7 +66,7 @@ def autograd(
 
 def boxed(module: fx.GraphModule) -> Run:
     """The module as a `Run`, with none of `nn.Module`'s call overhead. It takes the module over."""
-    module.graph.set_codegen(_BoxedCodeGen())
+    module.graph.set_codegen(fx.graph._BoxedCodeGen())
     module.recompile()
     return module.forward
 

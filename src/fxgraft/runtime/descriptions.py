@@ -92,6 +92,8 @@ class Descriptions:
                 if not (torch_own and name in _PATCHED_BY_DYNAMO)
                 for function in _functions_of(member)
             ]
+            if isinstance(kind, enum.EnumMeta):  # Torch 2.11 puts no guard on a member's value.
+                found += [(name, repr(each.value)) for name, each in kind.__members__.items()]  # type: ignore[var-annotated]
             self._classes[kind] = hashlib.blake2b(repr(sorted(found)).encode(), digest_size=8).hexdigest()
         return self._classes[kind]
 
