@@ -3,6 +3,7 @@
 python examples/generate.py [MODEL_ID_OR_FOLDER]
 """
 
+import inspect
 import sys
 
 import torch
@@ -46,6 +47,7 @@ name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruc
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
 config = model.config
+CACHE = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # By the release.
 
 
 def generate(model, inputs, layer=None, new_tokens=NEW_TOKENS):
@@ -55,7 +57,7 @@ def generate(model, inputs, layer=None, new_tokens=NEW_TOKENS):
         cache = Cache(layers=[layer(LONGEST_PROMPT + NEW_TOKENS) for _ in range(config.num_hidden_layers)])
         rows = len(inputs["input_ids"])
         cache.early_initialization(rows, config.num_key_value_heads, config.head_dim, model.dtype, model.device)
-    return model.generate(**inputs, cache=cache, max_new_tokens=new_tokens, do_sample=False)
+    return model.generate(**inputs, **{CACHE: cache}, max_new_tokens=new_tokens, do_sample=False)
 
 
 def serve(requests, attention, layer, backend, batch):
@@ -67,8 +69,8 @@ def serve(requests, attention, layer, backend, batch):
         "input_ids": {0: batch, 1: tokens},
         "position_ids": {0: batch, 1: tokens},
         "attention_mask": {0: batch, 2: tokens},
-        "cache.layers.*.keys": {0: batch},
-        "cache.layers.*.values": {0: batch},
+        f"{CACHE}.layers.*.keys": {0: batch},
+        f"{CACHE}.layers.*.values": {0: batch},
     }
     model.set_attn_implementation(attention)
     fast = fg.compile(model, backend, dynamic=axes)

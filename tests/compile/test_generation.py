@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,7 +59,11 @@ def static_cache(batch, layer=transformers.StaticLayer):
     return cache
 
 
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaForCausalLM.forward).parameters else "past_key_values"
+
+
 def generate(model, inputs, **options):
+    options = {CACHE if name == "cache" else name: each for name, each in options.items()}
     return model.generate(**inputs, max_new_tokens=NEW, do_sample=False, **options).tolist()
 
 
@@ -72,8 +78,8 @@ def named(batch):
         "input_ids": {0: batch, 1: tokens},
         "position_ids": {0: batch, 1: tokens},
         "attention_mask": {0: batch, 2: tokens},
-        "cache.layers.*.keys": {0: batch},
-        "cache.layers.*.values": {0: batch},
+        f"{CACHE}.layers.*.keys": {0: batch},
+        f"{CACHE}.layers.*.values": {0: batch},
     }
 
 

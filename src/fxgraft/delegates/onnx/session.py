@@ -97,7 +97,7 @@ class Session:
 
 
 def _tensor(value: ort.OrtValue, dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.from_dlpack(value)
+    tensor = torch.from_dlpack(value._ortvalue)  # In 1.23, which Python 3.10 gets, the wrapper has no DLPack.
     return tensor.view(dtype) if dtype == torch.bool and tensor.dtype == torch.uint8 else tensor
 
 
