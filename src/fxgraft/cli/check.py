@@ -14,7 +14,14 @@ from typer import Option
 import fxgraft as fg
 from fxgraft.cli import files
 from fxgraft.cli import options as shared
-from fxgraft.cli.errors import UsageError, at_users_line, headline, require_recent_torch, usage_errors
+from fxgraft.cli.errors import (
+    UsageError,
+    at_users_line,
+    headline,
+    require_cpp_compiler,
+    require_recent_torch,
+    usage_errors,
+)
 from fxgraft.cli.options import Compiler, ModelOptions
 from fxgraft.cli.progress import progress
 
@@ -78,13 +85,8 @@ def _backend(rules: Path | None, compiler: Compiler, offload: Runtime | None, de
     passes = None if rules is None else files.load_rules(rules)
     if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UsageError("--offload onnxruntime needs more packages: pip install onnx onnxruntime onnxscript")
-    if compiler is Compiler.inductor and (device or "cpu").startswith("cpu"):
-        from fxgraft._torch import inductor
-
-        try:
-            inductor.require_cpp_compiler()
-        except inductor.MissingCompiler as error:
-            raise UsageError(str(error)) from None
+    if compiler is Compiler.inductor:
+        require_cpp_compiler(device)
     chosen = None if offload is None else fg.Offload(fg.delegates.OnnxRuntime())
     return fg.Backend(passes, compiler=compiler.value, offload=chosen)
 

@@ -33,6 +33,17 @@ def require_recent_torch() -> None:
         raise UsageError(str(error)) from None
 
 
+def require_cpp_compiler(device: str | None) -> None:
+    """Inductor needs one on a CPU."""
+    from fxgraft._torch import inductor
+
+    try:
+        if (device or "cpu").startswith("cpu"):
+            inductor.require_cpp_compiler()
+    except inductor.MissingCompiler as error:
+        raise UsageError(str(error)) from None
+
+
 def headline(error: BaseException) -> str:
     lines = str(error.msg if isinstance(error, SyntaxError) else error).strip().splitlines()
     return type(error).__name__ + (f": {lines[0]}" if lines else "")

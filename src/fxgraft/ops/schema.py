@@ -54,10 +54,6 @@ class Parameter:
     sequence: Callable[[Any], Any] | None  # What the function expects in place of the dispatcher's list.
     default_fits: bool = True  # A schema cannot spell some defaults, such as infinity.
 
-    @property
-    def holds_tensors(self) -> bool:
-        return self.type.startswith("Tensor")
-
 
 @dataclass(frozen=True)
 class Schema:

@@ -17,7 +17,7 @@ import torch
 import fxgraft as fg
 from fxgraft.cli import files
 from fxgraft.cli.bench.job import OURS, Gain, Job, Peer
-from fxgraft.cli.errors import UsageError, headline
+from fxgraft.cli.errors import UsageError, headline, require_cpp_compiler
 from fxgraft.cli.models import Loaded, load_model
 from fxgraft.cli.options import Compiler
 from fxgraft.observer import Observer
@@ -35,8 +35,6 @@ _call: Callable[[], Any]
 
 def prepare(job: Job, names: Sequence[str]) -> tuple[str, int | None]:
     """Refuses bad input, and pays Inductor's one-time probe of the toolchain. Gives the subject and tokens a call."""
-    from fxgraft._torch import inductor
-
     _backend(job)
     loaded = load_model(job.model, job.options)
     if job.new_tokens and not (hasattr(loaded.model, "generate") and "input_ids" in loaded.kwargs):
@@ -46,13 +44,8 @@ def prepare(job: Job, names: Sequence[str]) -> tuple[str, int | None]:
     except Exception as error:
         raise UsageError(f"{loaded.name} cannot be timed, as it fails without compiling: {headline(error)}") from None
     if job.compiler is Compiler.inductor or {Peer.stock, Peer.freezing} & set(names):
-        device = torch.device(job.options.device or "cpu")
-        try:
-            if device.type == "cpu":
-                inductor.require_cpp_compiler()
-        except inductor.MissingCompiler as error:
-            raise UsageError(str(error)) from None
-        torch.compile(lambda x: x + 1)(torch.ones(64, device=device))
+        require_cpp_compiler(job.options.device)
+        torch.compile(lambda x: x + 1)(torch.ones(64, device=job.options.device or "cpu"))
     tensors = [each for each in (*loaded.args, *loaded.kwargs.values()) if isinstance(each, torch.Tensor)]
     shapes = ", ".join(" x ".join(map(str, each.shape)) for each in tensors)
     subject = f"{loaded.name}, inputs {shapes or 'none'}, torch {torch.__version__}, {torch.get_num_threads()} threads"
