@@ -162,6 +162,14 @@ def test_broken_kernel(name, tmp_path):
     assert torch.equal(model.layers[0].norm.weight, weight) and torch.equal(args[0], x)
 
 
+@pytest.mark.parametrize("raising", [False, True])
+def test_an_alias_is_explained_whether_torch_warns_or_raises(raising, tmp_path):
+    """Torch raises where the variable CI is set."""
+    with torch._functorch.config.patch(error_on_custom_op_aliasing=raising):
+        report = between_innocents(norm_rule(lambda x, weight, eps: x))
+    assert_blamed(report, "norm", tmp_path, "returns memory")
+
+
 @pytest.mark.parametrize("kernel", [only_in_bfloat16, only_64_rows, ignores_strides])
 def test_such_kernels_pass_where_they_are_right(kernel):
     between_innocents(norm_rule(kernel)).assert_ok()

@@ -71,7 +71,7 @@ class Session:
             self._find_cause(compiled, report)
             if timed and not (self._problems or self._error):
                 self._progress("Timing calls")
-                self._recorder.before_run = lambda built, inputs: None
+                self._recorder.before_run = None
                 report.call_seconds, report.eager_call_seconds = self._program.seconds_a_call(compiled)
         report.failures = [*self._findings.sentences(), *self._problems, *self._described_differences()]
         for missing, forbidden, unmet in (expectations.judge(nodes), offloaded.judge(in_blocks)):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from fxgraft._torch import aot, isolation
+from fxgraft._torch import aot, fakes, isolation
 from fxgraft.graph.identity import identify
 from fxgraft.observer import Observer, Role, Stage
 from fxgraft.rewrite import Pass, Refusal, Rule, Site
@@ -34,7 +34,7 @@ class Recorder(Observer):
 
     def __init__(self, passes: Mapping[str, Pass], inspector: Inspector, on_stage: Callable[[Stage], object]) -> None:
         self.passes, self.inspector, self.on_stage = passes, inspector, on_stage
-        self.before_run: Callable[[Built, Sequence[Any]], object] = inspector.inspect
+        self.before_run: Callable[[Built, Sequence[Any]], object] | None = inspector.inspect
         self.journeys: list[Journey] = []
         self.seconds: dict[str, float] = defaultdict(float)
         self.runs = 0
@@ -144,7 +144,9 @@ class _Watcher(Observer):
 
         def watched(inputs: list[Any]) -> Sequence[Any]:
             recorder.runs += 1
-            recorder.before_run(built, inputs)
+            if recorder.before_run is not None:
+                with fakes.real_tensors():  # A first run is under a mode of torch's, which can raise before we judge.
+                    recorder.before_run(built, inputs)
             return run(inputs)
 
         return watched
