@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from fxgraft._torch import inductor
+from fxgraft._torch import inductor, state
 from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import OpSet, op_name
@@ -59,7 +59,7 @@ def post_grad_hook(
 
     def key() -> str | None:
         others = [each.uuid() if hasattr(each, "uuid") else None for each in before]
-        return fingerprint([list(passes.values()), others, last is None]) if all(others) else None
+        return fingerprint([list(passes.values()), others, last is None, state.place()]) if all(others) else None
 
     return inductor.hook(run, key)
 

@@ -1,10 +1,16 @@
+import math
 import os
 import subprocess
 import sys
 import threading
+import types
+from os.path import getsize
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fxgraft.runtime.fingerprint import Unkeyable, fingerprint, key_of
 
@@ -109,6 +115,12 @@ def test_another_process_gets_the_same_key():
     ("value", "reason"),
     [
         (lambda: os.environ["X"], "environ"),
+        (lambda: torch.load("scales.pt"), "load"),
+        (lambda: np.loadtxt("scales.txt"), "loadtxt"),
+        (lambda: Path("fast").exists(), "exists"),
+        (lambda: os.cpu_count(), "uses os"),
+        (lambda: getsize("scales.pt"), "genericpath"),
+        (lambda: subprocess.check_output("hostname"), "subprocess"),
         (threading.Lock(), "hidden"),
         (torch.Generator(), "hidden"),
         (iter([]), "hidden"),
@@ -118,3 +130,48 @@ def test_what_cannot_be_seen_has_no_key(value, reason):
     assert fingerprint(value) is None
     with pytest.raises(Unkeyable, match=reason):
         key_of(value)
+
+
+def imports_inside():
+    from math import gain
+
+    return gain
+
+
+@pytest.mark.parametrize(
+    ("function", "module", "name", "first", "second"),
+    [
+        (lambda: "--fast" in sys.argv, sys, "argv", ["run"], ["run", "--fast"]),
+        (lambda: math.gain, math, "gain", 1.0, 2.0),
+        (imports_inside, math, "gain", 1.0, 2.0),
+        (lambda: torch.nn.functional.gain, F, "gain", 1.0, 2.0),
+        (lambda x: F.silu(x), F, "silu", F.silu, F.gelu),
+        (lambda x: F.silu(x), F, "silu", lambda x: x, lambda x: -x),
+        (lambda: torch.backends.cudnn.benchmark, torch.backends.cudnn, "benchmark", True, False),
+    ],
+)
+def test_what_is_read_from_a_library_counts(function, module, name, first, second, monkeypatch):
+    keys = []
+    for value in (first, second, first):
+        monkeypatch.setattr(module, name, value, raising=False)
+        keys.append(key_of(function))
+    assert keys[0] == keys[2] != keys[1]
+
+
+def test_plain_use_of_libraries_has_a_key():
+    def uses(x):
+        print(np.sqrt(math.pi), np.float32, torch.finfo(torch.float32), sys.maxsize, file=sys.stderr)
+        return torch.ops.aten.add.Tensor(torch.nn.functional.max_pool2d(x, 2), torch.linalg.norm(x))
+
+    assert key_of(uses) == key_of(uses)
+
+
+def test_a_users_module_with_the_name_of_one_of_pythons_is_read(tmp_path, monkeypatch):
+    keys = set()
+    for gain in (1, 2):
+        module = types.ModuleType("trace")
+        module.__file__ = str(tmp_path / "trace.py")
+        monkeypatch.setitem(sys.modules, "trace", module)
+        exec(f"def helper():\n    return {gain}", vars(module))
+        keys.add(key_of(module.helper))
+    assert len(keys) == 2

@@ -21,6 +21,7 @@ from fxgraft._torch import state
 from fxgraft._torch.operators import OpOverload, OpOverloadPacket
 from fxgraft.runtime.code_digest import code_digest, nested_codes
 from fxgraft.runtime.fingerprint import keeps_state_in_python, key_of
+from fxgraft.runtime.libraries import is_pythons_own
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 _TORCH_PLAIN = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -117,6 +118,4 @@ def _functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:
 
 
 def _is_versioned(filename: str) -> bool:
-    folder = os.path.dirname(os.__file__) + os.sep
-    python_own = filename.startswith((folder, "<frozen ")) and "-packages" not in filename
-    return python_own or filename.startswith(os.path.dirname(torch.__file__) + os.sep)
+    return is_pythons_own(filename) or filename.startswith(os.path.dirname(torch.__file__) + os.sep)

@@ -24,6 +24,7 @@ from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverload
 from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.names import OpSet
 from fxgraft.rewrite import Spelling
+from fxgraft.runtime import libraries
 from fxgraft.runtime.code_digest import code_digest, nested_codes
 from fxgraft.runtime.machine import own_version
 
@@ -31,22 +32,7 @@ log = logging.getLogger(__name__)
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), PurePath, re.Pattern, enum.Enum)
 _TORCH_PLAIN = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Tag, HigherOrderOperator)
-_VERSIONED = {"torch", "fxgraft", "numpy", "sympy", "typing_extensions", "_operator", *sys.stdlib_module_names}
-"""Packages whose code is covered by a version, and so is not read."""
 _TORCH_NAMESPACES = ("aten", "prims", "mkldnn", "_c10d_functional")
-_IMPURE = {
-    "environ",
-    "getenv",
-    "open",
-    "read_text",
-    "read_bytes",
-    "eval",
-    "exec",
-    "globals",
-    "__import__",
-    "import_module",
-}
-"""Code that uses one of these names reads something that no digest follows."""
 _IMMUTABLE_TYPE = 1 << 8
 _MOST_OBJECTS = 200_000
 
@@ -72,10 +58,6 @@ def key_of(value: Any) -> str:
     except RecursionError:
         raise Unkeyable("the objects that are reached lie too deep") from None
     return digest.hash.hexdigest()
-
-
-def _is_versioned(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _VERSIONED
 
 
 class _Digest:
@@ -127,11 +109,11 @@ class _Digest:
             yield from (getattr(value, name, None) for name in ("fget", "__func__", "func"))
         elif isinstance(value, types.ModuleType):
             yield value.__name__
-            if not _is_versioned(value.__name__) and not isinstance(value, custom_ops.NAMESPACES):
+            if not libraries.is_versioned(value.__name__) and not isinstance(value, custom_ops.NAMESPACES):
                 yield {name: each for name, each in vars(value).items() if not name.startswith("__")}
         elif isinstance(value, type):
             yield value.__qualname__
-            if not _is_versioned(value.__module__):
+            if not libraries.is_versioned(value.__module__):
                 yield value.__bases__
                 yield {
                     name: each
@@ -144,26 +126,25 @@ class _Digest:
             yield from _instance_parts(value)
 
     def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
-        yield [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
-        yield from (function.__defaults__, function.__kwdefaults__)
-        if _is_versioned(function.__globals__.get("__name__")):
+        held = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+        yield from (held, function.__defaults__, function.__kwdefaults__)
+        if libraries.is_versioned(function.__globals__.get("__name__")):
             yield function.__module__, function.__qualname__, function.__code__.co_firstlineno
             return
         yield from (function.__code__, vars(function))
         instructions = [each for code in nested_codes(function.__code__) for each in dis.get_instructions(code)]
         names = sorted({name for code in nested_codes(function.__code__) for name in code.co_names})
-        if impure := _IMPURE.intersection(names):
-            raise Unkeyable(f"{function.__qualname__} uses {impure.pop()}")
         reached = [
             function.__globals__[each.argval]
             for each in instructions
             if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and each.argval in function.__globals__
         ]
         reached += [_imported(each.argval) for each in instructions if each.opname == "IMPORT_NAME"]
-        yield from reached
+        if way := libraries.way_outside(names, reached + held):
+            raise Unkeyable(f"{function.__qualname__} uses {way}")
+        yield from (*reached, *libraries.attributes(reached + held, names))
         strings = [each.argval for each in instructions if isinstance(each.argval, str)]
         # An op that the code names as `torch.ops.space.name`, or through a namespace that it holds.
-        held = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
         spaces = {each.name for each in reached + held if isinstance(each, custom_ops.NAMESPACES[1])}
         spaces |= set(strings) & set(torch.ops) if "ops" in strings else set()
         for space in sorted(spaces.difference(_TORCH_NAMESPACES)):
@@ -203,7 +184,7 @@ def _instance_parts(value: Any) -> Iterator[Any]:
     if isinstance(value, (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)):
         owner = getattr(value, "__self__", None)
         home = getattr(getattr(value, "__objclass__", value), "__module__", None) or type(owner).__module__
-        if not _is_versioned(home):
+        if not libraries.is_versioned(home):
             raise Unkeyable(f"{value!r} is compiled code")
         yield value.__qualname__, None if isinstance(owner, types.ModuleType) or home.startswith("torch") else owner
         return

@@ -1,0 +1,78 @@
+"""Which code a version stands for, and what a user's function can reach through such code that no version covers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import io
+import os
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from fxgraft._torch import custom_ops
+
+_PACKAGES = ("torch", "fxgraft", "numpy", "sympy", "typing_extensions")
+
+_READS_OUTSIDE = frozenset(
+    {"environ", "getenv", "eval", "exec", "globals", "__import__", "import_module"}
+    | {"open", "read_text", "read_bytes", "load", "loadtxt", "genfromtxt", "fromfile", "from_file", "memmap"}
+    | {"exists", "is_file", "is_dir", "stat", "glob", "rglob", "iterdir"}
+)
+_OUTSIDE_MODULES = frozenset(
+    {"os", "posix", "nt", "posixpath", "ntpath", "genericpath", "glob", "shutil", "linecache", "fileinput"}
+    | {"argparse", "configparser", "sqlite3", "shelve", "importlib", "pkgutil", "platform", "getpass"}
+    | {"ctypes", "subprocess", "socket", "urllib", "http"}
+)
+_ABSENT = object()
+
+
+def is_versioned(module: str | None) -> bool:
+    """Whether a module is Python's own or a library's that keys name by version. A user's `trace.py` is neither."""
+    top = (module or "").partition(".")[0]
+    if top not in sys.stdlib_module_names:
+        return top in _PACKAGES
+    file = getattr(sys.modules.get(top), "__file__", None)
+    return file is None or is_pythons_own(file)
+
+
+def is_pythons_own(file: str) -> bool:
+    return file.startswith((os.path.dirname(os.__file__) + os.sep, "<frozen ")) and "-packages" not in file
+
+
+def way_outside(names: Collection[str], reached: Iterable[Any]) -> str | None:
+    """By which of its `names`, or of the objects that it has `reached`, code may read files or the environment."""
+    library = [each for each in reached if is_versioned(_home(each))]
+    used = {*names, *(str(getattr(each, "__name__", "")) for each in library)}
+    found = (used & _READS_OUTSIDE) | ({_home(each).partition(".")[0] for each in library} & _OUTSIDE_MODULES)
+    return min(found & _READS_OUTSIDE or found, default=None)
+
+
+def attributes(reached: Iterable[Any], names: Iterable[str]) -> Iterator[Any]:
+    """What code with these `names` may read from versioned modules: `sys.argv`, or a function that was patched in."""
+    modules = list(dict.fromkeys(filter(_is_library_module, reached)))
+    for module in modules:
+        for name in names:
+            if name.startswith("__") or inspect.getattr_static(module, name, _ABSENT) is _ABSENT:
+                continue
+            value = getattr(module, name)
+            if _is_library_module(value):
+                modules += [] if value in modules else [value]
+            elif callable(value) and not isinstance(value, functools.partial) and is_versioned(_home(value)):
+                yield name, str(getattr(value, "__name__", ""))
+            elif not isinstance(value, (io.IOBase, *custom_ops.NAMESPACES)):
+                yield name, value
+
+
+def _is_library_module(value: Any) -> bool:
+    is_module = isinstance(value, types.ModuleType) and not isinstance(value, custom_ops.NAMESPACES)
+    return is_module and is_versioned(value.__name__)
+
+
+def _home(value: Any) -> str:
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    if isinstance(value, types.FunctionType):
+        return str(value.__globals__.get("__name__"))
+    return str(getattr(value, "__module__", None) or type(value).__module__)
