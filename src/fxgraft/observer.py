@@ -63,6 +63,9 @@ class Observer:
     def shared(self, pieces: Sequence[Piece], role: Role) -> None:
         """The pieces left for the compiler, in order. Those with one key are compiled once."""
 
+    def compiling(self, piece: Piece) -> None:
+        """A piece goes to the compiler: one of those `shared`, or a copy of one for one of the backend's `sizes`."""
+
     def tuned(self, choice: Choice) -> None:
         """A kernel was picked for one distinct site."""
 

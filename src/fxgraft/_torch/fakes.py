@@ -90,9 +90,22 @@ def fresh(value: Any, mode: FakeTensorMode, *, contiguous: bool = False, offset:
             return torch.empty(value.shape, dtype=value.dtype, device=value.device)
         if not offset or plain(value.storage_offset()) == 0:
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
-        span = sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
-        whole = torch.empty(value.storage_offset() + span + 1, dtype=value.dtype, device=value.device)
-        return whole.as_strided(value.shape, value.stride(), value.storage_offset()).detach()
+        return empty_at(value.shape, value.stride(), value.storage_offset(), value.dtype, value.device)
+
+
+def empty_at(
+    shape: Sequence[Any], strides: Sequence[Any], offset: Any, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """`torch.empty_strided`, with an offset into the storage."""
+    whole = torch.empty(offset + span(shape, strides), dtype=dtype, device=device)
+    return whole.as_strided(shape, strides, offset).detach()
+
+
+def span(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """How many elements of storage lie from a tensor's first to its last. Adds no guard."""
+    if 0 in map(plain, shape):
+        return 0
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 
 
 @contextmanager
@@ -159,11 +172,17 @@ def carry_guards(mode: FakeTensorMode, compiled_for: Sequence[sympy.Symbol], use
 
 @contextmanager
 def running_fake(mode: FakeTensorMode) -> Iterator[None]:
-    """Run ops on fake tensors as a lowered graph does: with no gradients and no autocast."""
-    with mode, enable_python_dispatcher(), torch.no_grad(), torch._C._DisableAutocast():
+    with mode, enable_python_dispatcher(), as_lowered():
         yield
 
 
 def lazy_module(owner: torch.nn.Module, graph: torch.fx.Graph) -> torch.fx.GraphModule:
     """A `GraphModule` whose Python code is written only when it is first needed."""
     return _LazyGraphModule(owner, graph)
+
+
+@contextmanager
+def as_lowered() -> Iterator[None]:
+    """No gradients and no autocast: a lowered graph has its backward and its casts spelled out."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield

@@ -146,8 +146,7 @@ def compile_piece(
         fakes.real_tensors(),
         tracing(TracingContext(mode)),
         _floats_hidden(mode),
-        torch.no_grad(),
-        torch._C._DisableAutocast(),
+        fakes.as_lowered(),
         torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}fxgraft {key}"),  # type: ignore[attr-defined]
         # A hit in AOTAutograd's cache would pass `inner` by.
         functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +16,6 @@ from fxgraft._torch.operators import HigherOrderOperator, OpOverload
 _TORCH_NAMESPACES = ("aten", "prims", "mkldnn", "mkl", "_c10d_functional", "c10d_functional", "c10d", "inductor")
 
 Listener = Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any]
-
-
-@contextmanager
-def as_lowered() -> Iterator[None]:
-    """A lowered graph has its casts and its backward spelled out."""
-    with torch.no_grad(), torch._C._DisableAutocast():
-        yield
 
 
 def is_custom(op: Any) -> bool:

@@ -30,9 +30,7 @@ def fixed(example: Any, mode: fakes.FakeTensorMode, symbol: sympy.Symbol, value:
             for numbers in (example.shape, example.stride(), [example.storage_offset()])
         )
         with fakes.real_tensors(), mode, torch.inference_mode(False), fakes.guards_ignored(mode):
-            span = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-            whole = torch.empty(offset + span + 1, dtype=example.dtype, device=example.device)
-            return whole.as_strided(shape, strides, offset).detach()
+            return fakes.empty_at(shape, strides, offset, example.dtype, example.device)
     expression = example.node.expr.xreplace({symbol: sympy.Integer(value)})
     if not expression.free_symbols:
         return example.node.pytype(expression)

@@ -81,8 +81,7 @@ def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTen
         _real_constants_allowed(mode),
         enable_python_dispatcher(),
         torch.inference_mode(False),
-        torch.no_grad(),
-        torch._C._DisableAutocast(),
+        fakes.as_lowered(),
         _failures_unlogged(),
         mode,
     ):

@@ -14,16 +14,10 @@ from typer import Option
 import fxgraft as fg
 from fxgraft.cli import files
 from fxgraft.cli import options as shared
-from fxgraft.cli.errors import (
-    UsageError,
-    at_users_line,
-    headline,
-    require_cpp_compiler,
-    require_recent_torch,
-    usage_errors,
-)
+from fxgraft.cli.errors import UsageError, at_users_line, require_cpp_compiler, require_recent_torch, usage_errors
 from fxgraft.cli.options import Compiler, ModelOptions
 from fxgraft.cli.progress import progress
+from fxgraft.errors import headline
 
 if TYPE_CHECKING:
     from fxgraft.cli.models import Loaded

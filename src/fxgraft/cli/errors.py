@@ -9,6 +9,8 @@ from pathlib import Path
 
 import typer
 
+from fxgraft.errors import headline
+
 
 class UsageError(Exception):
     """The user asked for something that cannot be done. The message is one line."""
@@ -42,11 +44,6 @@ def require_cpp_compiler(device: str | None) -> None:
             inductor.require_cpp_compiler()
     except inductor.MissingCompiler as error:
         raise UsageError(str(error)) from None
-
-
-def headline(error: BaseException) -> str:
-    lines = str(error.msg if isinstance(error, SyntaxError) else error).strip().splitlines()
-    return type(error).__name__ + (f": {lines[0]}" if lines else "")
 
 
 def at_users_line(error: BaseException, file: Path) -> str:

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from fxgraft.cli.errors import UsageError, headline
+from fxgraft.cli.errors import UsageError
 from fxgraft.cli.hub_inputs import inputs_for
 from fxgraft.cli.options import Dtype, ModelOptions
+from fxgraft.errors import headline
 
 
 def load(name: str, options: ModelOptions) -> tuple[torch.nn.Module, dict[str, Any]]:

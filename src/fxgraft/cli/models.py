@@ -14,8 +14,9 @@ from torch.export.passes import move_to_device_pass
 
 from fxgraft._torch import fakes
 from fxgraft.cli import builtin, files
-from fxgraft.cli.errors import UsageError, headline
+from fxgraft.cli.errors import UsageError
 from fxgraft.cli.options import Dtype, ModelOptions
+from fxgraft.errors import headline
 
 __all__ = ["Loaded", "ModelOptions", "load_model"]
 

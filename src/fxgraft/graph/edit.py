@@ -73,6 +73,13 @@ def inline(
     return list(outputs) if isinstance(outputs, (list, tuple)) else [outputs], copies
 
 
+def boundary(nodes: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+    """What some nodes read from the rest of the graph, and those of them that the rest reads."""
+    inside = set(nodes)
+    inputs = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)
+    return list(inputs), [node for node in nodes if not inside.issuperset(node.users)]
+
+
 def extract(nodes: Iterable[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> fx.GraphModule:
     """A module that runs `nodes` in the order given, from `inputs` to a tuple of `outputs`."""
     graph, owner = fx.Graph(), nn.Module()

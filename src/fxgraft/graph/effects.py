@@ -97,3 +97,13 @@ def has_other_ranks() -> bool:
 def has_effect(node: fx.Node) -> bool:
     """Whether anything but its result shows that the node ran, or when."""
     return node.op == "call_function" and (is_ordered(node) or is_random(node) or node.is_impure(impure_random=False))
+
+
+def written_roots(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose storage some call writes."""
+    return {root(each) for node in graph.nodes for each in written(node)}
+
+
+def returned_roots(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose storage the caller gets."""
+    return set(map(root, graph.output_node().all_input_nodes))

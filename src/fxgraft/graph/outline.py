@@ -13,19 +13,14 @@ from torch import fx, nn
 
 from fxgraft._torch import fakes
 from fxgraft.graph import edit, effects
-from fxgraft.graph.values import value_of
+from fxgraft.graph.values import is_number, value_of
 
 
 def is_free(node: fx.Node) -> bool:
     """Whether a node of a lowered graph is a constant, a view or arithmetic on sizes."""
     if node.op == "get_attr" or effects.is_view(node):
         return True
-    numbers = (*fakes.SYMBOLIC, int, float)
-    return (
-        node.op == "call_function"
-        and isinstance(value_of(node), numbers)
-        and all(isinstance(value_of(each), numbers) for each in node.all_input_nodes)
-    )
+    return node.op == "call_function" and all(map(is_number, (node, *node.all_input_nodes)))
 
 
 def outline(

@@ -13,6 +13,7 @@ from fxgraft._torch import operators, wrappers
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import captured
 from fxgraft.graph.names import OpName, OpSet, called_op, op_name
+from fxgraft.graph.values import value_of
 
 Nodes: TypeAlias = Graph | GraphModule | Iterable[Node]
 Ops: TypeAlias = OpName | OpSet | Iterable[OpName]
@@ -94,7 +95,7 @@ def _calls(graph: Nodes, ops: OpSet, wrapped: bool | None) -> Iterator[Node]:
 
 
 def _getitem(node: Node, index: int) -> Node | None:
-    value = node.meta.get("val", node.meta.get("example_value"))
+    value = value_of(node)
     spellings = [index]
     if isinstance(value, (list, tuple)) and -len(value) <= index < len(value):
         spellings = [index % len(value), index % len(value) - len(value)]

@@ -61,3 +61,12 @@ def describe(value: Any) -> str:
 
 def dtype_name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(value_of(node), (*fakes.SYMBOLIC, int, float))
+
+
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """In float32, unless it is wider already."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxgraft._torch.operators import OpOverload, find_packet
-from fxgraft.graph.values import sizes
+from fxgraft.graph.values import sizes, widened
 
 PUBLIC = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -31,12 +31,12 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if enable_gqa:
-        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+        key, value = repeat_heads(key, query), repeat_heads(value, query)
     scores, blind = _scores(query, key, attn_mask, is_causal, scale)
     weights = scores.softmax(-1)
     if dropout_p:
         weights = F.dropout(weights, dropout_p)
-    return _zero_rows(weights @ _wide(value), blind).to(query.dtype)
+    return _zero_rows(weights @ widened(value), blind).to(query.dtype)
 
 
 def _fused_forward(
@@ -49,8 +49,8 @@ def _fused_forward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    scores, blind = _scores(query, _repeat_heads(key, query), attn_mask, is_causal, scale)
-    result = _zero_rows(scores.softmax(-1) @ _wide(_repeat_heads(value, query)), blind)
+    scores, blind = _scores(query, repeat_heads(key, query), attn_mask, is_causal, scale)
+    result = _zero_rows(scores.softmax(-1) @ widened(repeat_heads(value, query)), blind)
     highest = scores.amax(-1, keepdim=True)
     log_sum = highest + (scores - highest).exp().sum(-1, keepdim=True).log()
     return result.to(query.dtype), _zero_rows(log_sum, blind).squeeze(-1)
@@ -69,13 +69,13 @@ def _fused_backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    keys, values, grad = _wide(_repeat_heads(key, query)), _wide(_repeat_heads(value, query)), _wide(grad_out)
+    keys, values, grad = widened(repeat_heads(key, query)), widened(repeat_heads(value, query)), widened(grad_out)
     scores, blind = _scores(query, keys, attn_mask, is_causal, scale)
     weights = _zero_rows((scores - logsumexp.unsqueeze(-1)).exp(), blind)
-    grad_scores = weights * (grad @ values.mT - (grad * _wide(out)).sum(-1, keepdim=True)) * _scale(query, scale)
+    grad_scores = weights * (grad @ values.mT - (grad * widened(out)).sum(-1, keepdim=True)) * _scale(query, scale)
     return (
         (grad_scores @ keys).to(query.dtype),
-        _sum_heads(grad_scores.mT @ _wide(query), key),
+        _sum_heads(grad_scores.mT @ widened(query), key),
         _sum_heads(weights.mT @ grad, value),
     )
 
@@ -84,7 +84,7 @@ def _scores(
     query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor | None]:
     """The masked scores, and which rows the mask covers wholly. Those are left unmasked, to keep NaN out."""
-    scores = _wide(query) @ _wide(key).mT * _scale(query, scale)
+    scores = widened(query) @ widened(key).mT * _scale(query, scale)
     bias = None if mask is None else _as_bias(mask, scores.dtype)
     if is_causal:
         rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
@@ -111,12 +111,9 @@ def _scale(query: Tensor, scale: float | None) -> float:
     return query.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _repeat_heads(x: Tensor, query: Tensor) -> Tensor:
-    if sizes(x.shape)[-3] == sizes(query.shape)[-3]:
+def repeat_heads(x: Tensor, query: Tensor) -> Tensor:
+    """A key or value with a head for each of the query's, or one for them all."""
+    if x.dim() < 3 or query.dim() < 3 or sizes(x.shape)[-3] in (1, sizes(query.shape)[-3]):
         return x
     *batch, heads, length, width = x.shape
     return x.unsqueeze(-3).expand(*batch, heads, query.shape[-3] // heads, length, width).flatten(-4, -3)

@@ -14,7 +14,7 @@ from fxgraft._torch import fakes
 from fxgraft._torch.untraced import untraced
 from fxgraft.graph import edit, effects
 from fxgraft.graph.values import attribute, signature, value_of
-from fxgraft.lower.tidy import drop_dead, returned_roots, written_roots
+from fxgraft.lower.tidy import drop_dead
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def fold_constants(module: fx.GraphModule, keep: Callable[[fx.Node], bool]) -> N
     seeds = [node for node in graph.nodes if node.op == "call_function" and _is_seed(node)]
     if not seeds:
         return
-    changing = written_roots(graph) | returned_roots(graph)
+    changing = effects.written_roots(graph) | effects.returned_roots(graph)
     known: dict[fx.Node, Any] = {}
     for node in graph.nodes:
         if node.op != "call_function" or not (_is_seed(node) or known.keys() >= set(node.all_input_nodes)):

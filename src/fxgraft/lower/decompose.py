@@ -16,7 +16,7 @@ from fxgraft._torch import decompositions, fakes, operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft._torch.tracing import Dialect, trace
 from fxgraft.graph import edit, effects
-from fxgraft.graph.values import signature, sizes, strides, value_of
+from fxgraft.graph.values import is_number, signature, sizes, strides, value_of, widened
 from fxgraft.lower import attention
 from fxgraft.lower.constants import fold_constants
 from fxgraft.lower.tidy import drop_idle
@@ -32,7 +32,7 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
     if x.is_complex() or x.dim() == 0:
         return NotImplemented
     dims = list(dim or range(x.dim()))
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     mean = wide.mean(dims, keepdim=True)
     centred = wide - mean
     variance = (centred * centred).mean(dims, keepdim=keepdim)
@@ -112,10 +112,6 @@ def call_key(node: fx.Node) -> Hashable:
     inputs = node.all_input_nodes
     arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{inputs.index(each)}")
     return node.target, repr(arguments), tuple(used_results(node)), signature([value_of(each) for each in inputs])
-
-
-def is_number(node: fx.Node) -> bool:
-    return isinstance(value_of(node), (*fakes.SYMBOLIC, int, float))
 
 
 def used_results(node: fx.Node) -> dict[int, Any]:

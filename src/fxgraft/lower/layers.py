@@ -35,9 +35,7 @@ def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: Sta
     hidden = []
 
     def hide(nodes: Sequence[fx.Node]) -> bool:
-        inside = set(nodes)
-        inputs = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside))
-        outputs = [node for node in nodes if not inside.issuperset(node.users)]
+        inputs, outputs = edit.boundary(nodes)
         if not outputs or not _may_be_pure(nodes, inputs, outputs):
             return False
         layer = edit.extract(nodes, inputs, outputs)

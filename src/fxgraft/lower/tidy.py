@@ -33,16 +33,6 @@ _PLAIN_VIEWS = frozenset(
 _CANDIDATES = _COPIES | _SCALINGS | _PLAIN_VIEWS | {aten.cat.default, operator.getitem}
 
 
-def written_roots(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose storage some call writes."""
-    return {effects.root(each) for node in graph.nodes for each in effects.written(node)}
-
-
-def returned_roots(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose storage the caller gets."""
-    return set(map(effects.root, graph.output_node().all_input_nodes))
-
-
 def drop_dead(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if node.users or node.op in ("placeholder", "output"):
@@ -57,7 +47,7 @@ def drop_idle(graph: fx.Graph) -> None:
     candidates = [node for node in graph.nodes if node.target in _CANDIDATES and not is_outside(node)]
     if not candidates:
         return
-    written, returned = written_roots(graph), returned_roots(graph)
+    written, returned = effects.written_roots(graph), effects.returned_roots(graph)
     for node in candidates:
         if node.target is operator.getitem:
             _drop_missing_item(node)

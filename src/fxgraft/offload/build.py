@@ -64,7 +64,7 @@ def _stand_in(value: Any) -> Any:
         hint = fakes.hint(value)
         return hint if hint is not None else {torch.SymFloat: 1.0, torch.SymBool: True}.get(type(value), 1)
     shape, strides = ([_stand_in(each) for each in numbers] for numbers in (value.shape, value.stride()))
-    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
+    span = max(fakes.span(shape, strides), 1)
     if value.device.type == "cpu":
         memory = torch.from_numpy(np.zeros(span * value.itemsize, np.uint8)).view(value.dtype)
     else:

@@ -13,8 +13,7 @@ from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fxgraft.graph import captured, effects
-from fxgraft.graph.values import attribute, value_of
-from fxgraft.lower.decompose import is_number
+from fxgraft.graph.values import attribute, is_number, value_of
 
 aten = torch.ops.aten
 

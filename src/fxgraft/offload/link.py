@@ -79,5 +79,4 @@ def _restored(name: str, result: Any, layout: Layout, kind: tuple[torch.dtype, t
             return result
     if not offset:
         return torch.empty_strided(shape, strides, dtype=kind[0], device=kind[1]).copy_(result)
-    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
-    return torch.empty(offset + span, dtype=kind[0], device=kind[1]).as_strided(*layout).copy_(result)
+    return fakes.empty_at(*layout, *kind).copy_(result)

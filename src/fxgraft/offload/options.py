@@ -8,10 +8,9 @@ from typing import Literal
 
 from torch import fx
 
-from fxgraft.graph import OpSet, op_name
+from fxgraft.graph import OpSet, effects, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
-from fxgraft.lower.tidy import written_roots
 from fxgraft.observer import Observer, Role
 from fxgraft.offload.block import Block, Delegate, Reason
 from fxgraft.offload.build import Builder
@@ -103,7 +102,7 @@ def _check_delegate(delegate: object) -> None:
 def _unchanging(module: fx.GraphModule, copy: fx.GraphModule, weights: Collection[fx.Node]) -> set[fx.Node]:
     """The copy's inputs that are weights and that the graph does not write."""
     pairs = zip(*(each.graph.find_nodes(op="placeholder") for each in (module, copy)), strict=True)
-    return {copied for node, copied in pairs if node in weights} - written_roots(copy.graph)
+    return {copied for node, copied in pairs if node in weights} - effects.written_roots(copy.graph)
 
 
 def _failure(cutout: Cutout, error: Exception, full: bool) -> Refusals:

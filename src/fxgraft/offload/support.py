@@ -12,8 +12,8 @@ from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import OpSet, captured, effects
-from fxgraft.graph.values import value_of
-from fxgraft.lower.decompose import Decomposer, is_number
+from fxgraft.graph.values import is_number, value_of
+from fxgraft.lower.decompose import Decomposer
 from fxgraft.lower.kin import with_kin
 from fxgraft.lower.options import is_preserved
 from fxgraft.offload.block import Delegate, delegate_name

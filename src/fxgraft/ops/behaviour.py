@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fxgraft._torch import dispatch, shape_rules
+from fxgraft.errors import headline
 from fxgraft.ops.gradient import Gradient
 from fxgraft.ops.kernels import Kernel, first_that_applies, key_of_call
 from fxgraft.ops.schema import Schema, map_tensors, tensors_in
@@ -104,7 +105,7 @@ class Behaviour:
                 lambda: self.schema.call(self.reference, values), tensors_in(values)
             )
         except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            cause = headline(error)
             raise RuntimeError(
                 f"The body of {self.name} failed on fake tensors ({cause}). If the arguments are right and it needs "
                 "real data, give the op fake=, a function that returns empty tensors like its outputs"

@@ -24,6 +24,7 @@ from torch import Tensor
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
 from fxgraft.graph.values import sizes
+from fxgraft.lower.attention import repeat_heads
 from fxgraft.patterns.library import LibraryPattern
 from fxgraft.rewrite.forms import MATMUL
 from fxgraft.rewrite.numbers import number_in
@@ -59,19 +60,11 @@ class Recipe(NamedTuple):
     grouped: bool
 
 
-def _spread(shared: Tensor, query: Tensor) -> Tensor:
-    """A key or value with a head for each of the query's."""
-    if shared.dim() < 3 or query.dim() < 3 or sizes(shared.shape)[-3] in (1, sizes(query.shape)[-3]):
-        return shared
-    *batch, heads, length, size = shared.shape
-    return shared.unsqueeze(-3).expand(*batch, heads, query.shape[-3] // heads, length, size).flatten(-4, -3)
-
-
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    scores = query @ _spread(key, query).mT * scale
+    scores = query @ repeat_heads(key, query).mT * scale
     scores = scores if mask is None else scores + mask
     wide = torch.promote_types(scores.dtype, torch.float32)
-    return scores.softmax(-1, dtype=wide).to(value.dtype) @ _spread(value, query)
+    return scores.softmax(-1, dtype=wide).to(value.dtype) @ repeat_heads(value, query)
 
 
 def _apply(steps: Sequence[str], tensor: Tensor, given: Iterator[Any]) -> Tensor:
@@ -123,7 +116,7 @@ def _spelling(recipe: Recipe) -> Spelling:
         query, key, value, *rest = _unfolded(*args)
         given = iter(rest)
         if recipe.grouped:
-            key, value = _spread(key, query), _spread(value, query)
+            key, value = repeat_heads(key, query), repeat_heads(value, query)
         query = _apply(recipe.query, query, given)
         key = _apply(recipe.key, key.mT if recipe.key_turns == "before its scale" else key, given)
         turned = key.mT if recipe.key_turns == "after its scale" else key

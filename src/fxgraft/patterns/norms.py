@@ -9,14 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxgraft.graph.values import widened
 from fxgraft.patterns.library import LibraryPattern
 from fxgraft.rewrite.pattern import Spelling, example_tensor
 
 X, WEIGHT = example_tensor(2, 3, 8), example_tensor(8)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _mean_square(x: Tensor) -> Tensor:
@@ -25,7 +22,7 @@ def _mean_square(x: Tensor) -> Tensor:
 
 def _rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Llama, Mistral, Qwen, T5, OLMo, Gemma."""
-    h = _wide(x)
+    h = widened(x)
     return weight * (h * torch.rsqrt(_mean_square(h) + eps)).to(x.dtype)
 
 

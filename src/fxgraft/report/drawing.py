@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from fxgraft._torch import replay
-from fxgraft.graph import called_op
+from fxgraft.graph import effects
 from fxgraft.report.listing import arguments_of, result_of, title_of
 
 _HEIGHT, _ROW, _GAP, _MARGIN = 36, 54, 14, 8
@@ -93,7 +92,7 @@ def _box(node: fx.Node, position: int | None) -> Box:
         constants = (
             ", ".join(arguments_of(node, constants_only=True)).replace("torch.", "").replace(str(sys.maxsize), "end")
         )
-        kind = "custom" if replay.is_custom(called_op(node)) else "op"
+        kind = "custom" if effects.is_custom(node) else "op"
         title, detail = title_of(node) + (f"({constants})" if constants else ""), result_of(node)
     return Box(kind, _cut(title), _cut(detail), f"{title}\n{detail}")
 

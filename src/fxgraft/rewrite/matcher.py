@@ -10,6 +10,7 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.tracing import Dialect, Trace, trace
+from fxgraft.errors import headline
 from fxgraft.graph import output
 from fxgraft.graph.values import describe, dtype_name, mode_of, signature, value_of
 from fxgraft.rewrite import bindings, fitting, soundness
@@ -19,7 +20,7 @@ from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import Candidate
 from fxgraft.rewrite.signatures import by_position
 from fxgraft.rewrite.site import Result, Site
-from fxgraft.rewrite.skeleton import Skeleton, first_line, producer, trace_pattern
+from fxgraft.rewrite.skeleton import Skeleton, producer, trace_pattern
 from fxgraft.rewrite.terms import Ref, Term
 
 if TYPE_CHECKING:
@@ -99,7 +100,7 @@ class Matcher:
         anchor = candidate.pairings[0].theirs.node
         pattern = self._tracer.pattern(self._skeleton.function, args, self._skeleton.dialect)
         if isinstance(pattern, Exception):
-            raise Miss(anchor, f"the pattern does not run on {_list(args)}: {first_line(pattern)}", Miss.DIFFERS)
+            raise Miss(anchor, f"the pattern does not run on {_list(args)}: {headline(pattern)}", Miss.DIFFERS)
         if len(pattern.outputs) != len(self._skeleton.trace.outputs):
             raise Miss(anchor, f"the pattern has other outputs on {_list(args)} than on its example", Miss.DIFFERS)
         own = Scene(
@@ -164,7 +165,7 @@ class Matcher:
                 Miss.UNSOUND,
             )
         if isinstance(traced, Exception):
-            raise Miss(anchor, f"the replacement does not run on {_list(args)}: {first_line(traced)}", Miss.UNSOUND)
+            raise Miss(anchor, f"the replacement does not run on {_list(args)}: {headline(traced)}", Miss.UNSOUND)
         if traced.results != pattern.results:
             raise Miss(
                 anchor, f"the replacement gives {traced.results} values, the pattern {pattern.results}", Miss.UNSOUND
@@ -211,7 +212,7 @@ class Matcher:
             (steps, signature(wanted)), lambda each: steps.run(each, wanted), [value], self._dialect
         )
         if isinstance(traced, Exception):
-            reason = f"the replacement's {describe(value)} cannot be laid out as the site's: {first_line(traced)}"
+            reason = f"the replacement's {describe(value)} cannot be laid out as the site's: {headline(traced)}"
             raise Miss(node, reason, Miss.UNSOUND)
         return traced.module
 

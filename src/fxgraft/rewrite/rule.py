@@ -9,10 +9,11 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.tracing import trace
+from fxgraft.errors import headline
 from fxgraft.lower.dialects import DEFAULT
 from fxgraft.rewrite.pattern import Pattern
 from fxgraft.rewrite.signatures import by_position, check_same_parameters
-from fxgraft.rewrite.skeleton import Malformed, first_line
+from fxgraft.rewrite.skeleton import Malformed
 
 
 class Rule:
@@ -79,7 +80,7 @@ class Rule:
         except Exception as error:
             # A kernel need not take the shapes and dtypes of an example that its author did not choose.
             if chosen_example or isinstance(error, (NameError, AttributeError, TypeError)):
-                message = f"The replacement of the rule {self.name} does not run on the example: {first_line(error)}"
+                message = f"The replacement of the rule {self.name} does not run on the example: {headline(error)}"
                 raise ValueError(message) from error
             return
         wanted = self.pattern.spellings[0].skeleton(self.pattern.example, DEFAULT).trace.results

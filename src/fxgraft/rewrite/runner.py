@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from torch import fx
 
 from fxgraft._torch import fakes
+from fxgraft.errors import headline
 from fxgraft.graph import edit
 from fxgraft.graph.values import attribute, mode_of, value_of
 from fxgraft.lower.dialects import dialects_of, set_dialects
@@ -16,7 +17,6 @@ from fxgraft.lower.training import BACKWARD
 from fxgraft.observer import Observer
 from fxgraft.rewrite.driver import Driver
 from fxgraft.rewrite.rule import Rule
-from fxgraft.rewrite.skeleton import first_line
 
 Pass = Callable[[fx.Graph], object]
 
@@ -25,7 +25,7 @@ class PassError(RuntimeError):
     """The pass `name` raised, or left a graph that cannot run."""
 
     def __init__(self, name: str, cause: BaseException) -> None:
-        super().__init__(f"The pass {name} failed with {first_line(cause)}")
+        super().__init__(f"The pass {name} failed with {headline(cause)}")
         self.name = name
 
 

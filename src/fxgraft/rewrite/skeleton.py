@@ -12,6 +12,7 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.tracing import Dialect, Trace, trace
+from fxgraft.errors import headline
 from fxgraft.graph import edit
 from fxgraft.rewrite.forms import EMPTY, ITEM
 from fxgraft.rewrite.numbers import NUMBERS, number_in, same_number
@@ -44,7 +45,7 @@ class Skeleton:
         try:
             self.trace = self._trace(example)
         except Exception as error:
-            raise Malformed(f"does not run on its example: {first_line(error)}") from error
+            raise Malformed(f"does not run on its example: {headline(error)}") from error
         self.scene = Scene(self.trace.module.graph)
         self.parameters = {
             self.scene.ref(node).term: position
@@ -164,10 +165,6 @@ def read_slot(form: Form, operands: Sequence[Any], slot: Slot) -> Any:
         return number_in(option[slot[2]] if len(slot) > 2 else option)
     except (LookupError, TypeError):
         return None
-
-
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
 
 
 def _slots(form: Form) -> Iterator[Slot]:

@@ -19,6 +19,11 @@ def nested_codes(code: types.CodeType) -> list[types.CodeType]:
     return [code, *(each for child in inner for each in nested_codes(child))]
 
 
+def names_in(code: types.CodeType) -> list[str]:
+    """The globals and attributes that the code, or a function defined in it, names."""
+    return list(dict.fromkeys(name for each in nested_codes(code) for name in each.co_names))
+
+
 def _digest(code: types.CodeType) -> str:
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags

@@ -43,6 +43,7 @@ class PieceCompiler:
 
     def __call__(self, piece: Piece) -> Code:
         toolchain.wait()
+        self.observer.compiling(piece)
         module = aot.working_copy(piece.graph)
         hooks = inductor.hooks_in(self.inductor_config) if self.compiler == "inductor" else []
         # Kernels are chosen last, so that no pass finds its pattern replaced by one.

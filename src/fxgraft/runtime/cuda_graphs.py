@@ -126,7 +126,7 @@ def _only_gpu(piece: Piece) -> torch.device | None:
 
 def _written(piece: Piece) -> set[int]:
     graph = piece.graph.graph
-    roots = {effects.root(each) for node in graph.nodes for each in effects.written(node)}
+    roots = effects.written_roots(graph)
     return {at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in roots}
 
 

@@ -25,7 +25,7 @@ from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.names import OpSet
 from fxgraft.rewrite import Spelling
 from fxgraft.runtime import libraries
-from fxgraft.runtime.code_digest import code_digest, nested_codes
+from fxgraft.runtime.code_digest import code_digest, names_in, nested_codes
 from fxgraft.runtime.machine import own_version
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class _Digest:
             return
         yield from (function.__code__, vars(function))
         instructions = [each for code in nested_codes(function.__code__) for each in dis.get_instructions(code)]
-        names = sorted({name for code in nested_codes(function.__code__) for name in code.co_names})
+        names = names_in(function.__code__)
         reached = [
             function.__globals__[each.argval]
             for each in instructions

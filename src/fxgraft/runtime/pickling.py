@@ -17,7 +17,7 @@ from fxgraft._torch import operators
 from fxgraft._torch.builds import BuiltPiece
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph.values import attribute
-from fxgraft.runtime.code_digest import nested_codes
+from fxgraft.runtime.code_digest import names_in
 from fxgraft.runtime.fingerprint import Unkeyable
 
 
@@ -54,7 +54,7 @@ class _Pickler(pickle.Pickler):
         nodes = module.graph.nodes
         self.ops.update(operators.packet_name(node.target) for node in nodes if isinstance(node.target, OpOverload))
         constants = {str(node.target): attribute(node) for node in nodes if node.op in ("get_attr", "call_module")}
-        names = {name for code in nested_codes(forward.__code__) for name in code.co_names}
+        names = set(names_in(forward.__code__))
         scope = {name: each for name, each in forward.__globals__.items() if name in names}
         return _forward, (forward.__code__, scope, constants)
 

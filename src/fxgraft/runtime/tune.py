@@ -39,7 +39,7 @@ class Tuner:
         if torch.are_deterministic_algorithms_enabled():
             return []
         weights, sites = ColdWeights(), [site for graph in graphs for site in LinearSite.all_in(graph)]
-        with fakes.real_tensors(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with fakes.real_tensors(), fakes.as_lowered():
             return [(site, site.plan(weights, self._cache, self._report)) for site in sites]
 
     def choose_for_linear_layers(self, graph: fx.Graph) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fxgraft._torch.precision import widen
 from fxgraft._torch.shape_rules import run_on_fakes
+from fxgraft.errors import headline
 from fxgraft.ops import Kernel, Op, lookup
 from fxgraft.ops.kernels import key_of_call
 from fxgraft.ops.schema import map_tensors, tensors_in
@@ -39,7 +40,7 @@ def check_op(op: Op, *examples: tuple[Any, ...], rtol: float | None = None, atol
     failures = []
     for number, example in enumerate(examples, 1):
         values = _values(found, example)
-        failures += [f"{found.name}, example {number}: {each}." for each in check.example(values)]
+        failures += [f"{found.name}, example {number}: {each.rstrip('.')}." for each in check.example(values)]
     return Verdict(failures or [f"{found.name}: {each}." for each in check.unseen()])
 
 
@@ -65,7 +66,7 @@ class _Check:
         try:
             kernels = op.schema.call(op.applicable, copies(values))
         except Exception as error:
-            yield f"a kernel's when= raised {_brief(error)}"
+            yield f"a kernel's when= raised {headline(error)}"
             return
         self.kernels_run.update(kernels)
         functions = {f"kernel {each.name}": each.function for each in kernels if each.function is not op.reference}
@@ -79,7 +80,7 @@ class _Check:
             try:
                 run = self._run(function, values)
             except Exception as error:
-                yield f"{who} raised {_brief(error)}"
+                yield f"{who} raised {headline(error)}"
                 continue
             if fault := self._result_against_schema(run.result):
                 yield f"{who} {fault}"
@@ -176,7 +177,7 @@ class _Check:
         try:
             fakes = _outputs(run_on_fakes(lambda to_fake: op.schema.call(op.overload, map_tensors(to_fake, real))))
         except Exception as error:
-            yield f"the fake raised {_brief(error)}"
+            yield f"the fake raised {headline(error)}"
             return
         for who, run in runs.items():
             outputs = _outputs(run.result)
@@ -227,7 +228,3 @@ def _identical(first: Tensor, second: Tensor) -> bool:
         each.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format) for each in (first, second)
     ]
     return same_bytes(*map(whole, plain))
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"

@@ -10,11 +10,11 @@ from torch import Tensor, fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.tracing import Trace, trace
+from fxgraft.errors import headline
 from fxgraft.graph.values import describe, signature
 from fxgraft.lower.dialects import DEFAULT
 from fxgraft.rewrite import Rule
 from fxgraft.rewrite.signatures import by_position
-from fxgraft.rewrite.skeleton import first_line
 from fxgraft.testing.trials.trial import Trial
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tolerance import Tolerance
@@ -68,7 +68,7 @@ class _Sides:
             try:
                 self._traced[key] = self._trace(spelling, args)
             except Exception as error:
-                self._traced[key], self.why_not = None, first_line(error)
+                self._traced[key], self.why_not = None, headline(error)
         return self._traced[key]
 
     def _trace(self, spelling: Callable[..., Any], args: Sequence[Any]) -> tuple[fx.GraphModule, fx.GraphModule] | None:

@@ -9,10 +9,10 @@ from typing import Any
 
 from fxgraft._torch import isolation
 from fxgraft.backend import Backend
+from fxgraft.errors import headline
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.graph.source import Where
 from fxgraft.rewrite import PassError
-from fxgraft.rewrite.skeleton import first_line
 from fxgraft.testing import repro
 from fxgraft.testing.blame import broken
 from fxgraft.testing.blame.diagnosis import Diagnosis
@@ -133,7 +133,7 @@ class Session:
             broken.raised(error, self._recorder.passes[error.name], self._recorder.latest, self._findings)
             return
         if error is not None:
-            self._problems.append(f"Compiled, {_call_name(len(self._actual))} raised {first_line(error)}")
+            self._problems.append(f"Compiled, {_call_name(len(self._actual))} raised {headline(error)}")
         if self._findings or not (self._differences or error):
             return
         if any(may_communicate(each.record.final.graph) for each in self._recorder.built):
@@ -169,7 +169,7 @@ class Session:
         if self._error is not None:
             name = _BLAMED_FOR.get(self._failed_in or "", "lowering")
             finding = Finding(
-                name, _CULPRITS[name], broken.users_line(self._error), f"it raised {first_line(self._error)}"
+                name, _CULPRITS[name], broken.users_line(self._error), f"it raised {headline(self._error)}"
             )
             self._problems.pop()
             self._findings.add(self._findings.number(), finding, lambda: self._script_for_error)

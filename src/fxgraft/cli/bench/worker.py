@@ -17,9 +17,10 @@ import torch
 import fxgraft as fg
 from fxgraft.cli import files
 from fxgraft.cli.bench.job import OURS, Gain, Job, Peer
-from fxgraft.cli.errors import UsageError, headline, require_cpp_compiler
+from fxgraft.cli.errors import UsageError, require_cpp_compiler
 from fxgraft.cli.models import Loaded, load_model
 from fxgraft.cli.options import Compiler
+from fxgraft.errors import headline
 from fxgraft.observer import Observer
 
 if TYPE_CHECKING:

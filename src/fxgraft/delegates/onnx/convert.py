@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -17,14 +16,14 @@ from onnx_ir.passes import common
 from onnxscript.version_converter import ConvertVersionPass
 from torch import fx
 
-import fxgraft
 from fxgraft._torch import aot, fakes, onnx
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import op_name
 from fxgraft.graph.identity import identify
-from fxgraft.graph.values import attribute, mode_of, value_of
-from fxgraft.lower.decompose import is_number, splice
+from fxgraft.graph.values import attribute, is_number, mode_of, value_of
+from fxgraft.lower.decompose import splice
 from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.machine import own_version
 
 if TYPE_CHECKING:
     from fxgraft.delegates.onnx.support import Support
@@ -47,11 +46,8 @@ def _is_torchs(node: fx.Node) -> bool:
 
 @functools.cache
 def _versions() -> str:
-    """Our own source counts too, since it holds decompositions."""
-    package = Path(fxgraft.__file__).parent
-    files = sorted(path for part in ("delegates/onnx", "lower", "_torch") for path in (package / part).glob("*.py"))
-    packages = [torch.__version__, onnxruntime.__version__, version("onnxscript"), version("onnx_ir")]
-    return " ".join([*packages, *(path.read_text(encoding="utf-8") for path in files)])
+    packages = torch.__version__, onnxruntime.__version__, version("onnxscript"), version("onnx_ir")
+    return f"{packages} {own_version()}"
 
 
 def _opened(block: fx.GraphModule, support: Support) -> fx.GraphModule:

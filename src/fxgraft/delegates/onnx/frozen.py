@@ -15,7 +15,7 @@ from typing import Any
 import onnx
 import torch
 
-from fxgraft._torch.untraced import write_count
+from fxgraft._torch.counters import version_of
 from fxgraft.delegates.onnx.session import Session
 
 
@@ -27,7 +27,7 @@ class _Entry:
     """The position, identity and write count of each embedded weight that is no parameter."""
 
     def is_current(self, args: Sequence[Any]) -> bool:
-        return all(args[i] is tensor() and write_count(args[i]) == count for i, tensor, count in self.buffers)
+        return all(args[i] is tensor() and version_of(args[i]) == count for i, tensor, count in self.buffers)
 
 
 class FrozenSessions:
@@ -53,7 +53,7 @@ class FrozenSessions:
 
     def _embed(self, key: Hashable, args: Sequence[Any], parameters: Sequence[int], with_buffers: bool) -> _Entry:
         others = [i for i in self._weights if with_buffers and i not in parameters]
-        buffers = [(i, weakref.ref(args[i]), write_count(args[i])) for i in others if write_count(args[i]) is not None]
+        buffers = [(i, weakref.ref(args[i]), version_of(args[i])) for i in others if version_of(args[i]) is not None]
         weights = {f"input{i}": args[i] for i in (*parameters, *(each[0] for each in buffers))}
         owner = weakref.ref(self)
 

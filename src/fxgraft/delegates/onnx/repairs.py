@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fxgraft._torch.operators import OpOverload
+from fxgraft.graph.values import widened
 
 aten = torch.ops.aten
 
@@ -45,7 +46,7 @@ def _cast_first(op: OpOverload) -> Callable[..., Tensor]:
 
 
 def _in_float32(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    return lambda x: function(x.to(torch.promote_types(x.dtype, torch.float32)))
+    return lambda x: function(widened(x))
 
 
 def _log1p(x: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
+from fxgraft.errors import headline
 from fxgraft.graph.source import Where, where
 from fxgraft.graph.values import value_of
 from fxgraft.rewrite import Pass, PassError, Rule, run_passes
-from fxgraft.rewrite.skeleton import first_line
 from fxgraft.testing import repro
 from fxgraft.testing.blame import shrink
 from fxgraft.testing.blame.findings import Finding, Findings, Writer
@@ -36,7 +36,7 @@ def verify(step: Step, function: Pass, findings: Findings) -> bool:
 def raised(error: PassError, function: Pass, given: fx.GraphModule, findings: Findings) -> None:
     cause = error.__cause__ or error
     culprit = f"The {'rule' if isinstance(function, Rule) else 'pass'} {error.name}"
-    finding = Finding(error.name, culprit, users_line(cause), f"it failed with {first_line(cause)}")
+    finding = Finding(error.name, culprit, users_line(cause), f"it failed with {headline(cause)}")
     findings.add(findings.number(), finding, lambda: _writer(function, given, type(cause)))
 
 

@@ -52,10 +52,8 @@ def _is_tuple(node: fx.Node) -> bool:
 
 def cut_out(nodes: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
     """The nodes as a module, and the nodes that feed it."""
-    inside = set(nodes)
-    inputs = list(dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside))
-    outputs = [node for node in nodes if not inside.issuperset(node.users) and node.op != "get_attr"]
-    return edit.extract(nodes, inputs, outputs), inputs
+    inputs, outputs = edit.boundary(nodes)
+    return edit.extract(nodes, inputs, [node for node in outputs if node.op != "get_attr"]), inputs
 
 
 def values_of(nodes: Sequence[fx.Node], graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:

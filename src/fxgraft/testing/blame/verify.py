@@ -10,9 +10,9 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.operators import HigherOrderOperator
+from fxgraft.errors import headline
 from fxgraft.graph import op_name
 from fxgraft.graph.values import describe, mode_of, sizes, value_of
-from fxgraft.rewrite.skeleton import first_line
 from fxgraft.testing.trials.evaluate import call, outputs_of
 
 
@@ -46,7 +46,7 @@ def _stale(node: fx.Node, mode: fakes.FakeTensorMode) -> str | None:
         with fakes.running_fake(mode), fakes.guards_ignored(mode):
             value = call(node, *fx.node.map_arg((node.args, node.kwargs), value_of))
     except Exception as error:
-        return f"it leaves a call of {op_name(node)} that cannot run: {first_line(error)}"
+        return f"it leaves a call of {op_name(node)} that cannot run: {headline(error)}"
     for real, noted in zip(fakes.tree_leaves(value), fakes.tree_leaves(value_of(node)), strict=False):
         if isinstance(real, torch.Tensor) and noted is not None and _outline(real) != _outline(noted):
             return f"it leaves a stale shape: {op_name(node)} gives {describe(real)}, but is noted as {describe(noted)}"

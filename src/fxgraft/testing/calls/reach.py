@@ -9,12 +9,13 @@ import sysconfig
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
+from fxgraft.runtime.code_digest import names_in
 from fxgraft.testing.values.nested import PLAIN
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
@@ -101,8 +102,3 @@ def _is_users_class(kind: type) -> bool:
 def is_users(file: str) -> bool:
     """Whether a source file is the user's own, and not an installed library's."""
     return not file.startswith(_INSTALLED)
-
-
-def names_in(code: CodeType) -> list[str]:
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in names_in(each)]
-    return list(dict.fromkeys([*code.co_names, *inner]))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxgraft._torch.fakes import span
 from fxgraft._torch.operators import OpOverload, OpOverloadPacket, overload_name, packet_name
 from fxgraft.testing.values.tensors import has_storage
 from fxgraft.testing.values.tolerance import dense
@@ -47,7 +48,7 @@ def literal(value: Any) -> str:
 def exact(tensor: Tensor) -> str:
     """The same values, with the same strides."""
     tensor = tensor.detach() if has_storage(tensor) else dense(tensor)
-    flat = tensor.as_strided((_span(tensor),), (1,)).resolve_conj().cpu()
+    flat = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,)).resolve_conj().cpu()
     if flat.numel() <= _SPELLED_OUT:
         data = f"torch.tensor([{', '.join(map(literal, flat.tolist()))}], dtype={tensor.dtype})"
     else:
@@ -63,18 +64,13 @@ def similar(tensor: Tensor) -> str:
     values = tensor.detach().double()
     if not values.isfinite().all():
         return exact(tensor)
-    data = f"torch.randn({_span(tensor)}).mul({values.std():.3g}).add({values.mean():.3g})"
+    data = f"torch.randn({span(tensor.shape, tensor.stride())}).mul({values.std():.3g}).add({values.mean():.3g})"
     return _laid_out(data if tensor.dtype == torch.float32 else f"{data}.to({tensor.dtype})", tensor)
 
 
 def comment(text: str) -> str:
     shown = "".join(each if each.isprintable() else " " for each in text)
     return "\n".join(f"# {line}" for line in textwrap.wrap(shown, 110, break_long_words=False, break_on_hyphens=False))
-
-
-def _span(tensor: Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * step for size, step in steps) if tensor.numel() else 0
 
 
 def _laid_out(data: str, tensor: Tensor) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fxgraft._torch import replay
+from fxgraft._torch import fakes
 from fxgraft.graph import edit
 from fxgraft.testing.repro import literals
 from fxgraft.testing.repro.literals import NoSource, comment, literal
@@ -135,7 +135,7 @@ def _is_faithful(script: str, trial: Trial, fault: Fault) -> bool:
         return True
     try:
         scope = _execute(script)
-        with seeded(0), replay.as_lowered():
+        with seeded(0), fakes.as_lowered():
             written = scope["run"](scope["after"])
     except Exception:
         return False

@@ -17,7 +17,8 @@ import torch
 from fxgraft import patterns
 from fxgraft.ops import Op
 from fxgraft.rewrite import Pattern, Rule
-from fxgraft.testing.calls.reach import is_users, names_in
+from fxgraft.runtime.code_digest import names_in
+from fxgraft.testing.calls.reach import is_users
 from fxgraft.testing.repro.literals import NoSource, literal
 
 _RESERVED = {"torch", "fg", "aten", "before", "after", "inputs", "expected", "actual", "unpack", "program", "close"}

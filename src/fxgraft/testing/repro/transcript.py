@@ -36,7 +36,7 @@ def transcribe(
     writer = _Writer(sources, kernels)
     parameters = [writer.name(each, "x") for each in inputs if isinstance(each, Tensor)]
     try:
-        with seeded(0), replay.as_lowered(), replay.Listening(writer.call):
+        with seeded(0), fakes.as_lowered(), replay.Listening(writer.call):
             result = function(*inputs)
     except NoSource:
         raise

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fxgraft._torch import fakes, replay
+from fxgraft._torch import fakes
 from fxgraft.graph import called_op, effects, op_name
 from fxgraft.graph.values import describe, value_of
 from fxgraft.testing.trials.evaluate import call
@@ -38,7 +38,7 @@ class Auditor:
         self.breach: Breach | None = None
 
     def __call__(self, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not replay.is_custom(called_op(node)):
+        if not effects.is_custom(node):
             return call(node, args, kwargs)
         given = _values_by_node(node, args, kwargs)
         inputs = [given[each] for each in node.all_input_nodes]

@@ -9,8 +9,8 @@ import sympy
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes, replay
-from fxgraft.graph import called_op, effects
+from fxgraft._torch import fakes
+from fxgraft.graph import effects
 from fxgraft.graph.values import attribute, value_of
 from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.values.tensors import copies, storage_key
@@ -34,7 +34,7 @@ def evaluate(
     nodes = [node for node in needed if node.op not in ("placeholder", "output")]
     last_use: dict[fx.Node, fx.Node | None] = {each: node for node in nodes for each in (node, *node.all_input_nodes)}
     last_use.update({each: None for each in results if isinstance(each, fx.Node)})
-    with replay.as_lowered():
+    with fakes.as_lowered():
         for node in nodes:
             if node.op == "get_attr":
                 values[node] = attribute(node)
@@ -64,7 +64,7 @@ def safe_to_write(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
     """`inputs`, with copies of those that the graph writes, and of all that share their storage."""
     if any("example_value" in node.meta for node in graph.nodes):  # A captured graph does not show its writes.
         return copies(inputs)
-    written = {effects.root(each) for node in graph.nodes for each in effects.written(node)}
+    written = effects.written_roots(graph)
     places = [at for at, node in enumerate(graph.find_nodes(op="placeholder")[: len(inputs)]) if node in written]
     keys = {storage_key(inputs[at]) for at in places} - {None}
     places = [at for at, value in enumerate(inputs) if at in places or storage_key(value) in keys]
@@ -93,5 +93,5 @@ def with_tangents(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any] | None:
 def may_communicate(graph: fx.Graph) -> bool:
     """Whether running the graph may need other processes to run it too."""
     return effects.has_other_ranks() and any(
-        effects.is_ordered(node) or replay.is_custom(called_op(node)) for node in all_nodes(graph)
+        effects.is_ordered(node) or effects.is_custom(node) for node in all_nodes(graph)
     )

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fxgraft._torch import fakes, isolation, replay
+from fxgraft._torch import fakes, isolation
+from fxgraft.errors import headline
 from fxgraft.graph import called_op, effects
-from fxgraft.rewrite.skeleton import first_line
 from fxgraft.testing.trials.audit import Auditor, Breach
 from fxgraft.testing.trials.evaluate import evaluate, may_communicate, safe_to_write
 from fxgraft.testing.trials.frozen import all_nodes
@@ -61,7 +61,7 @@ class Trial:
         try:
             actual = self.run(self.after, auditor)
         except Exception as error:
-            sentence = f"it raised {first_line(isolation.cause_of(error))}"
+            sentence = f"it raised {headline(isolation.cause_of(error))}"
             return Fault(auditor.breach.sentence if auditor.breach else sentence, breach=auditor.breach)
         if auditor.breach is not None:
             return Fault(auditor.breach.sentence, breach=auditor.breach)
@@ -77,7 +77,7 @@ class Trial:
                 inputs = safe_to_write(subject.graph, self.inputs)
                 return [*evaluate(subject.graph, inputs, caller=auditor or Auditor()), *inputs]
             inputs = copies(self.inputs)
-            with replay.as_lowered():
+            with fakes.as_lowered():
                 return [*fakes.tree_leaves(subject(*inputs)), *inputs]
 
     def on(self, inputs: Sequence[Any]) -> Trial:

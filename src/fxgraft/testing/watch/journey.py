@@ -57,7 +57,6 @@ class Built:
     pieces: Sequence[Piece] = ()
     post_grad: dict[int, Rewrites] = field(default_factory=dict)
     """By piece."""
-    compiles: int = 0
 
 
 @dataclass

@@ -64,6 +64,8 @@ class _Watcher(Observer):
         self._distinct: dict[tuple[str, ...], tuple[fx.GraphModule, fx.GraphModule]] = {}
         self._shadow: Shadow | None = None
         self._rewrites = journey.rewrites
+        self._is_repeat = False
+        """Whether a piece is being compiled again, for one of the backend's `sizes`."""
 
     @contextmanager
     def stage(self, name: Stage) -> Iterator[None]:
@@ -74,8 +76,6 @@ class _Watcher(Observer):
         finally:
             self._recorder.seconds[name] += time.perf_counter() - start
         self._recorder.unfinished = None
-        if name == "compile" and self._journey.built:
-            self._built.compiles += 1
 
     def lowered(self, graph_module: fx.GraphModule, joint: bool) -> None:
         lowered = self._rewrites.last = self._freeze(graph_module.graph)
@@ -83,7 +83,8 @@ class _Watcher(Observer):
 
     def before_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
         if post_grad:
-            self._rewrites = self._built.post_grad.setdefault(self._built.compiles, Rewrites())
+            by_piece = {} if self._is_repeat else self._built.post_grad
+            self._rewrites = by_piece.setdefault(self._place, Rewrites())
         frozen = self._recorder.latest = self._freeze(graph)
         if frozen is not self._rewrites.last:
             self._shadow = None
@@ -91,7 +92,7 @@ class _Watcher(Observer):
         self._record.before.setdefault(name, frozen)
 
     def fired(self, name: str, site: Site) -> None:
-        if self._is_repeat():
+        if self._is_repeat:
             return
         modules = site.before(), site.after()
         modules = self._distinct.setdefault((name, *(identify(each).key for each in modules)), modules)
@@ -104,7 +105,7 @@ class _Watcher(Observer):
     def after_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
         before, after = self._frozen, self._freeze(graph)
         self._rewrites.last = after
-        if self._is_repeat():
+        if self._is_repeat:
             return
         if after is not before or name not in self._record.after:
             self._record.after[name] = after
@@ -117,7 +118,7 @@ class _Watcher(Observer):
                 step.is_flawed = broken.verify(step, function, findings)
 
     def refused(self, refusal: Refusal) -> None:
-        if not self._is_repeat():
+        if not self._is_repeat:
             self._journey.refusals.append(refusal)
 
     def copied(self, name: str) -> None:
@@ -134,7 +135,12 @@ class _Watcher(Observer):
         self._built.blocks = list(blocks)
 
     def shared(self, pieces: Sequence[Piece], role: Role) -> None:
-        self._built.pieces, self._built.compiles = list(pieces), 0
+        self._built.pieces = list(pieces)
+        self._places = {piece.call: at for at, piece in enumerate(pieces)}
+
+    def compiling(self, piece: Piece) -> None:
+        self._place = self._places[piece.call]
+        self._is_repeat = self._built.pieces[self._place] is not piece
 
     def tuned(self, choice: Choice) -> None:
         self._journey.choices.append(choice)
@@ -154,10 +160,6 @@ class _Watcher(Observer):
     @property
     def _built(self) -> Built:
         return self._journey.built[-1]
-
-    def _is_repeat(self) -> bool:
-        """Whether a piece is being compiled again, for one of the backend's `sizes`."""
-        return bool(self._journey.built) and self._built.compiles >= len(self._built.pieces)
 
     def _freeze(self, graph: fx.Graph) -> fx.GraphModule:
         now = wiring(graph)
