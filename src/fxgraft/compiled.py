@@ -95,28 +95,37 @@ def _function(model: Any, state: _State) -> Any:
 
 
 def _module(model: nn.Module, state: _State) -> Any:
+    """The only instance of a subclass. What asks for another, as a slice of a `Sequential` does, gets a plain one."""
     kind = type(model)
     start, start_forward = state.starter(model), state.starter(model.forward)
-
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return start(*args, **kwargs)
+    again = functools.partial(compile, backend=state.backend, dynamic=state.dynamic)
 
     @functools.wraps(kind.forward, updated=())
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return start_forward(*args, **kwargs)
 
-    def __reduce_ex__(self: Any, protocol: int) -> Any:
-        return functools.partial(compile, dynamic=state.dynamic), (model, state.backend)
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return start(*args, **kwargs)
 
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        return compile(copy.deepcopy(model, memo), state.backend, dynamic=state.dynamic)
-
-    members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    subclass = types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
-    added: dict[str, Any] = {each.__name__: each for each in (__call__, __reduce_ex__, __deepcopy__)}
+    added: dict[str, Any] = {
+        _STATE: state,
+        "forward": forward,
+        "__call__": __call__,
+        "__new__": staticmethod(lambda _, /, *args, **kwargs: kind.__new__(kind)),
+        # A parametrization gives the model another class, which has the properties.
+        "__getattr__": lambda self, name: getattr(model, name),
+        "__setattr__": lambda self, name, value: setattr(model, name, value),
+        "__delattr__": lambda self, name: delattr(model, name),
+        "__reduce_ex__": lambda self, protocol: (again, (model,)),
+        "__copy__": lambda self: again(copy.copy(model)),
+        "__deepcopy__": lambda self, memo: again(copy.deepcopy(model, memo)),
+    }
     if hasattr(kind, "get_compiled_call"):  # Transformers would put stock `torch.compile` around the backend.
         added["get_compiled_call"] = lambda self, *args, **kwargs: self
-    for name, member in {**added, "forward": forward, _STATE: state}.items():
+    members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    makes_plain = type("Compiled", (type(kind),), {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)})
+    subclass = makes_plain(kind.__name__, (kind,), members | {"__class__": property(lambda self: type(model))})
+    for name, member in added.items():
         setattr(subclass, name, member)  # Only now, as a base's `__init_subclass__` may wrap what it finds.
     compiled: Any = object.__new__(subclass)
     object.__setattr__(compiled, "__dict__", vars(model))

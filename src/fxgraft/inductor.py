@@ -13,6 +13,7 @@ from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
+from fxgraft.lower.copies_back import read_before_writing
 from fxgraft.lower.dialects import set_dialects
 from fxgraft.observer import Observer
 from fxgraft.rewrite import Pass, name_passes, run_passes
@@ -46,7 +47,10 @@ def post_grad_hook(
     before: Sequence[Any] = (),
     last: Callable[[fx.Graph], None] | None = None,
 ) -> Any:
-    """A hook that runs the user's own hooks `before`, then `passes`, then `last`, which changes no result."""
+    """A hook that runs the user's own hooks `before`, then `passes`, then `last`, which changes no result.
+
+    It also repairs what Inductor does to a write of one input's old value to another.
+    """
 
     def run(graph: fx.Graph) -> None:
         for other in before:
@@ -56,6 +60,7 @@ def post_grad_hook(
         run_passes(passes, graph, observer, post_grad=True)
         if last is not None:
             last(graph)
+        read_before_writing(graph)
 
     def key() -> str | None:
         others = [each.uuid() if hasattr(each, "uuid") else None for each in before]

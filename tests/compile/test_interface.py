@@ -231,3 +231,45 @@ BAD = {
 def test_bad_input(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD[message]()
+
+
+def small():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
+    return model, fg.compile(model, fg.Backend(compiler="eager", cache=False)), torch.randn(2, 4)
+
+
+def test_a_new_module_of_the_same_class_is_plain_and_its_own():
+    model, fast, x = small()
+    torch.testing.assert_close(fast[:-1](x), model[:-1](x))
+    assert type(type(fast)(nn.Tanh())) is type(fast._replicate_for_data_parallel()) is nn.Sequential
+    shallow = copy.copy(fast)
+    shallow.note = 1
+    assert not hasattr(model, "note")
+    torch.testing.assert_close(shallow(x), model(x))
+
+
+@pytest.mark.parametrize("through_compiled", [False, True])
+def test_a_parametrization_that_is_added_later(through_compiled):
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    fast = fg.compile(model, fg.Backend(compiler="eager", cache=False))
+    fast(x)
+    nn.utils.parametrize.register_parametrization(fast if through_compiled else model, "weight", nn.Tanh())
+    assert torch.equal(fast.weight, model.parametrizations.weight.original.tanh())
+    torch.testing.assert_close(fast(x), x @ model.weight.T + model.bias)
+
+
+def doubled(x):
+    return x + x
+
+
+def twice(x):
+    return x * 2
+
+
+def test_a_pickle_keeps_the_backend():
+    rules = [fg.Rule(doubled, twice), fg.Rule(fg.patterns.gelu_tanh, twice), *fg.default_rules()]
+    backend = fg.Backend(
+        rules, compiler="eager", split_at=["aten::relu"], lowering=fg.Lowering(decompose=["aten::silu"])
+    )
+    fast = pickle.loads(pickle.dumps(fg.compile(nn.GELU("tanh"), backend)))
+    assert fast(torch.ones(3)).tolist() == [2, 2, 2]

@@ -99,6 +99,11 @@ def scaled_by(factor):
     return lambda x: x * factor
 
 
+def marked(function):
+    function.mark = True
+    return function
+
+
 def with_default(factor):
     return lambda x, factor=factor: x * factor
 
@@ -135,6 +140,9 @@ UNGUARDED = {
     "zero's sign": (lambda v, x: x + x.copysign(v), 0.0, -0.0),
     "attribute over __getattr__": (lambda v, x: x * v.gain, Lenient(), Lenient(gain=2)),
     "vars": (lambda v, x: x * len(vars(v)), Lenient(a=1), Lenient(a=1, b=1)),
+    "tensor method": (lambda v, x: v(x), torch.Tensor.relu, torch.Tensor.sigmoid),
+    "operator": (lambda v, x: v(x, 3), torch.Tensor.__add__, torch.Tensor.__mul__),
+    "function's attribute": (lambda v, x: x + hasattr(v, "mark"), scaled_by(2), marked(scaled_by(2))),
     "missing key": (looks_up, {"b": 2}, {"a": 2}),
 }
 """Dynamo, in some release, would not see a later change from one of these to the other."""
@@ -640,3 +648,11 @@ def test_rules_match_as_with_the_backend_alone(grad):
         seen.append((watch.sites, watch.unique, Counter(map(fg.graph.op_name, watch.finals[0].graph.nodes))))
     assert seen[0] == seen[1]
     assert seen[0][0]["attention"] == 3
+
+
+def test_a_size_among_the_arguments():
+    class Model(Stack):
+        def forward(self, x, shared):
+            return super().forward(x, {"shape": x.shape, "pair": torch.Size([2, 2])})
+
+    assert same_as_eager(Model(lambda layer, x, shared: layer.linear(x).view(shared["shape"]))).reused

@@ -72,6 +72,23 @@ def decorated(function):
 def adder(amount):
     return lambda x: x + amount
 
+def scaled(factor):
+    return lambda method: lambda *args: method(*args) * factor
+
+class Settings:
+    depth = 1
+
+@dataclasses.dataclass
+class MadeInForward:
+    dtype: torch.dtype = torch.float32
+    gains: tuple = (1, 1)
+    settings: type = Settings
+    def finish(self, x, last=torch.neg):
+        return last(x).to(self.dtype).float() * self.gains[1] + self.settings.depth
+    @scaled(1)
+    def __call__(self, x):
+        return self.finish(x)
+
 class Twice(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -88,6 +105,7 @@ def stock(x: torch.Tensor) -> torch.Tensor:
 stock.register_fake(lambda x: x.new_empty(x[:2].shape))
 
 class Base(nn.Module):
+    lift = 0
     def finish(self, x):
         return x - 1
 
@@ -104,6 +122,7 @@ class Layer(Base):
         x = warm_helpers.shift(self.add(x)) * GAIN + sum(TABLE["a"]) + ROW + Mode.ON.value + self.frozen.value
         x = self.bound(x) + remembered() + self.config.absent + math.sqrt(4) + bool(NAME.match("a"))
         x = x + int(os.environ.get("WARM_TEST", "0")) + torch.tensor([1.0, 2, 3, 4])
+        x = MadeInForward()(x) + self.lift + getattr(warm_helpers, "EXTRA", 0) + int(os.getenv("WARM_SET"))
         return self.finish(Twice.apply(x.sin().cos())).to(self.linear.weight.dtype)
 
 class Model(nn.Module):
@@ -140,6 +159,7 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("warm")
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
+        patch.setenv("WARM_SET", "0")
         patch.setattr(sys, "dont_write_bytecode", True)
         assert not start(load(folder, cache="filled"))[1].warm
         yield folder
@@ -197,6 +217,13 @@ EDITS = {
     "helper's global": ("OFFSET = 1.0", "OFFSET = 2.0"),
     "default": ("by=1, *", "by=2, *"),
     "keyword default": ("times=1", "times=2"),
+    "a field's dtype": ("dtype = torch.float32", "dtype = torch.bfloat16"),
+    "a field's tuple": ("(1, 1)", "(1, 2)"),
+    "a field's class": ("depth = 1", "depth = 2"),
+    "a function as a default": ("last=torch.neg", "last=torch.abs"),
+    "a decorator's argument": ("@scaled(1)", "@scaled(2)"),
+    "a subclass's new attribute": ("class Layer(Base):", "class Layer(Base):\n    lift = 1"),
+    "a module's new attribute": ("OFFSET = 1.0", "OFFSET = 1.0; EXTRA = 1"),
     "cached helper": ("remembered():\n    return 1", "remembered():\n    return 2"),
     "global": ("GAIN = 1", "GAIN = 2"),
     "table": ("[1, 2]}", "[1, 3]}"),
@@ -307,6 +334,7 @@ SURROUNDINGS = {
     "inference mode": torch.inference_mode,
     "global hook": lambda: torch.nn.modules.module.register_module_forward_pre_hook(lambda _, args: args[0] + 1),
     "environment": lambda: patched("WARM_TEST", "1", method="setenv"),
+    "getenv": lambda: patched("WARM_SET", "1", method="setenv"),
     "patched torch": lambda: patched(torch.nn.Linear, "forward", lambda self, x: x),
     "patched function": lambda: patched(torch.nn.functional, "linear", lambda x, weight, bias: x),
     "torch's version": lambda: patched(torch, "__version__", type(torch.__version__)(f"{torch.__version__}.1")),

@@ -101,3 +101,7 @@ def test_precision_is_eagers(program, x):
     backend = fg.Backend(compiler="eager", offload=fg.Offload(fg.delegates.OnnxRuntime(), min_block_size=1))
     result = torch.compile(program, backend=backend)(x)
     torch.testing.assert_close(result, program(x), rtol=8 * torch.finfo(x.dtype).eps, atol=0)
+
+
+def test_a_negated_view_keeps_its_sign():
+    run(lambda x: torch.complex(x, x).conj().imag.relu().add(1).tanh(), torch.randn(4, 8))

@@ -164,3 +164,38 @@ def test_declared_effects_keep_their_order(compiler):
 
     agrees(program, tensors((3,)), split_at=[barrier], compiler=compiler)
     assert log == [1, 2, 3] * 2
+
+
+def saves(keep, x, other):
+    old = keep(x)
+    x.add_(1)
+    other.copy_(old)
+    return x + 1
+
+
+def swaps(keep, x, other):
+    first, second = keep(x), keep(other)
+    x.copy_(second)
+    other.copy_(first)
+    return x + 1
+
+
+def turns(keep, x, other):
+    x.copy_(keep(x).t())
+    return other + 1
+
+
+@pytest.mark.parametrize("program", [saves, swaps, turns])
+@pytest.mark.parametrize("how", ["clone", "rule", "post-grad rule"])
+def test_inductor_stores_an_inputs_old_value(program, how):
+    keep = torch.clone if how == "clone" else lambda x: x.neg().neg()
+    undo = [fg.Rule(lambda x: x.neg().neg(), lambda x: x)]
+    rules = {"post_grad_passes" if how == "post-grad rule" else "passes": undo}
+    watch = agrees(lambda *args: program(keep, *args), tensors((4, 4), (4, 4)), compiler="inductor", **rules)
+    assert bool(watch.count) == (how != "clone")
+
+
+@pytest.mark.parametrize("program", [saves, swaps, turns])
+def test_a_rule_that_returns_its_argument_gives_the_old_value(program):
+    undo = [fg.Rule(lambda x: x.neg().neg(), lambda x: x)]
+    assert agrees(lambda *args: program(lambda x: x.neg().neg(), *args), tensors((4, 4), (4, 4)), passes=undo).count

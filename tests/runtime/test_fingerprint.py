@@ -1,3 +1,4 @@
+import importlib
 import math
 import os
 import subprocess
@@ -28,13 +29,22 @@ counts = collections.defaultdict(int)
 
 class Level(enum.Enum):
     LOW = 1
+    def shown(self):
+        return "shown"
+
+class Gain(float):
+    def doubled(self):
+        return self * 2
+
+GAIN = Gain(0.5)
+TABLE.scale = 3
 
 @functools.cache
 def cached():
     return "cached"
 
 def helper(by=1, *, also=1):
-    return LIMIT + settings.depth, NAMES, TABLE, ARRAY, WORD, cached(), counts, Level.LOW.value
+    return LIMIT + settings.depth, NAMES, TABLE, ARRAY, WORD, cached(), counts, Level.LOW.value, GAIN
 
 def closed_over(value):
     return lambda: value
@@ -73,6 +83,10 @@ EDITS = [
     ("defaultdict(int)", "defaultdict(list)"),
     ("LOW = 1", "LOW = 2"),
     ('"cached"', '"other"'),
+    ('"shown"', '"other"'),
+    ("self * 2", "self * 3"),
+    ("Gain(0.5)", "Gain(0.25)"),
+    ("scale = 3", "scale = 4"),
     ("by=1", "by=2"),
     ("also=1", "also=2"),
     ("LIMIT + settings", "LIMIT - settings"),
@@ -174,4 +188,19 @@ def test_a_users_module_with_the_name_of_one_of_pythons_is_read(tmp_path, monkey
         monkeypatch.setitem(sys.modules, "trace", module)
         exec(f"def helper():\n    return {gain}", vars(module))
         keys.add(key_of(module.helper))
+    assert len(keys) == 2
+
+
+@pytest.mark.parametrize("line", ["from rules_pkg import helper", "from . import helper", "import rules_pkg.helper"])
+def test_an_import_inside_a_function_is_followed(line, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "rules_pkg").mkdir()
+    (tmp_path / "rules_pkg" / "__init__.py").write_text(f"def run():\n    {line}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    keys = set()
+    for gain in (1, 2):
+        (tmp_path / "rules_pkg" / "helper.py").write_text(f"GAIN = {gain}")
+        importlib.invalidate_caches()
+        keys.add(key_of(importlib.import_module("rules_pkg").run))
+        del sys.modules["rules_pkg"], sys.modules["rules_pkg.helper"]
     assert len(keys) == 2

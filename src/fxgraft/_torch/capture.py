@@ -125,6 +125,7 @@ class Capture:
         read = reuse.reads.evaluable()
         more = [
             *unguarded.looks(read, reuse.values, reuse.missing_keys),
+            *unguarded.library_constants(read, reuse.values),
             *unguarded.shared_class_attributes(self._class_attributes, read, reuse.values),
         ]
         facts = Facts.of(output, reuse.values, more, describe, _OUR_LOCALS)

@@ -123,10 +123,10 @@ def agree(look: Look, first: Any, second: Any) -> bool:
         return len(layouts) == 2 and layouts[0] == layouts[1] and tensor_kind(first) == tensor_kind(second)
     if look.comparison == "function":
         same_code = first.__code__ is getattr(second, "__code__", None)
-        return same_code and first.__globals__ is second.__globals__ and _defaults(first) == _defaults(second)
+        return same_code and first.__globals__ is second.__globals__ and _unguarded(first) == _unguarded(second)
     return look.comparison == "==" and (first == second) is True and repr(first) == repr(second)
 
 
-def _defaults(function: Any) -> list[int]:
-    """Torch 2.11 does not guard them."""
-    return list(map(id, [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]))
+def _unguarded(function: Any) -> list[Any]:
+    """Which attributes it has, and its defaults, which torch 2.11 does not guard."""
+    return [*vars(function), *map(id, [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])]

@@ -49,7 +49,7 @@ class Reuse:
         self.output = tx.output
         self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
         self.reads = Reads(self.output, self.values)
-        self.missing_keys = unguarded.MissingKeys()
+        self.missing_keys, self.inlined = unguarded.MissingKeys(), unguarded.Inlined()
         self.changes = Changes(self.output, _watch_calls)
         self._templates: dict[type, list[Template]] = {}
         self._failures: Counter[type] = Counter()
@@ -63,6 +63,7 @@ class Reuse:
 
         def entered(inner: Any) -> None:
             self.missing_keys.watch(inner)
+            self.inlined.watch(inner)
             if indexing:
                 inner.inline_user_function_return = functools.partial(self._inline, inner)
             enter(inner)

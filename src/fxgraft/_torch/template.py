@@ -149,7 +149,7 @@ class Template:
         """The arguments that the layer may have got at in another way too. A later call must pass these very ones."""
         passed = set(self._start.arguments.nodes)
         duplicates = {other for guard in self._reuse.output.guards if (other := guards.same_object(guard))}
-        held = {each.proxy.node for each in self._reachable.values() if "proxy" in vars(each)}  # type: ignore[attr-defined]
+        held = {proxy.node for each in self._reachable.values() if (proxy := vars(each).get("proxy")) is not None}
         return passed & held | {
             node
             for node in passed

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.source import is_from_skip_guard_source
+from torch._dynamo.variables import UserFunctionVariable
 from torch._guards import Source
 
 from fxgraft._torch import guards, sources
@@ -38,16 +40,38 @@ class MissingKeys:
         type(tx)._attach_traceback_to_exception(tx, error)
 
 
+class Inlined:
+    """The functions that were traced. Dynamo guards few defaults, and no closure that it has no source for."""
+
+    def __init__(self) -> None:
+        self.functions: dict[types.FunctionType, bool] = {}
+        """For each, whether its closure is unguarded."""
+
+    def watch(self, tx: Any) -> None:
+        variable = getattr(tx, "funcvar", None)
+        if isinstance(variable, UserFunctionVariable) and isinstance(variable.fn, types.FunctionType):
+            self.functions[variable.fn] = self.functions.get(variable.fn) or not variable.get_source()
+
+
 def looks(
     read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys
 ) -> Iterator[tuple[Source, guards.Look]]:
-    """Which attributes each object has, for `vars` and `__getattr__`, and which dicts lack the `missing` keys."""
+    """Which attributes each object has, which dicts lack the `missing` keys, and methods such as `Tensor.relu`."""
     for source in read:
         value = values.value(source)
         if isinstance(value, dict) and not source.name.endswith(_MODULE_TABLES):
             yield from ((source, look) for look in missing.looks)
         if _may_gain_attributes(value):
             yield source, _ATTRIBUTES
+        if isinstance(value, (types.MethodDescriptorType, types.WrapperDescriptorType)):
+            yield source, guards.Look("{0}", "is")
+
+
+def library_constants(read: Iterable[Source], values: sources.Evaluator) -> Iterator[tuple[Source, guards.Look]]:
+    """Dynamo puts no guard on what Python's own functions read from their globals, as `os.getenv` does."""
+    for source in filter(is_from_skip_guard_source, read):
+        if type(values.value(source)) in (str, bytes, int, float, bool, type(None)):
+            yield source, guards.Look("{0}", "==")
 
 
 def shared_class_attributes(

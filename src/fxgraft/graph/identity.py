@@ -84,7 +84,8 @@ class _Writer:
             self.text.append(")")
         elif isinstance(value, torch.Tensor):
             numbers = (*value.shape, "/", *(value.stride() if value.layout == torch.strided else [value.layout]))
-            self.text.append(f"{value.dtype} {value.device} {value.is_conj()} {' '.join(map(self._number, numbers))}")
+            self.text.append(f"{value.dtype} {value.device} {value.is_conj()} {value.is_neg()}")
+            self.text.append(" ".join(map(self._number, numbers)))
         elif isinstance(value, fakes.SYMBOLIC):
             self.text.append(self._number(value))
         else:

@@ -68,6 +68,8 @@ def why_no_delegate(node: fx.Node, kept: Kept, sizes: Sizes) -> str | None:
     for each in map(value_of, (node, *node.all_input_nodes)):
         if isinstance(each, torch.Tensor) and each.layout != torch.strided:
             return "it works on a sparse tensor"
+        if isinstance(each, torch.Tensor) and (each.is_neg() or each.is_conj()):
+            return "it works on a negated or conjugated view, whose memory holds other values"
         if isinstance(each, (torch.Tensor, tuple, list)) and not sizes.knows(each):
             return "its sizes do not follow from those of the inputs"
     return None

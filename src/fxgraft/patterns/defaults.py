@@ -24,6 +24,9 @@ class DefaultRule(Rule):
         super().__init__(pattern, replacement)
         self.op = op
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _default_rule, (self.name,)
+
 
 def default_rules() -> list[Rule]:
     """A new list of the rules that a `Backend` runs unless it is given others."""
@@ -33,6 +36,10 @@ def default_rules() -> list[Rule]:
         DefaultRule(patterns.gelu_tanh, _gelu_tanh, aten.gelu.default),
         DefaultRule(patterns.attention, _attention, aten.scaled_dot_product_attention.default),
     ]
+
+
+def _default_rule(name: str) -> Rule:
+    return next(each for each in default_rules() if each.name == name)
 
 
 def _is_one_row(x: Tensor, *parameters: Tensor | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,9 @@ class LibraryPattern(Pattern):
     ) -> None:
         super().__init__(*spellings, example=example, name=name, any_rounding=True)
         self.hints = hints
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"fxgraft.patterns:{self.name}",)
 
     def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
         if not self.hints or any(scene.readers(kind, operands) for kind, *operands in self.hints):

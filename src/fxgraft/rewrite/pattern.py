@@ -33,6 +33,9 @@ class Spelling:
     """Whether it is torch's own op for the pattern."""
     _skeletons: dict[Dialect, Skeleton] = field(default_factory=dict, repr=False, init=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_skeletons": {}}
+
     def skeleton(self, example: tuple[Any, ...], dialect: Dialect) -> Skeleton:
         if dialect not in self._skeletons:
             names = parameters_of(self.function)

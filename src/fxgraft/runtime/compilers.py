@@ -11,6 +11,7 @@ from torch import fx
 
 from fxgraft._torch import aot, fakes, inductor, toolchain
 from fxgraft._torch.builds import BuiltPiece
+from fxgraft.graph import effects
 from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.values import mode_of, value_of
 from fxgraft.inductor import post_grad_hook
@@ -59,10 +60,9 @@ class PieceCompiler:
                 with fakes.real_tensors():
                     return self.compiler(fx.GraphModule(module, module.graph), example_inputs(module))
             config = dict(self.inductor_config)
-            if tune_in_hook:
-                config[inductor.POST_GRAD_HOOK] = post_grad_hook(
-                    self.post_grad_passes, self.observer, hooks, self.tuner and self.tuner.choose_for_linear_layers
-                )
+            if tune_in_hook or any(each.op == "placeholder" for each in effects.written_roots(module.graph)):
+                last = self.tuner.choose_for_linear_layers if self.tuner and tune_in_hook else None
+                config[inductor.POST_GRAD_HOOK] = post_grad_hook(self.post_grad_passes, self.observer, hooks, last)
             return self._with_inductor(module, config)
 
     def finish(self) -> None:

@@ -1,7 +1,8 @@
 """Text that stands, in any process, for an object that a capture is guarded on.
 
 Dynamo guards all that it reads through the object, so a description need not follow globals or closures. It must
-cover what Dynamo takes to be fixed for the life of a process: the code of a function, and the methods of a class.
+cover what Dynamo takes to be fixed for the life of a process: the code of a function, the methods of a class, and which
+names a class or a module has. `held.py` covers the values that Dynamo reads with no guard.
 """
 
 from __future__ import annotations
@@ -20,11 +21,9 @@ import torch
 from fxgraft._torch import state
 from fxgraft._torch.operators import OpOverload, OpOverloadPacket
 from fxgraft.runtime.code_digest import code_digest, nested_codes
-from fxgraft.runtime.fingerprint import keeps_state_in_python, key_of
-from fxgraft.runtime.libraries import is_pythons_own
+from fxgraft.runtime.fingerprint import CONSTANTS, keeps_state_in_python, key_of
+from fxgraft.runtime.libraries import is_pythons_own, is_versioned
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
-_TORCH_PLAIN = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _PATCHED_BY_DYNAMO = ("__init__", "__setstate__")
 
@@ -36,10 +35,12 @@ class Descriptions:
         self._classes: dict[type, str] = {}
         self._homes: dict[int, str] = {}
         self._codes: list[types.CodeType] = []
+        self.functions: dict[types.FunctionType, None] = {}
+        """Those described so far."""
 
     def __call__(self, value: Any) -> str:
         kind = type(value)
-        if kind in _PLAIN or kind in _TORCH_PLAIN:
+        if kind in CONSTANTS:
             return repr(value)
         if kind in (tuple, list, torch.Size):
             return f"{kind.__name__}({', '.join(map(self, value))})"
@@ -55,7 +56,7 @@ class Descriptions:
         if kind is types.FunctionType:
             return self._function(value)
         if isinstance(value, types.ModuleType):
-            return f"module {value.__name__}"
+            return f"module {value.__name__} {[] if is_versioned(value.__name__) else _names(value)}"
         if kind in _BUILT_IN and isinstance(getattr(value, "__self__", None), (type(None), type, types.ModuleType)):
             return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
         if hasattr(kind, "cache_info"):
@@ -63,19 +64,22 @@ class Descriptions:
         if isinstance(value, (OpOverload, OpOverloadPacket)):
             return str(value)
         if keeps_state_in_python(kind):
-            constants = [(name, each) for name, each in getattr(value, "__dict__", {}).items() if type(each) in _PLAIN]
+            constants = [
+                (name, each) for name, each in getattr(value, "__dict__", {}).items() if type(each) in CONSTANTS
+            ]
             return f"{self(kind)} {constants}"
         return key_of(value)
 
     def uncovered(self, codes: Iterable[types.CodeType]) -> list[types.CodeType]:
         """Those of the traced `codes` that are neither torch's nor Python's, nor part of anything described so far."""
         covered = {id(each) for code in self._codes for each in nested_codes(code)}
-        return [each for each in codes if id(each) not in covered and not _is_versioned(each.co_filename)]
+        return [each for each in codes if id(each) not in covered and not _is_library_file(each.co_filename)]
 
     def _function(self, function: Any) -> str:
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        constants = [each for each in defaults if type(each) in _PLAIN]
-        return f"{self._home(function.__globals__)} {self(function.__code__)} {constants} {state.marks(function)}"
+        self.functions[function] = None
+        return (
+            f"{self._home(function.__globals__)} {self(function.__code__)} {_names(function)} {state.marks(function)}"
+        )
 
     def _home(self, scope: dict[str, Any]) -> str:
         """Dynamo takes it that a name which was a builtin stays one."""
@@ -91,15 +95,22 @@ class Descriptions:
                 (name, self._function(function))
                 for name, member in vars(kind).items()
                 if not (torch_own and name in _PATCHED_BY_DYNAMO)
-                for function in _functions_of(member)
+                for function in functions_of(member)
             ]
+            found += [] if is_versioned(kind.__module__) else [(name, "") for name in _names(kind)]
             if isinstance(kind, enum.EnumMeta):  # Torch 2.11 puts no guard on a member's value.
                 found += [(name, repr(each.value)) for name, each in kind.__members__.items()]  # type: ignore[var-annotated]
             self._classes[kind] = hashlib.blake2b(repr(sorted(found)).encode(), digest_size=8).hexdigest()
         return self._classes[kind]
 
 
-def _functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:
+def _names(owner: Any) -> list[str]:
+    """Python adds double underscores to a class as it is used, and modules to a package."""
+    own = vars(owner).items()
+    return sorted(name for name, each in own if not name.startswith("__") and not isinstance(each, types.ModuleType))
+
+
+def functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:
     """The function behind a member of a class, and those that it wraps."""
     inner: list[Any] = []
     if type(member) is types.FunctionType:
@@ -114,8 +125,8 @@ def _functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:
     elif type(member).__name__ == "_lru_cache_wrapper":
         inner = [member.__wrapped__]
     for each in inner if depth < 16 else ():
-        yield from _functions_of(each, depth + 1)
+        yield from functions_of(each, depth + 1)
 
 
-def _is_versioned(filename: str) -> bool:
+def _is_library_file(filename: str) -> bool:
     return is_pythons_own(filename) or filename.startswith(os.path.dirname(torch.__file__) + os.sep)

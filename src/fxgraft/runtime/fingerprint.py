@@ -6,12 +6,11 @@ import dis
 import enum
 import functools
 import hashlib
-import importlib
 import logging
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -30,8 +29,9 @@ from fxgraft.runtime.machine import own_version
 
 log = logging.getLogger(__name__)
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), PurePath, re.Pattern, enum.Enum)
-_TORCH_PLAIN = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Tag, HigherOrderOperator)
+CONSTANTS: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
+CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_SHOWN_BY_REPR = (*CONSTANTS, PurePath, re.Pattern, enum.Enum, torch.Tag)
 _TORCH_NAMESPACES = ("aten", "prims", "mkldnn", "_c10d_functional")
 _IMMUTABLE_TYPE = 1 << 8
 _MOST_OBJECTS = 200_000
@@ -79,8 +79,10 @@ class _Digest:
 
     def add(self, value: Any) -> None:
         self._text(type(value).__qualname__)
-        if isinstance(value, _PLAIN + _TORCH_PLAIN):
-            self._text(value.name() if isinstance(value, HigherOrderOperator) else repr(value))
+        if isinstance(value, HigherOrderOperator):
+            self._text(value.name())
+        elif isinstance(value, _SHOWN_BY_REPR) and libraries.is_versioned(type(value).__module__):
+            self._text(repr(value))
         elif type(value) in (tuple, frozenset) or self._is_new(id(value), value):
             parts = list(self._parts(value))
             self._text(len(parts))
@@ -89,7 +91,13 @@ class _Digest:
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, torch.Tensor):
-            yield from (value.dtype, tuple(value.shape), value.device, tensor_digest(value))
+            yield from (value.dtype, tuple(value.shape), value.device, tensor_digest(value), type(value))
+            yield {name: each for name, each in vars(value).items() if not name.startswith("_")}
+        elif isinstance(value, enum.Enum):
+            yield type(value), value.name, value.value, {n: each for n, each in vars(value).items() if n[0] != "_"}
+        elif isinstance(value, _SHOWN_BY_REPR):
+            base = next(each for each in _SHOWN_BY_REPR if isinstance(value, each))
+            yield type(value), base.__repr__(value), getattr(value, "__dict__", None)  # type: ignore[call-arg]
         elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
             yield from (str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest())
         elif isinstance(value, (ops.Op, OpOverload, OpOverloadPacket)) or operators.custom_op_overload(value):
@@ -114,19 +122,14 @@ class _Digest:
         elif isinstance(value, type):
             yield value.__qualname__
             if not libraries.is_versioned(value.__module__):
-                yield value.__bases__
-                yield {
-                    name: each
-                    for name, each in vars(value).items()
-                    if not name.startswith(("__", "_abc")) or isinstance(each, types.FunctionType)
-                }
+                yield value.__bases__, own_members(value)
         elif isinstance(value, logging.Logger):
             yield value.name
         else:
             yield from _instance_parts(value)
 
     def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
-        held = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+        held = [cell.cell_contents for cell in function.__closure__ or () if is_filled(cell)]
         yield from (held, function.__defaults__, function.__kwdefaults__)
         if libraries.is_versioned(function.__globals__.get("__name__")):
             yield function.__module__, function.__qualname__, function.__code__.co_firstlineno
@@ -139,7 +142,7 @@ class _Digest:
             for each in instructions
             if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and each.argval in function.__globals__
         ]
-        reached += [_imported(each.argval) for each in instructions if each.opname == "IMPORT_NAME"]
+        reached += _imports(function, instructions)
         if way := libraries.way_outside(names, reached + held):
             raise Unkeyable(f"{function.__qualname__} uses {way}")
         yield from (*reached, *libraries.attributes(reached + held, names))
@@ -155,14 +158,20 @@ class _Digest:
             ]
 
 
-def _imported(name: str) -> types.ModuleType:
-    try:
-        return importlib.import_module(name)
-    except (ImportError, ValueError) as error:
-        raise Unkeyable(f"the import of {name!r} inside a function cannot be followed") from error
+def _imports(function: types.FunctionType, instructions: Sequence[dis.Instruction]) -> Iterator[Any]:
+    """The modules that the function imports as it runs, and what it takes from them."""
+    instructions = [each for each in instructions if each.opname != "EXTENDED_ARG"]
+    for at, each in enumerate(instructions):
+        if each.opname == "IMPORT_NAME":
+            level, names = (before.argval for before in instructions[at - 2 : at])
+            try:
+                module = __import__(each.argval, function.__globals__, None, names, level)
+                yield from (module, *(getattr(module, name) for name in names or ()))
+            except (ImportError, AttributeError, KeyError) as error:
+                raise Unkeyable(f"the import of {each.argval!r} inside a function cannot be followed") from error
 
 
-def _is_filled(cell: types.CellType) -> bool:
+def is_filled(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
 
@@ -204,9 +213,7 @@ def _instance_parts(value: Any) -> Iterator[Any]:
         return
     elif not keeps_state_in_python(kind):
         raise Unkeyable(f"the state of a {kind.__qualname__} is hidden")
-    state = dict(getattr(value, "__dict__", {}))
-    if isinstance(value, Spelling):
-        del state["_skeletons"]
+    state = value.__getstate__() if isinstance(value, Spelling) else getattr(value, "__dict__", {})
     slots = [
         name
         for base in kind.__mro__
@@ -229,3 +236,10 @@ def _is_python_class(kind: type) -> bool:
         and not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
         and "pybind11" not in type(kind).__name__
     )
+
+
+def own_members(kind: type) -> dict[str, Any]:
+    """A class's methods and data, less the notes that Python, `abc` and `enum` keep there."""
+    notes = re.compile(r"__.*|_abc.*|_[^_].*[^_]_")
+    own = vars(kind).items()
+    return {name: each for name, each in own if isinstance(each, types.FunctionType) or not notes.fullmatch(name)}

@@ -18,7 +18,7 @@ from fxgraft._torch import aot, operators, state
 from fxgraft._torch.bare import BareCall
 from fxgraft._torch.capture import Call, Capture, Frame
 from fxgraft._torch.facts import Mismatch
-from fxgraft.runtime import contest, pickling
+from fxgraft.runtime import contest, held, pickling
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.descriptions import Descriptions
 from fxgraft.runtime.fingerprint import Unkeyable, key_of
@@ -60,6 +60,7 @@ class _Stored:
     """The fingerprint of each op that is not torch's own."""
     tuned: Sequence[str]
     frame: bytes
+    held: tuple[Mapping[str, bool], str]
     graph_key: str
 
 
@@ -88,10 +89,10 @@ class WarmStarts:
         if self._waiting is None:
             self._waiting = sorted(filter(None, self._slots().values()), key=lambda each: -each.made)
         self._misses = [] if self._waiting else ["no capture of this model is stored"]
-        conditions, describe = functools.cache(self.conditions), Descriptions()
+        conditions = functools.cache(self.conditions)
         for stored in list(self._waiting) if state.is_ordinary() else ():
             try:
-                loaded = self._load(stored, frame_locals, conditions, describe)
+                loaded = self._load(stored, frame_locals, conditions)
             except Exception as error:
                 self._misses.append(str(error))
                 if not (isinstance(error, Mismatch) and error.about_call):
@@ -114,6 +115,7 @@ class WarmStarts:
         """Raises for a capture that cannot be stored, with the reason."""
         describe = Descriptions()
         frame = capture.frame(describe)
+        unguarded = held.to_store(capture.reuse.inlined.functions, describe)
         if uncovered := describe.uncovered(capture.traced_code()):
             raise Unkeyable(f"a change to {uncovered[0].co_name} in {uncovered[0].co_filename} could not be seen")
         code, called = pickling.dumps((graph.call, graph.run))
@@ -121,7 +123,14 @@ class WarmStarts:
         names = {twins.get(name, name) for name in called} | graph.ops
         graph_key = hashlib.sha256(code).hexdigest()
         stored = _Stored(
-            time.time(), modes, conditions, _op_keys(names), sorted(twins.values()), pickling.dumps(frame)[0], graph_key
+            time.time(),
+            modes,
+            conditions,
+            _op_keys(names),
+            sorted(twins.values()),
+            pickling.dumps(frame)[0],
+            unguarded,
+            graph_key,
         )
         self._cache.put("graph", graph_key, code)
         made = {key: each.made if each else 0 for key, each in self._slots().items()}
@@ -137,14 +146,15 @@ class WarmStarts:
         stored: _Stored,
         frame_locals: Mapping[str, Any],
         conditions: Callable[[], dict[str, str]],
-        describe: Descriptions,
     ) -> Loaded:
         _require_equal(stored.modes, state.modes(), about_call=True)
         if stored.frame not in self._frames:
             _require_equal(stored.conditions, conditions(), about_call=False)
             self._frames[stored.frame] = pickle.loads(stored.frame)
-        frame = self._frames[stored.frame]
+        frame, describe = self._frames[stored.frame], Descriptions()
         holds = frame.check(self._function, frame_locals, describe)
+        if held.digest(stored.held[0], describe) != stored.held[1]:
+            raise Mismatch("a default or a closure of a function has changed", about_call=False)
         _require_equal(stored.conditions, conditions(), about_call=False)
         _require_equal(stored.ops, _op_keys(stored.ops), about_call=False)
         code = self._cache.get("graph", stored.graph_key)
