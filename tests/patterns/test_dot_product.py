@@ -44,6 +44,11 @@ SPELLED = {
     "scale after the mask": lambda q, k, v, m: ((q @ k.mT + m) * 0.3).softmax(-1) @ v,
     "many masks": lambda q, k, v, m: (q @ k.mT + m + m[0].cos() + m[0, 0, 0] + m.sin()).softmax(-1) @ v,
     "filled": lambda q, k, v, m: (q @ k.mT + m).masked_fill(FUTURE, -math.inf).softmax(-1) @ v,
+    "filled with -1e9": lambda q, k, v, m: (q @ k.mT).masked_fill(FUTURE, -1e9).softmax(-1) @ v,
+    "plus nothing": lambda q, k, v, m: (q @ k.mT + 0 + m).softmax(-1) @ v,
+    "floored": lambda q, k, v, m: torch.max(q @ k.mT + m, torch.tensor(torch.finfo(q.dtype).min)).softmax(-1) @ v,
+    "clamped": lambda q, k, v, m: (q @ k.mT + m).clamp(min=torch.finfo(q.dtype).min).softmax(-1) @ v,
+    "learned scale": lambda q, k, v, m: ((q @ k.mT + m) * m[0, 0, 0, 0].tanh()).softmax(-1) @ v,
     "where": lambda q, k, v, m: torch.where(~FUTURE, q @ k.mT, torch.finfo(q.dtype).min).softmax(-1) @ v,
     "wide softmax": lambda q, k, v, m: (
         F.dropout((q @ k.mT).softmax(-1, dtype=torch.float32).to(q.dtype), training=False) @ v
@@ -126,4 +131,67 @@ def test_a_users_kernel_takes_the_fused_ops_place(program, trained):
 def test_dynamic_lengths(compiler):
     calls = [tensors((2, 4, n, 8), (2, 4, n + 3, 8), (2, 4, n + 3, 8), (2, 1, n, n + 3)) for n in (3, 7)]
     watch = agrees(SPELLED["scale after"], *calls, passes=None, dynamic=True, compiler=compiler)
+    assert (watch.graphs, watch.count) == (1, 1), watch.reasons
+
+
+@pytest.mark.parametrize(
+    ("scores", "reason"),
+    [
+        (lambda q, k: (q @ k.mT / 30).tanh() * 30, "pass through aten::tanh"),
+        (lambda q, k: (q @ k.mT).masked_fill(FUTURE, -5.0), "sets scores to -5.0"),
+    ],
+)
+def test_a_step_that_attention_lacks_is_named(scores, reason):
+    watch = agrees(lambda q, k, v, m: scores(q, k).softmax(-1) @ v, inputs(), passes=None)
+    assert not watch.count
+    assert reason in watch.reasons
+
+
+def test_a_mild_fill_beside_a_mask_is_left_alone():
+    def program(q, k, v, m):
+        return [(q @ k.mT).masked_fill(FUTURE, fill).softmax(-1) @ v for fill in (-math.inf, -1.0)]
+
+    assert agrees(program, inputs(), passes=None).count == 1
+
+
+COVERED_ROWS = {
+    "added in float32": lambda s, m: s.float() + m,
+    "added in half precision": lambda s, m: s + m * 5,
+    "filled, then scaled": lambda s, m: s.masked_fill(m < 0, torch.finfo(s.dtype).min) * 0.125,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("names", [*([each] for each in COVERED_ROWS), list(COVERED_ROWS)], ids=str)
+def test_a_covered_row_is_as_the_sites_own_dtype_makes_it(names, dtype):
+    def program(q, k, v, m):
+        return [COVERED_ROWS[name](q @ k.mT * 0.3, m).softmax(-1).to(dtype) @ v for name in names]
+
+    mask = torch.zeros(5, 5, dtype=dtype)
+    mask[:2] = -1e4
+    assert agrees(program, (*inputs(dtype)[:3], mask), passes=None, tolerance=5e-2).count == len(names)
+
+
+def test_large_scores_do_not_show_through_a_fill():
+    def program(q, k, v, m):
+        return (q @ k.mT * 50).masked_fill(torch.arange(5)[:, None] < 2, -1e9).softmax(-1) @ v
+
+    assert agrees(program, inputs(), passes=None).count == 1
+
+
+@pytest.mark.parametrize("length", [5, 16, 40])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_query_of_nan_stays_nan(length, dtype):
+    q, k, v = tensors(*[(1, 2, length, 8)] * 3, dtype=dtype)
+    q[:, :, 1] = math.nan
+    assert agrees(SPELLED["bare"], (q, k, v, None), passes=None, tolerance=0.1).count == 1
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_scale_that_comes_from_a_dynamic_size(compiler):
+    def program(q, k, v):
+        return (q @ k.mT / math.sqrt(k.size(-1))).softmax(-1) @ v
+
+    calls = [tensors(*[(2, 3, 5, size)] * 3) for size in (8, 12)]
+    watch = agrees(program, *calls, passes=None, dynamic=True, compiler=compiler)
     assert (watch.graphs, watch.count) == (1, 1), watch.reasons

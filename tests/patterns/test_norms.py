@@ -40,6 +40,8 @@ RMS = {
     "reciprocal": lambda x, w: x * (x.square().mean(-1, keepdim=True) + EPS).sqrt().reciprocal() * w,
     "power": lambda x, w: x * (x.square().mean(-1).unsqueeze(-1) + EPS) ** -0.5 * w,
     "sums": lambda x, w: x * torch.rsqrt(x.square().sum(-1, keepdim=True) / 8 + EPS) * w,
+    "sums and multiplies": lambda x, w: x / (x.square().sum(-1, keepdim=True) * (1 / 8) + EPS).sqrt() * w,
+    "no eps": lambda x, w: x * x.square().mean(-1, keepdim=True).rsqrt() * w,
     "fused": lambda x, w: F.rms_norm(x, (8,), w, EPS),
     "fused, default eps": lambda x, w: F.rms_norm(x, (8,), w),
 }
@@ -120,6 +122,7 @@ def centred(x):
     [
         lambda x, w, b: F.layer_norm(x, (8,), w, b, EPS),
         lambda x, w, b: F.layer_norm(x, (8,), w, None, EPS),
+        lambda x, w, b: F.layer_norm(x, (8,), eps=EPS) * w + b,
         lambda x, w, b: w * unit(centred(x)) + b,
         lambda x, w, b: w * unit(centred(x)) + x,
         lambda x, w, b: w * centred(x) / torch.sqrt(x.var(-1, keepdim=True, unbiased=False) + EPS) + b,

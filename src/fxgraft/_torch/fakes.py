@@ -17,16 +17,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-from fxgraft._torch import versions
-
 __all__ = ["FakeTensor", "FakeTensorMode", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Size: TypeAlias = Any  # An int, or a sympy expression.
-
-
-class GuardNeeded(Exception):
-    """Code took a decision that holds for only some values of a dynamic size."""
 
 
 def plain(number: Any) -> Any:
@@ -117,31 +111,6 @@ def real_tensors() -> Iterator[None]:
 
 def guards_ignored(mode: FakeTensorMode) -> AbstractContextManager[None]:
     return mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
-
-
-@contextmanager
-def guards_forbidden(mode: FakeTensorMode) -> Iterator[None]:
-    """Raise `GuardNeeded` in place of adding a guard."""
-    if mode.shape_env is None:
-        yield
-    elif versions.at_least(2, 12):
-        try:
-            with mode.shape_env.error_on_new_guards():
-                yield
-        except symbolic_shapes._ShapeEnvGuardError as error:
-            raise GuardNeeded(str(error).rpartition(": ")[2].rpartition(" == ")[0]) from error
-    else:
-        own = vars(mode.shape_env)  # The compile's own object calls this method before it adds a guard.
-        own["_check_frozen"], nested = _refuse_guard, "_check_frozen" in own
-        try:
-            yield
-        finally:
-            if not nested:
-                del own["_check_frozen"]
-
-
-def _refuse_guard(expression: sympy.Basic, value: sympy.Basic) -> None:
-    raise GuardNeeded(str(expression))
 
 
 def symbol_range(mode: FakeTensorMode, symbol: sympy.Symbol) -> str:

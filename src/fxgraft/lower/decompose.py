@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from fxgraft._torch import decompositions, fakes, operators
+from fxgraft._torch.new_guards import guards_forbidden
 from fxgraft._torch.operators import OpOverload
 from fxgraft._torch.tracing import Dialect, trace
 from fxgraft.graph import edit, effects
@@ -164,7 +165,7 @@ def _one_step(node: fx.Node, function: Callable[..., Any], dialect: Dialect) -> 
     mode = fakes.mode_of([*fakes.tree_leaves(expected), *map(value_of, inputs)])
     try:
         # Attention's shape rule does not note that its mask is as long as its keys, which broadcasting must know.
-        with nullcontext() if node.target in attention.DECOMPOSITIONS else fakes.guards_forbidden(mode):
+        with nullcontext() if node.target in attention.DECOMPOSITIONS else guards_forbidden(mode):
             traced = trace(opened, [fakes.fresh(value_of(each), mode, offset=True) for each in inputs], mode, dialect)
     except Exception:  # Torch's decompositions decline in many ways.
         log.debug("%s has no decomposition for these arguments", node.format_node(), exc_info=True)

@@ -16,6 +16,8 @@ from fxgraft.rewrite import Pattern, Rule
 
 aten = torch.ops.aten
 
+_WIDEST_VECTOR = 16
+
 
 class DefaultRule(Rule):
     built_in = True
@@ -70,8 +72,14 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, s
     # The fused kernels take four dimensions and one dtype.
     query, key, value = (each.to(value.dtype)[(None,) * (max(rank, 4) - each.dim())] for each in (query, key, value))
     grouped = sizes(key.shape)[-3] != sizes(query.shape)[-3] != 1
+    if isinstance(scale, torch.SymFloat):  # The fused op would fix the size that it comes from.
+        query, scale = query * scale, 1.0
     if mask is None:
-        result = F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped)
+        length = sizes(key.shape)[-2]
+        # With no mask and fewer keys than a vector holds, the CPU's kernel turns a row of NaN into zeros.
+        short = query.is_cpu and not (isinstance(length, int) and length >= _WIDEST_VECTOR)
+        mask = query.new_zeros(1, key.shape[-2]) if short else None
+        result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=grouped)
         return result[(0,) * (4 - rank)]
     mask = mask[(None,) * (query.dim() - mask.dim())]
     highest = mask.amax(-1, keepdim=True)

@@ -12,52 +12,64 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
 from fxgraft.graph.values import sizes
 from fxgraft.lower.attention import repeat_heads
 from fxgraft.patterns.library import LibraryPattern
-from fxgraft.rewrite.forms import MATMUL
-from fxgraft.rewrite.numbers import number_in
+from fxgraft.patterns.recipes import FLOORS, Recipe, obstacle, recipes
+from fxgraft.rewrite.forms import MATMUL, kinds_of
 from fxgraft.rewrite.pattern import Spelling, example_tensor
 from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.search import readers
 from fxgraft.rewrite.terms import Ref
 
 QUERY, KEY, GROUPED_KEY = example_tensor(2, 4, 3, 8), example_tensor(2, 4, 5, 8), example_tensor(2, 2, 5, 8)
 TURNED_KEY = example_tensor(2, 4, 8, 5)
 MASK, FLAGS = example_tensor(2, 1, 3, 5), example_tensor(2, 1, 3, 5, dtype=torch.bool)
 
-_SCALINGS = {"aten::mul": "times", "aten::div": "over"}
 _STEP_EXAMPLES: dict[str, tuple[Any, ...]] = {
     "times": (0.25,),
     "over": (4.0,),
+    "stretched": (example_tensor(),),
+    "shrunk": (example_tensor(),),
     "plus": (MASK,),
     "minus": (MASK,),
     "filled": (FLAGS, -math.inf),
     "kept": (FLAGS, -math.inf),
     "dropped": (FLAGS, -math.inf),
+    "shifted": (0.5,),
+    "floored": (-1e30,),
+    "clamped": (-1e30,),
+    "clamped from below": (-1e30,),
+}
+_STEPS: dict[str, Callable[..., Tensor]] = {
+    "times": operator.mul,
+    "over": operator.truediv,
+    "stretched": operator.mul,
+    "shrunk": operator.truediv,
+    "plus": operator.add,
+    "minus": operator.sub,
+    "filled": Tensor.masked_fill,
+    "kept": lambda scores, flags, fill: torch.where(flags, scores, fill),
+    "dropped": lambda scores, flags, fill: torch.where(flags, fill, scores),
+    "shifted": operator.add,
+    "floored": lambda x, floor: torch.maximum(x, torch.full((), floor, dtype=x.dtype, device=x.device)),
+    "clamped": lambda scores, floor: scores.clamp(min=floor),
+    "clamped from below": Tensor.clamp_min,
 }
 _SWALLOWS_ANY_SCORE = -1e30
 _FUSED_KINDS = ("aten::scaled_dot_product_attention", "aten::_scaled_dot_product_flash_attention_for_cpu")
 """The public op, and what autograd turns it into on a CPU."""
-
-
-class Recipe(NamedTuple):
-    query: tuple[str, ...]
-    key: tuple[str, ...]
-    scores: tuple[str, ...]
-    key_turns: str
-    """Where the key is transposed. "outside" is for a model with no plain transpose, as with an `einsum`."""
-    grouped: bool
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -69,18 +81,34 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, s
 
 def _apply(steps: Sequence[str], tensor: Tensor, given: Iterator[Any]) -> Tensor:
     for step in steps:
-        first = next(given)
-        if step in ("times", "over"):
-            tensor = tensor * first if step == "times" else tensor / first
-        elif step in ("plus", "minus"):
-            tensor = tensor + first if step == "plus" else tensor - first
-        elif step == "filled":
-            tensor = tensor.masked_fill(first, next(given))
-        else:
-            tensor = (
-                torch.where(first, tensor, next(given)) if step == "kept" else torch.where(first, next(given), tensor)
-            )
+        tensor = _STEPS[step](tensor, *(next(given) for _ in _STEP_EXAMPLES[step]))
     return tensor
+
+
+def _scale_and_mask(recipe: Recipe, query: Tensor, given: Iterator[Any]) -> tuple[Tensor, Tensor | None, Any]:
+    """The query, and one mask and one scale that do what the recipe's steps do."""
+    scale: Any = 1.0
+    mask, overwritten = None, []
+    for step in (*recipe.query, *recipe.key, *recipe.scores):
+        *flags, last = (next(given) for _ in _STEP_EXAMPLES[step])
+        if step in ("times", "over"):
+            scale = _STEPS[step](scale, last)
+        elif step in ("stretched", "shrunk"):
+            query = _STEPS[step](query, last)
+        if step in ("plus", "minus"):
+            term = last.to(recipe.adds_in) if step == "plus" else -last.to(recipe.adds_in)
+            mask = term if mask is None else mask + term
+        elif flags:
+            where = ~flags[0] if step == "kept" else flags[0]
+            mask = torch.where(where, last, query.new_zeros((), dtype=recipe.adds_in) if mask is None else mask)
+            overwritten += [where] * (fakes.hint(last) > _SWALLOWS_ANY_SCORE)
+        elif mask is not None:
+            if step in FLOORS.values() and fakes.hint(last) > _SWALLOWS_ANY_SCORE:
+                overwritten.append(mask < last)
+            mask = _STEPS[step](mask, last)
+    if overwritten:  # In a row that is overwritten wholly, no score may show through the mask.
+        query = torch.where(functools.reduce(operator.or_, overwritten).all(-1, keepdim=True), 0, query)
+    return query, mask, scale
 
 
 def _unfolded(*args: Any) -> list[Any]:
@@ -124,31 +152,11 @@ def _spelling(recipe: Recipe) -> Spelling:
 
     def arguments(*args: Any) -> tuple[Any, ...]:
         query, key, value, *rest = _unfolded(*args)
-        given, scale, mask = iter(rest), 1.0, None
-        for step in steps:
-            first = next(given)
-            if step in ("times", "over"):
-                scale = scale * first if step == "times" else scale / first
-                mask = None if mask is None else _apply([step], mask, iter([first]))
-            elif step in ("plus", "minus"):
-                first = first if first.is_floating_point() else first.to(query.dtype)
-                first = first if step == "plus" else -first
-                mask = first if mask is None else mask + first
-            else:
-                mask = torch.where(
-                    ~first if step == "kept" else first, next(given), query.new_zeros(()) if mask is None else mask
-                )
+        query, mask, scale = _scale_and_mask(recipe, query, iter(rest))
         return query, key.mT if recipe.key_turns == "outside" else key, value, mask, scale
 
     def applies(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
-        """A score that is overwritten counts as masked only by a number that would swallow it if added."""
-        fills = [
-            each
-            for each, sample in zip(rest, example, strict=True)
-            if sample is not FLAGS and sample is not MASK and sample == -math.inf
-        ]
-        floor = max(_SWALLOWS_ANY_SCORE, torch.finfo(query.dtype).min)
-        return min(query.dim(), key.dim(), value.dim()) >= 2 and all(fakes.hint(each) <= floor for each in fills)
+        return min(query.dim(), key.dim(), value.dim()) >= 2
 
     value = GROUPED_KEY if recipe.grouped else KEY
     inputs = QUERY, TURNED_KEY if recipe.key_turns == "outside" else value, value, *example
@@ -189,7 +197,7 @@ class _Attention(LibraryPattern):
     def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
         found: list[Spelling] = []
         for node in scene.nodes("aten::_softmax"):
-            found += map(_spelling, _recipes(scene, scene.forms(scene.ref(node).term)[0].operands[0], ()))
+            found += map(_spelling, recipes(scene, _scores(scene, node)))
         for node in (each for kind in _FUSED_KINDS for each in scene.nodes(kind)):
             form = scene.forms(scene.ref(node).term)[0]
             query, key, _, *mask = form.operands
@@ -197,60 +205,20 @@ class _Attention(LibraryPattern):
             found.append(_fused(bool(mask), form.options["is_causal"], form.options["scale"] is not None, grouped))
         return list(dict.fromkeys(found))
 
+    def admits(self, spelling: Spelling, scene: Scene, nodes: Iterable[fx.Node]) -> bool:
+        """Another softmax may have the same steps, but other numbers or dtypes in them."""
+        softmaxes = [node for node in nodes if "aten::_softmax" in kinds_of(node.target)]
+        return all(spelling in map(_spelling, recipes(scene, _scores(scene, node))) for node in softmaxes)
 
-def _recipes(scene: Scene, scores: Any, later: tuple[str, ...]) -> Iterator[Recipe]:
-    """The recipes that may lead to `scores`, and on through the `later` steps. Those that take in most come first."""
-    for form in scene.forms(scores.term)[:1] if isinstance(scores, Ref) else ():
-        operands = form.operands
-        if form.kind == MATMUL:
-            query, key = (_scaling(scene, each) for each in operands)
-            for steps in itertools.product(dict.fromkeys([query[0], ()]), dict.fromkeys([key[0], ()])):
-                repeats = any(_repeats(each) for each in (key[1] if steps[1] else operands[1]).chain())
-                places = ["after its scale", "before its scale"][: 1 + bool(steps[1])]
-                for grouped, place in itertools.product([True, False][not repeats :], places):
-                    yield Recipe(*steps, later, place, grouped)
-                if not any(map(_swaps_last_two, (*operands[1].chain(), *key[1].chain()))):
-                    yield Recipe(*steps, later, "outside", False)
-        elif _scaling(scene, scores)[0]:
-            step, inner = _scaling(scene, scores)
-            yield from _recipes(scene, inner, (*step, *later))
-        elif form.kind == "aten::add":
-            # A mask that many layers share may have a long history; the scores are as large as their sum.
-            for each in operands:
-                if (
-                    isinstance(each, Ref)
-                    and fakes.plain(each.value.numel()) == fakes.plain(scores.value.numel())
-                    and len(later) < 32
-                ):
-                    yield from _recipes(scene, each, ("plus", *later))
-        elif form.kind == "aten::sub":
-            yield from _recipes(scene, operands[0], ("minus", *later)) if len(later) < 32 else ()
-        elif form.kind == "aten::masked_fill":
-            yield from _recipes(scene, operands[0], ("filled", *later))
-        elif form.kind == "aten::where":
-            kept = number_in(operands[2]) is not None
-            yield from _recipes(scene, operands[1 if kept else 2], ("kept" if kept else "dropped", *later))
+    def near_misses(self, scene: Scene) -> Iterator[tuple[fx.Node, str]]:
+        for node in scene.nodes("aten::_softmax"):
+            from_product, reason = obstacle(scene, _scores(scene, node))
+            if from_product and reason and any(MATMUL in kinds_of(each.target) for each in readers(node)):
+                yield node, reason
 
 
-def _scaling(scene: Scene, value: Ref) -> tuple[tuple[str, ...], Ref]:
-    """The step that scaled a value by a number, if one did, and the value before it."""
-    for form in scene.forms(value.term)[:1]:
-        for inner, number in form.orders() if form.kind in _SCALINGS else ():
-            if isinstance(inner, Ref) and number_in(number) is not None:
-                return (_SCALINGS[form.kind],), inner
-    return (), value
-
-
-def _swaps_last_two(ref: Ref) -> bool:
-    if ref.parent is None or ref.node is None or ref.node.target not in layout.PERMUTES:
-        return False
-    rank = len(ref.shape)
-    return layout.order_of(ref.node, rank) == [*range(rank - 2), rank - 1, rank - 2]
-
-
-def _repeats(ref: Ref) -> bool:
-    expands = ref.node is not None and ref.node.target is torch.ops.aten.expand.default
-    return expands and ref.parent is not None and ref.layout != ref.parent.layout
+def _scores(scene: Scene, softmax: fx.Node) -> Ref:
+    return scene.forms(scene.ref(softmax).term)[0].operands[0]
 
 
 attention = _Attention("attention", [_attention], (QUERY, KEY, KEY, MASK, 0.25))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,6 +33,6 @@ class LibraryPattern(Pattern):
         return pkgutil.resolve_name, (f"fxgraft.patterns:{self.name}",)
 
     def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
-        if not self.hints or any(scene.readers(kind, operands) for kind, *operands in self.hints):
-            return self.spellings
-        return [each for each in self.spellings if each.fused]
+        has = functools.cache(lambda ops: bool(scene.readers(ops[0], ops[1:])))
+        spelled = not self.hints or any(map(has, self.hints))
+        return [each for each in self.spellings if (spelled or each.fused) and all(map(has, each.needs))]

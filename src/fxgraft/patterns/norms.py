@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -26,32 +27,36 @@ def _rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return weight * (h * torch.rsqrt(_mean_square(h) + eps)).to(x.dtype)
 
 
-def _rms_divided(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * (x / torch.sqrt(_mean_square(x) + eps))
+_MEAN_SQUARES: dict[Callable[[Tensor], Tensor], tuple[str, ...]] = {
+    _mean_square: ("aten::mean",),
+    lambda x: x.pow(2).sum(-1, keepdim=True) / x.shape[-1]: ("aten::div", "aten::sum"),
+    lambda x: x.pow(2).sum(-1, keepdim=True) * (1 / x.shape[-1]): ("aten::mul", "aten::sum"),
+}
+_RMS_SCALINGS: dict[Callable[[Tensor, Tensor, Tensor], Tensor], tuple[str, ...]] = {
+    lambda x, square, weight: weight * (x * square.rsqrt()): ("aten::rsqrt",),
+    lambda x, square, weight: weight * (x / square.sqrt()): ("aten::div", "aten::sqrt"),
+    lambda x, square, weight: weight * (x * (1 / square.sqrt())): ("aten::reciprocal", "aten::sqrt"),
+    lambda x, square, weight: weight * (x * square.sqrt().reciprocal()): ("aten::reciprocal", "aten::sqrt"),
+    lambda x, square, weight: weight * x * square.rsqrt(): ("aten::rsqrt",),
+    lambda x, square, weight: weight * x / square.sqrt(): ("aten::div", "aten::sqrt"),
+    lambda x, square, weight: x * (square.rsqrt() * weight): ("aten::rsqrt",),
+}
+"""Each with an op that it has, and one which that reads."""
 
 
-def _rms_reciprocal(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * (x * (1 / torch.sqrt(_mean_square(x) + eps)))
+def _spelled_rms(mean_square: Callable[..., Tensor], scale: Callable[..., Tensor]) -> list[Spelling]:
+    def with_eps(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return scale(x, mean_square(x) + eps, weight)
 
+    def without_eps(x: Tensor, weight: Tensor) -> Tensor:
+        return scale(x, mean_square(x), weight)
 
-def _rms_reciprocal_op(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * (x * torch.sqrt(_mean_square(x) + eps).reciprocal())
-
-
-def _rms_weight_first(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * x * torch.rsqrt(_mean_square(x) + eps)
-
-
-def _rms_weight_first_divided(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * x / torch.sqrt(_mean_square(x) + eps)
-
-
-def _rms_scales_joined(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * (torch.rsqrt(_mean_square(x) + eps) * weight)
-
-
-def _rms_summed(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * (x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) / x.shape[-1] + eps))
+    needs = _MEAN_SQUARES[mean_square], _RMS_SCALINGS[scale]
+    bare = [*needs, (needs[1][-1], needs[0][0])]
+    return [
+        Spelling(with_eps, needs=needs),
+        Spelling(without_eps, (X, WEIGHT), lambda x, weight: (x, weight, 0.0), needs=bare),
+    ]
 
 
 def _rms_fused(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -66,63 +71,39 @@ def _default_eps(x: Tensor) -> float:
     return torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
 
 
-def _after_sum(norm: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
-    def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _after_sum(norm: Spelling) -> Spelling:
+    def with_eps(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         total = residual + x
-        return norm(total, weight, eps), total
+        return norm.function(total, weight, eps), total
 
-    return add_rms_norm
+    def without_eps(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        total = residual + x
+        return norm.function(total, weight), total
+
+    def arguments(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Any, ...]:
+        return x, residual, *norm.arguments(x, weight)[1:]  # type: ignore[misc]
+
+    if norm.arguments is None:
+        return dataclasses.replace(norm, function=with_eps)
+    return dataclasses.replace(norm, function=without_eps, example=(X, X, WEIGHT), arguments=arguments)
 
 
-def _sum_and_fused_default(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    total = residual + x
-    return F.rms_norm(total, total.shape[-1:], weight), total
-
-
-_RMS = (
-    _rms,
-    _rms_divided,
-    _rms_reciprocal,
-    _rms_reciprocal_op,
-    _rms_weight_first,
-    _rms_weight_first_divided,
-    _rms_scales_joined,
-    _rms_summed,
-)
-_RMS_FUSED = (_rms_fused, _rms_fused_then_weight)
+_RMS = [
+    Spelling(_rms),
+    # The first of these is `_rms` without its casts, which a site may have anywhere.
+    *[each for square in _MEAN_SQUARES for scale in _RMS_SCALINGS for each in _spelled_rms(square, scale)][1:],
+    Spelling(_rms_fused, fused=True),
+    Spelling(_rms_fused_then_weight, fused=True),
+    Spelling(
+        lambda x, weight: F.rms_norm(x, x.shape[-1:], weight),
+        example=(X, WEIGHT),
+        arguments=lambda x, weight: (x, weight, _default_eps(x)),
+        fused=True,
+    ),
+]
 _ROOTS = [("aten::rsqrt",), ("aten::sqrt",)]
-
-rms_norm = LibraryPattern(
-    "rms_norm",
-    [
-        *_RMS,
-        *(Spelling(each, fused=True) for each in _RMS_FUSED),
-        Spelling(
-            lambda x, weight: F.rms_norm(x, x.shape[-1:], weight),
-            example=(X, WEIGHT),
-            arguments=lambda x, weight: (x, weight, _default_eps(x)),
-            fused=True,
-        ),
-    ],
-    (X, WEIGHT, 1e-5),
-    _ROOTS,
-)
-
-add_rms_norm = LibraryPattern(
-    "add_rms_norm",
-    [
-        *map(_after_sum, _RMS),
-        *(Spelling(_after_sum(each), fused=True) for each in _RMS_FUSED),
-        Spelling(
-            _sum_and_fused_default,
-            example=(X, X, WEIGHT),
-            arguments=lambda x, residual, weight: (x, residual, weight, _default_eps(x)),
-            fused=True,
-        ),
-    ],
-    (X, X, WEIGHT, 1e-5),
-    _ROOTS,
-)
+rms_norm = LibraryPattern("rms_norm", _RMS, (X, WEIGHT, 1e-5), _ROOTS)
+add_rms_norm = LibraryPattern("add_rms_norm", [*map(_after_sum, _RMS)], (X, X, WEIGHT, 1e-5), _ROOTS)
 
 
 def _centred(x: Tensor) -> Tensor:
@@ -179,6 +160,12 @@ layer_norm = LibraryPattern(
     [
         Spelling(_layer_norm_fused, fused=True),
         _no_bias(lambda x, weight, eps: F.layer_norm(x, x.shape[-1:], weight, None, eps), fused=True),
+        Spelling(
+            lambda x, weight, bias, eps: F.layer_norm(x, x.shape[-1:], None, None, eps) * weight + bias,
+            applies=_is_bias,
+            fused=True,
+        ),
+        _no_bias(lambda x, weight, eps: F.layer_norm(x, x.shape[-1:], None, None, eps) * weight, fused=True),
         *(_layer_norm(each, scale, biased) for biased in (True, False) for each in _MOMENTS for scale in _SCALINGS),
     ],
     (X, WEIGHT, WEIGHT, 1e-5),

@@ -13,7 +13,7 @@ from fxgraft.rewrite.pattern import Spelling, example_tensor
 X, TABLE = example_tensor(2, 3, 5, 8), example_tensor(2, 1, 5, 8)
 HALF_TABLE, TURNS = example_tensor(2, 1, 5, 4), example_tensor(2, 1, 5, 4, dtype=torch.complex64)
 
-Split = Callable[[Tensor], tuple[Tensor, Tensor]]
+Split = Callable[[Tensor], tuple[Tensor, ...]]
 Join = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -24,6 +24,14 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _pairs(x: Tensor) -> tuple[Tensor, Tensor]:
     return x[..., 0::2], x[..., 1::2]
+
+
+def _chunks(x: Tensor) -> tuple[Tensor, ...]:
+    return x.chunk(2, -1)
+
+
+def _unbound_pairs(x: Tensor) -> tuple[Tensor, ...]:
+    return x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
 
 
 def _side_by_side(first: Tensor, second: Tensor) -> Tensor:
@@ -75,6 +83,7 @@ rope = LibraryPattern(
     [
         _whole(_halves, _side_by_side),
         _by_parts(_halves, _side_by_side),
+        _by_parts(_chunks, _side_by_side),  # The same views, but a dynamic width gets other expressions.
         _by_parts(_pairs, _side_by_side, reorders=True),
     ],
     (X, TABLE, TABLE),
@@ -86,6 +95,8 @@ rope_interleaved = LibraryPattern(
     [
         _whole(_pairs, _alternating),
         _by_parts(_pairs, _alternating),
+        _whole(_unbound_pairs, _alternating),
+        _by_parts(_unbound_pairs, _alternating),
         Spelling(_complex, (X, TURNS), _from_complex, _rounded, applies=lambda x, turns: turns.is_complex()),
     ],
     (X, TABLE, TABLE),

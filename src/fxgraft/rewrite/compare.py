@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
+from fxgraft._torch.new_guards import always_equal
 from fxgraft.graph import layout
 from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.layout import Layout
@@ -67,7 +68,8 @@ class Comparison:
 
     def same_value(self, own: Ref, theirs: Ref) -> bool:
         """Whether two refs to paired terms hold the same elements."""
-        return own.layout == theirs.layout and self._roundings(own) == self._roundings(theirs)
+        same = own.layout == theirs.layout or _both_whole(own, theirs)
+        return same and self._roundings(own) == self._roundings(theirs)
 
     def _forms(self, own: Form, theirs: Form, operands: Sequence[Any], own_node: fx.Node, node: fx.Node) -> None:
         op = own.kind.removeprefix("aten::").lstrip("_")
@@ -164,11 +166,18 @@ class Comparison:
         return Miss(node, reason, Miss.DIFFERS + 2 * (len(self.pairs) + len(self.reads)) + bonus)
 
 
+def _both_whole(*refs: Ref) -> bool:
+    """An op's result has the sizes of its first operand, which a guard may make equal to the second's."""
+    whole = all(isinstance(each.value, torch.Tensor) and each.layout == layout.whole(each.shape) for each in refs)
+    return whole and always_equal(*(each.value.shape for each in refs))
+
+
 def _seen(form: Form, position: int, operand: Ref) -> tuple[Layout, Any]:
     """The elements that an op reads, and as much of their shape as matters to it."""
     if form.style == "pointwise":
-        shapes = [reversed(each.shape) for each in form.operands if isinstance(each, Ref)]
+        shapes = [reversed(each.shape) for each in (operand, *form.operands) if isinstance(each, Ref)]
         columns = itertools.zip_longest(*shapes, fillvalue=1)
+        # Sizes that are equal by a guard may be written differently, so the operand's own come first.
         result = tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
         return layout.broadcast(operand.layout, operand.shape, result), None
     if form.style == "reduction":

@@ -69,13 +69,14 @@ class Driver:
             matcher = Matcher(self._rules[name], spelling, skeleton, self._scene, self._tracer, self._dialects[0])
             for anchor in search.anchors():
                 if is_live(anchor):
-                    self._try(name, anchor, search, matcher)
+                    self._try(name, spelling, anchor, search, matcher)
         return self.sites[name] - before
 
     def refusals(self, name: str) -> list[Refusal]:
         """The near misses of the rule's last run. For a rule with no site and none, those that differ in one op."""
         misses = {anchor: miss for anchor, miss in self._misses[name].items() if is_live(anchor) and is_live(miss.node)}
         found = [(miss.node, miss.reason) for miss in sorted(misses.values(), key=lambda miss: -miss.progress)]
+        found += self._rules[name].pattern.near_misses(self._scene)
         if not found and not self.sites[name] and not self._rules[name].built_in:
             found = list(self._flaws(self._rules[name]))
         return [Refusal(name, reason, where(node)) for node, reason in dict.fromkeys(found)]
@@ -89,10 +90,11 @@ class Driver:
             if any(node.target in first.dialect.whole for node in first.scene.graph.nodes):
                 yield from ((spelling, spelling.skeleton(rule.pattern.example, each)) for each in self._dialects[1:])
 
-    def _try(self, name: str, anchor: fx.Node, search: Search, matcher: Matcher) -> None:
-        misses = self._misses[name]
+    def _try(self, name: str, spelling: Spelling, anchor: fx.Node, search: Search, matcher: Matcher) -> None:
+        misses, pattern = self._misses[name], self._rules[name].pattern
         for candidate in itertools.islice(search.at(anchor), _CANDIDATES_TRIED):
-            if self._is_own_work(name, candidate):
+            nodes = (each.theirs.node for each in candidate.pairings)
+            if self._is_own_work(name, candidate) or not pattern.admits(spelling, self._scene, nodes):
                 continue
             found = matcher.site(candidate)
             if isinstance(found, Site):

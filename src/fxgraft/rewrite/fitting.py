@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
+from fxgraft._torch.new_guards import always_equal
 from fxgraft._torch.tracing import Trace
 from fxgraft.graph import effects, layout
 from fxgraft.graph.values import describe, sizes, strides, value_of
@@ -51,7 +52,7 @@ def choose(start: fx.Node, options: Sequence[Ref], wanted: torch.Tensor, value: 
         raise Miss(
             start, f"its result is not viewed or cast as the pattern's is, to {describe(wanted)}", Miss.UNSOUND - 1
         )
-    if isinstance(value, torch.Tensor) and sizes(value.shape) == sizes(wanted.shape) and value.device == wanted.device:
+    if isinstance(value, torch.Tensor) and always_equal(value.shape, wanted.shape) and value.device == wanted.device:
         fitting = [ref for ref in options if ref.dtype == value.dtype] or (list(options[:1]) if may_cast else [])
         # A view further on is of use only if nothing else reads the value before it.
         direct = [ref for ref in fitting if ref.shape == sizes(value.shape) and _is_only_way(fitting[0], ref)]
@@ -83,7 +84,7 @@ class Steps:
 
     def run(self, value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         value = value.to(like.dtype)
-        if sizes(value.shape) != sizes(like.shape):
+        if not always_equal(value.shape, like.shape):
             value = value.reshape([_size_from(value, size) for size in like.shape])
         if self.copy_in_order is None:
             return value
@@ -103,11 +104,12 @@ def _size_from(value: torch.Tensor, size: Any) -> Any:
 def steps(value: torch.Tensor, node: fx.Node, shared: bool) -> Steps | None:
     """None if `value` will do as it is."""
     wanted = value_of(node)
-    reshaped = sizes(value.shape) != sizes(wanted.shape)
+    reshaped = not always_equal(value.shape, wanted.shape)
     if reshaped:
         laid_out = layout.is_contiguous(value) and layout.is_contiguous(wanted)
     else:
-        laid_out = strides(value) == strides(wanted) or all(user.target in _BLIND_TO_STRIDES for user in node.users)
+        same = strides(value) == strides(wanted) or always_equal(value.stride(), wanted.stride())
+        laid_out = same or all(user.target in _BLIND_TO_STRIDES for user in node.users)
     # The caller may write to what the graph returns, so that must be as much its own as the site's result was.
     escapes = shared and any(user.op == "output" for each in effects.aliases(node) for user in each.users)
     if escapes or not laid_out:

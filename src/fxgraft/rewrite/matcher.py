@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
+from fxgraft._torch.new_guards import GuardNeeded, guards_forbidden
 from fxgraft._torch.tracing import Dialect, Trace, trace
 from fxgraft.errors import headline
 from fxgraft.graph import output
@@ -60,7 +61,7 @@ class Tracer:
     ) -> Trace | Exception:
         def work() -> Trace:
             fresh = [fakes.fresh(each, self.mode) for each in args]
-            with fakes.guards_forbidden(self.mode):
+            with guards_forbidden(self.mode):
                 return trace(function, fresh, self.mode, dialect)
 
         return self.once(key, args, work)
@@ -139,12 +140,12 @@ class Matcher:
             return
 
         def ask() -> bool:
-            with fakes.running_fake(mode), fakes.guards_forbidden(mode):
+            with fakes.running_fake(mode), guards_forbidden(mode):
                 return bool(by_position(when)(*self._pattern_arguments(args)))
 
         try:
             answer = ask()
-        except fakes.GuardNeeded as error:
+        except GuardNeeded as error:
             reason = f"`when` depends on a dynamic size ({error}), and a rule may not fix one"
             raise Miss(anchor, reason, Miss.DECLINED) from None
         if not answer:
@@ -158,7 +159,7 @@ class Matcher:
             return finish(replace(*given), *given) if finish else replace(*given)
 
         traced = self._tracer.replacement((self._rule, self._spelling), function, args, self._dialect)
-        if isinstance(traced, fakes.GuardNeeded):
+        if isinstance(traced, GuardNeeded):
             raise Miss(
                 anchor,
                 f"the replacement depends on a dynamic size ({traced}), and a rule may not fix one",

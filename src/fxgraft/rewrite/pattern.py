@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.tracing import Dialect
@@ -31,6 +32,8 @@ class Spelling:
     """Whether these arguments make it the pattern at all. If not, there is no site and no near miss."""
     fused: bool = False
     """Whether it is torch's own op for the pattern."""
+    needs: Sequence[tuple[str, ...]] = ()
+    """Ops that it has, each followed by ops that it reads. A graph that lacks one is not searched."""
     _skeletons: dict[Dialect, Skeleton] = field(default_factory=dict, repr=False, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,6 +94,14 @@ class Pattern:
     def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
         """The spellings to look for in a graph. A pattern with too many to list works them out from the graph."""
         return self.spellings
+
+    def admits(self, spelling: Spelling, scene: Scene, nodes: Iterable[fx.Node]) -> bool:
+        """Whether a spelling that was worked out from the graph is one for the place that has these ops."""
+        return True
+
+    def near_misses(self, scene: Scene) -> Iterable[tuple[fx.Node, str]]:
+        """The places that come too far short for `spellings_in` to give a spelling, each with the reason."""
+        return ()
 
 
 def example_tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

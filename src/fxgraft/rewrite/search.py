@@ -77,7 +77,7 @@ class Search:
         _, depth, start = min(shared, key=lambda each: each[:2])
         reached, level = set(), {start.node}
         for _ in range(depth):
-            level = {reader for node in level for reader in _readers(node)}
+            level = {reader for node in level for reader in readers(node)}
             reached |= level
         anchor = so_far.pairings[0].theirs.node
         reached -= {each.theirs.node for each in so_far.pairings}
@@ -149,8 +149,8 @@ class Search:
                     yield from self._term(own, operand.term, so_far._replace(flaw=(extra.node, reason)))
 
 
-def _readers(node: fx.Node) -> Iterator[fx.Node]:
+def readers(node: fx.Node) -> Iterator[fx.Node]:
     """The forward computations that read a node, directly or through views and casts."""
     yield from (u for u in node.users if u.op == "call_function" and BACKWARD not in u.meta and seen_through(u) is None)
     for view in looks_at(node):
-        yield from _readers(view)
+        yield from readers(view)

@@ -17,6 +17,7 @@ from onnxscript.version_converter import ConvertVersionPass
 from torch import fx
 
 from fxgraft._torch import aot, fakes, onnx
+from fxgraft._torch.new_guards import guards_forbidden
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import op_name
 from fxgraft.graph.identity import identify
@@ -63,7 +64,7 @@ def _opened(block: fx.GraphModule, support: Support) -> fx.GraphModule:
 def to_model(module: fx.GraphModule) -> bytes:
     """Translate a graph whose calls all have converters. It takes the module over."""
     constants = _constants_as_inputs(module)
-    with fakes.guards_forbidden(mode_of(module.graph)):
+    with guards_forbidden(mode_of(module.graph)):
         model = onnx.translate(module)
     graph = model.graph
     for tensor in reversed(constants):
