@@ -18,6 +18,7 @@ from fxgraft._torch import aot, inductor, toolchain
 from fxgraft.graph import OpSet
 from fxgraft.graph.effects import holds_collective
 from fxgraft.graph.names import OpName
+from fxgraft.lower.aliasing import Apart
 from fxgraft.lower.functional import lower
 from fxgraft.lower.in_place import put_writes_in_place
 from fxgraft.lower.options import Lowering
@@ -93,7 +94,8 @@ class Backend:
     ) -> Callable[..., Any]:
         config = self.inductor_config | inductor.settings(mode, options)
         with young_collections_only():
-            return _Compile(self, config, self.observer.captured(graph_module)).run(graph_module, example_inputs)
+            compiled = _Compile(self, config, self.observer.captured(graph_module)).run(graph_module, example_inputs)
+        return Apart.of(graph_module.graph, example_inputs).guarding(compiled, otherwise=graph_module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Backend:
         """A backend holds no state, and Dynamo would compile again for a copy."""

@@ -13,8 +13,8 @@ from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
-from fxgraft.lower.copies_back import read_before_writing
 from fxgraft.lower.dialects import set_dialects
+from fxgraft.lower.old_values import keep_arguments_apart, read_before_writing
 from fxgraft.observer import Observer
 from fxgraft.rewrite import Pass, name_passes, run_passes
 from fxgraft.runtime.fingerprint import fingerprint
@@ -49,7 +49,7 @@ def post_grad_hook(
 ) -> Any:
     """A hook that runs the user's own hooks `before`, then `passes`, then `last`, which changes no result.
 
-    It also repairs what Inductor does to a write of one input's old value to another.
+    It also puts back the copies that Inductor has dropped, where a write needs them.
     """
 
     def run(graph: fx.Graph) -> None:
@@ -61,6 +61,7 @@ def post_grad_hook(
         if last is not None:
             last(graph)
         read_before_writing(graph)
+        keep_arguments_apart(graph)
 
     def key() -> str | None:
         others = [each.uuid() if hasattr(each, "uuid") else None for each in before]

@@ -428,3 +428,19 @@ def test_a_class_attribute_that_was_the_same_object_as_another_classs(tmp_path):
         fast = fg.compile(torch.nn.Sequential(layer(2), layer(second)), backend)
         assert fast(torch.ones(1)) == 2 * second
         assert fg.starts(fast)[0].warm == warm
+
+
+def step(cache, window):
+    cache.mul_(2)
+    return cache + window
+
+
+def test_inputs_that_come_to_share_storage(tmp_path):
+    """The first start is cold, and the second warm."""
+    for warm in (False, True):
+        fast = fg.compile(step, fg.Backend(cache=tmp_path))
+        assert fast(torch.ones(4), torch.ones(4)).tolist() == [3] * 4
+        cache = torch.ones(4)
+        assert fast(cache, cache.view(4)).tolist() == [4] * 4
+        assert cache.tolist() == [2] * 4
+        assert fg.starts(fast)[0].warm == warm

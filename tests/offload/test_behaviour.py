@@ -5,6 +5,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 from mocks import Mock, offloaded
+from torch.utils.checkpoint import checkpoint
 from watching import barrier, scale_, store_, tensors, written_at
 
 import fxgraft as fg
@@ -164,3 +165,27 @@ def test_blocks_and_inductor_pieces_pass_tensors_to_each_other():
     delegate = Mock(but=["aten::tanh"])
     offloaded(program, tensors((4, 8)), delegate=delegate, min_block_size=1, backend={"compiler": "inductor"})
     assert delegate.calls == 2
+
+
+def test_results_of_a_decomposed_view_that_are_read_in_different_blocks():
+    def program(x):
+        q, k, v = (x * 2).unbind(1)
+        return torch.erf(q.sin() * k) * v
+
+    delegate = Mock(but=["aten::unbind", "aten::split", "aten::split_with_sizes", "aten::erf"])
+    offloaded(program, (torch.randn(2, 3),), delegate=delegate, min_block_size=1)
+    assert delegate.calls == 2
+
+
+def test_dropout_inside_a_checkpoint():
+    class TakesAll:
+        def supports(self, node):
+            return True
+
+        def compile(self, graph_module, example_inputs):
+            return graph_module.forward
+
+    def program(x):
+        return x + checkpoint(lambda x: torch.dropout(x.sin(), 0.3, True).cos(), x, use_reentrant=False)
+
+    offloaded(program, (torch.randn(3, 4, requires_grad=True),), delegate=TakesAll())

@@ -137,3 +137,47 @@ def test_written_arguments_that_overlap(other):
         return (s + other(s)) * 2
 
     assert agrees(program, tensors((4, 4)), passes=[IN_PLACE]).count == 1
+
+
+@fg.op("writing::gate_", mutates="a")
+def gate_(a: torch.Tensor, b: torch.Tensor) -> None:
+    a.tanh_().mul_(b)
+
+
+def gated_in_place(a, b):
+    gate_(a, b)
+    return a
+
+
+GATE = [fg.Rule(lambda a, b: a.tanh() * b, gated_in_place)]
+
+
+@pytest.mark.parametrize("where", ["passes", "post_grad_passes"])
+def test_inductor_keeps_a_written_argument_apart_from_one_that_is_read(where):
+    def program(x):
+        a, b, c = x.exp(), x.sin(), x.cos()
+        return a.tanh() * a, b.tanh() * b[0], c.tanh() * c.t()
+
+    assert agrees(program, tensors((4, 4)), compiler="inductor", **{where: GATE}).count == 3
+
+
+def test_an_expanded_input_is_copied_before_it_is_written():
+    def program(x, row):
+        return row.expand_as(x).tanh() * x
+
+    for backend in (fg.Backend(GATE, compiler="eager"), fg.Backend((), post_grad_passes=GATE)):
+        report = fg.check(program, tensors((4, 4), (4,)), backend=backend, expect=[gate_])
+        report.assert_ok()
+
+
+@fg.op("writing::overlap_", mutates="a", fake=lambda a, b: a.new_empty((), dtype=torch.bool))
+def overlap_(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(a.add_(1).data_ptr() == b.data_ptr())
+
+
+def test_inductor_keeps_the_programs_own_copy_and_its_own_overlap():
+    def program(x, cache):
+        kept = x.exp()
+        return overlap_(kept.clone(), kept), overlap_(cache, cache)
+
+    agrees(program, tensors((4, 4), (4, 4)), compiler="inductor")

@@ -1,8 +1,11 @@
 """What a report holds, and that a check leaves no trace."""
 
+import argparse
+import collections
 import inspect
 import pickle
 import random
+import types
 import weakref
 from dataclasses import dataclass
 
@@ -337,3 +340,46 @@ def test_nan_in_both_is_no_fault():
 def test_bad_arguments(options, error, saying):
     with pytest.raises(error, match=saying):
         fg.check(gated, **{"args": (torch.ones(2),)} | options)
+
+
+@dataclass(slots=True)
+class Slotted:
+    total: Tensor
+    calls: int = 0
+
+
+elsewhere = types.ModuleType("elsewhere")
+
+
+def on_a_tensor(total, calls):
+    holder = torch.zeros(1)
+    holder.total, holder.calls = total, calls
+    return holder
+
+
+@pytest.mark.parametrize("kind", [Slotted, argparse.Namespace, on_a_tensor])
+def test_state_in_any_kind_of_object_is_put_back(kind):
+    def program(x, state):
+        state.calls += 1
+        return state.total.add_(x) * state.calls
+
+    state = kind(total=torch.zeros(3), calls=0)
+    fg.check(program, (torch.ones(3), state), backend=fg.Backend(compiler="eager")).assert_ok()
+    assert (state.calls, state.total.tolist()) == (0, [0, 0, 0])
+
+
+def test_state_in_a_user_dict_and_in_another_module_is_put_back():
+    table, elsewhere.total = collections.UserDict(total=torch.zeros(3)), torch.zeros(3)
+
+    def program(x):
+        return table["total"].add_(x) + elsewhere.total.add_(x)
+
+    fg.check(program, (torch.ones(3),), backend=fg.Backend(compiler="eager")).assert_ok()
+    assert not table["total"].any() and not elsewhere.total.any()
+
+
+def test_state_that_cannot_be_put_back_blames_no_stage():
+    steps = iter(range(100))
+    report = fg.check(lambda x: x.sin() + next(steps), (torch.ones(3),), backend=fg.Backend(compiler="eager"))
+    assert not report.ok and report.blame is None
+    assert "Two eager runs differ" in report.failures[0]

@@ -5,6 +5,7 @@ from typing import Any
 import pytest
 import torch
 
+import fxgraft as fg
 from fxgraft.testing import assert_same, assert_same_structure
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -100,3 +101,11 @@ def test_transformers_outputs_and_caches():
     assert_same(output(X), output(X))
     with pytest.raises(AssertionError, match=r"\]\.layers\[1\]\.values is off by 1"):
         assert_same(output(X + 1), output(X))
+
+
+@pytest.mark.parametrize(("large", "dtype"), [(1e7, torch.float32), (-1e4, torch.float16), (-1e4, torch.bfloat16)])
+def test_one_large_number_does_not_hide_an_error_in_the_others(large, dtype):
+    expected = torch.tensor([large, 1, 2], dtype=dtype)
+    fg.testing.assert_same(expected * (1 + torch.finfo(dtype).eps), expected)
+    with pytest.raises(AssertionError, match="off by"):
+        fg.testing.assert_same(torch.tensor([large, -1, 2], dtype=dtype), expected)

@@ -12,7 +12,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from fxgraft._torch import fakes, versions
+from fxgraft._torch import effects, fakes, replay, versions
 
 versions.require_recent()
 
@@ -50,7 +50,11 @@ def autograd(
 
     def partition(module: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         joint(module, num_fwd_outputs)
-        return min_cut_rematerialization_partition(module, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options)
+        # It merges equal calls, and knows only ATen's own random ops.
+        targets = {node.target for node in module.graph.nodes}
+        draws = any(replay.is_custom(each) and effects.is_random(each) for each in targets)
+        with functorch_config.patch(cse=functorch_config.cse and not draws):
+            return min_cut_rematerialization_partition(module, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options)
 
     # A donated buffer is one that the backward's compiler may overwrite. No piece does, and donating would forbid
     # `retain_graph=True`.

@@ -36,6 +36,8 @@ class Widened(TorchDispatchMode):
     def __init__(self, reference_of: Callable[[OpOverload], Callable[..., Any] | None]) -> None:
         super().__init__()
         self._reference_of = reference_of
+        self._has_halves = False
+        """If so, float32 is precise enough for an op that has no kernel for float64."""
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -57,7 +59,26 @@ class Widened(TorchDispatchMode):
             return _write(op, args, kwargs)
         if effects.is_random(op) and not any(isinstance(each, torch.Tensor) for each in args):
             return widen(op(*args, **kwargs))  # Another dtype would draw other numbers.
-        return fakes.tree_map(widen, op(*fakes.tree_map(widen, args), **fakes.tree_map(widen, kwargs)))
+        self._has_halves |= any(map(_is_half, fakes.tree_leaves((args, kwargs))))
+        args, kwargs = fakes.tree_map(widen, (args, kwargs))
+        try:
+            return fakes.tree_map(widen, op(*args, **kwargs))
+        except RuntimeError:
+            if not self._has_halves:
+                raise
+        args, kwargs = fakes.tree_map(_single, (args, kwargs))
+        return fakes.tree_map(widen, op(*args, **kwargs))
+
+
+def _is_half(value: Any) -> bool:
+    dtype = value.dtype if isinstance(value, torch.Tensor) else value
+    return dtype is torch.float16 or dtype is torch.bfloat16
+
+
+def _single(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype == torch.float64 else value
+    return torch.float32 if value is torch.float64 else value
 
 
 def _write(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

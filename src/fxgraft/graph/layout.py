@@ -69,6 +69,11 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
     return strides(tensor) == row_major(sizes(tensor.shape))
 
 
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether several of its elements are one in memory, so that it cannot be written."""
+    return any(step == 0 and size != 1 for size, step in zip(sizes(tensor.shape), strides(tensor), strict=True))
+
+
 def base_of(node: fx.Node) -> fx.Node | None:
     """The tensor that `node` is a view of, if `follow` knows that kind of view."""
     target = node.target

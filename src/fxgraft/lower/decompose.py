@@ -134,15 +134,15 @@ def inherited_meta(node: fx.Node) -> dict[str, Any]:
     return {key: each for key, each in node.meta.items() if key not in _OWN_VALUE}
 
 
-def splice(node: fx.Node, body: fx.GraphModule) -> None:
-    """Put `body` in the call's place."""
+def splice(node: fx.Node, body: fx.GraphModule, made_for: fx.Node | None = None) -> None:
+    """Put `body` in the call's place. It may be `made_for` a call of which more results are used."""
     graph = node.graph
     with graph.inserting_before(node):
         results, copies = edit.inline(graph, body, node.all_input_nodes, inherited_meta(node))
     if isinstance(value_of(node), Tensor):
         node.replace_all_uses_with(results[0])
     else:
-        by_position = dict(zip(used_results(node), results, strict=True))
+        by_position = dict(zip(used_results(made_for or node), results, strict=True))
         for item in list(node.users):
             item.replace_all_uses_with(by_position.get(_position(item)))  # type: ignore[arg-type]
             graph.erase_node(item)

@@ -191,9 +191,7 @@ def _may_overlap(update: Update, operand: fx.Node) -> bool:
 def _keeps_layout(update: Update) -> bool:
     """Whether the base can be written, and can be viewed in every way that the result is."""
     base = value_of(update.base)
-    if base.layout != torch.strided or any(
-        step == 0 and size != 1 for size, step in zip(sizes(base.shape), strides(base), strict=True)
-    ):
+    if base.layout != torch.strided or layout.is_expanded(base):
         return False
     if update.result is None or strides(value_of(update.result)) == strides(base):
         return True

@@ -104,9 +104,9 @@ def _opened(module: fx.GraphModule, originals: list[fx.Node], support: Support, 
     graph = module.graph
     pairs = list(zip(originals, graph.nodes, strict=False))
     inputs = {copy: original for original, copy in pairs if copy.op == "placeholder"}
-    bodies = [(copy, support.bodies[node]) for node, copy in pairs if copy not in inputs and node in support.bodies]
-    for copy, body in bodies:
-        splice(copy, body)
+    for node, copy in pairs:
+        if copy not in inputs and node in support.bodies:
+            splice(copy, support.bodies[node], made_for=node)
     for node in reversed([each for each in graph.nodes if each.op == "call_function" and is_number(each)]):
         if node.users:
             node.replace_all_uses_with(_size_input(graph, inputs, sizes.node(value_of(node))))

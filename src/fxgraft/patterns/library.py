@@ -27,7 +27,7 @@ class LibraryPattern(Pattern):
         hints: Sequence[tuple[str, ...]] = (),
     ) -> None:
         super().__init__(*spellings, example=example, name=name, any_rounding=True)
-        self.hints = hints
+        self.hints, self.optional = hints, [each for each in self.parameters if each in ("bias", "mask")]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"fxgraft.patterns:{self.name}",)

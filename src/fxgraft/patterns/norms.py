@@ -40,6 +40,7 @@ _RMS_SCALINGS: dict[Callable[[Tensor, Tensor, Tensor], Tensor], tuple[str, ...]]
     lambda x, square, weight: weight * x * square.rsqrt(): ("aten::rsqrt",),
     lambda x, square, weight: weight * x / square.sqrt(): ("aten::div", "aten::sqrt"),
     lambda x, square, weight: x * (square.rsqrt() * weight): ("aten::rsqrt",),
+    lambda x, square, weight: x * (weight / square.sqrt()): ("aten::div", "aten::sqrt"),
 }
 """Each with an op that it has, and one which that reads."""
 

@@ -109,9 +109,12 @@ class Comparison:
     def _options(self, own: Form, theirs: Form, op: str, node: fx.Node, dtype: torch.dtype | None) -> None:
         for name in dict.fromkeys([*own.options, *theirs.options]):
             mine, other = own.options.get(name), theirs.options.get(name)
-            if name == "dim" and own.kind.startswith("aten::") and own.operands:
+            if name == _dim_option(own) and own.kind.startswith("aten::") and own.operands:
                 if _extent(own) != _extent(theirs):
-                    raise self._miss(node, f"the {op} is over {_dims(theirs)}, the pattern's is over {_dims(own)}")
+                    over = [_dims(each) for each in (theirs, own)]
+                    if over[0] == over[1]:
+                        over = [f"{_dims(each)} of {describe(each.operands[0].value)}" for each in (theirs, own)]
+                    raise self._miss(node, f"the {op} is over {over[0]}, the pattern's is over {over[1]}")
             elif not self._same(mine, other, dtype):
                 raise self._miss(node, f"the {op} has {name}={_show(other)}, the pattern's has {name}={_show(mine)}")
 
@@ -191,25 +194,35 @@ def _seen(form: Form, position: int, operand: Ref) -> tuple[Layout, Any]:
     return (operand.layout, operand.shape) if one_matrix is None else (one_matrix, operand.shape[-2:])
 
 
+def _dim_option(form: Form) -> str:
+    return "dims" if form.kind in ("aten::flip", "aten::roll", "aten::rot90") else "dim"
+
+
+def _rank(form: Form) -> int:
+    """How many dimensions the op chooses among."""
+    return max(len(form.operands[0].shape) + (form.kind in ("aten::stack", "aten::unsqueeze_copy")), 1)
+
+
 def _chosen_dims(form: Form) -> list[int]:
-    rank, given = max(len(form.operands[0].shape), 1), form.options.get("dim")
+    """Counted from the last."""
+    rank, given = _rank(form), form.options.get(_dim_option(form))
     if given is None or given == []:
         return list(range(-rank, 0))
-    return sorted(fakes.hint(dim) % rank - rank for dim in (given if isinstance(given, list) else [given]))
+    return [fakes.hint(dim) % rank - rank for dim in (given if isinstance(given, list) else [given])]
 
 
 def _extent(form: Form) -> Any:
     """Which elements an op works across. For a reduction, that is the same however its input is reshaped."""
     chosen, shape = _chosen_dims(form), form.operands[0].shape
     if form.style != "reduction":
-        return chosen if len(chosen) == 1 else form.options.get("dim")
+        return chosen, form.options.get(_dim_option(form)) in (None, [])  # With none given, some ops flatten first.
     dims = [(dim - len(shape) in chosen, size) for dim, size in enumerate(shape) if size != 1]
     groups = itertools.groupby(dims, key=lambda each: each[0])
     return [(across, layout.numel([size for _, size in group])) for across, group in groups]
 
 
 def _dims(form: Form) -> str:
-    rank = len(form.operands[0].shape)
+    rank = _rank(form)
     names = ["the last dimension" if dim == -1 else f"dimension {dim + rank}" for dim in _chosen_dims(form)]
     return " and ".join(names) if len(names) < max(rank, 2) else "every dimension"
 

@@ -111,8 +111,10 @@ def steps(value: torch.Tensor, node: fx.Node, shared: bool) -> Steps | None:
         same = strides(value) == strides(wanted) or always_equal(value.stride(), wanted.stride())
         laid_out = same or all(user.target in _BLIND_TO_STRIDES for user in node.users)
     # The caller may write to what the graph returns, so that must be as much its own as the site's result was.
-    escapes = shared and any(user.op == "output" for each in effects.aliases(node) for user in each.users)
-    if escapes or not laid_out:
+    users = [user for each in effects.aliases(node) for user in each.users]
+    escapes = shared and any(user.op == "output" for user in users)
+    moved = fakes.plain(value.storage_offset()) != 0 and any("as_strided" in str(user.target) for user in users)
+    if escapes or moved or not laid_out:
         return Steps(_order(wanted))
     return Steps(None) if reshaped or value.dtype != wanted.dtype else None
 

@@ -47,6 +47,9 @@ def graft(site: Site, scene: Scene, meta: Mapping[str, Any], track_storage: bool
         fakes.specialise(number)
     unread = [user for node in site.nodes for user in node.users if not user.users and not user.is_impure()]
     edit.erase_unused([*site.nodes, *unread, *added])
+    for node in reversed([*filter(is_live, site.nodes)]):
+        if node.users and all(BACKWARD in user.meta for user in node.users):
+            node.meta[BACKWARD] = True
     _erase_leftovers(inputs)
     scene.added(filter(is_live, added))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +13,7 @@ from fxgraft._torch import fakes
 from fxgraft._torch.new_guards import GuardNeeded, guards_forbidden
 from fxgraft._torch.tracing import Dialect, Trace, trace
 from fxgraft.errors import headline
-from fxgraft.graph import output
+from fxgraft.graph import layout, output
 from fxgraft.graph.values import describe, dtype_name, mode_of, signature, value_of
 from fxgraft.rewrite import bindings, fitting, soundness
 from fxgraft.rewrite.compare import Comparison, Miss
@@ -154,11 +155,15 @@ class Matcher:
     def _replacement(self, anchor: fx.Node, args: list[Any], pattern: Trace) -> Trace:
         replace, finish = by_position(self._rule.replacement), self._spelling.finish
 
-        def function(*values: Any) -> Any:
-            given = self._pattern_arguments(values)
+        def function(*values: Any, dense: Collection[int] = ()) -> Any:
+            args = [each.contiguous() if i in dense else each for i, each in enumerate(values)]
+            given = self._pattern_arguments(args)
             return finish(replace(*given), *given) if finish else replace(*given)
 
         traced = self._tracer.replacement((self._rule, self._spelling), function, args, self._dialect)
+        if isinstance(traced, Trace) and (dense := [i for i in traced.written if layout.is_expanded(args[i])]):
+            on_copies = functools.partial(function, dense=dense)
+            traced = self._tracer.replacement((self._rule, self._spelling, *dense), on_copies, args, self._dialect)
         if isinstance(traced, GuardNeeded):
             raise Miss(
                 anchor,

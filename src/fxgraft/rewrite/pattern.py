@@ -56,6 +56,8 @@ class Pattern:
 
     built_in = False
     """Whether it is one of the library's, whose spellings are known to trace."""
+    optional: Sequence[str] = ()
+    """The parameters that are None at some sites."""
 
     def __init__(
         self,

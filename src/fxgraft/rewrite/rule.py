@@ -63,11 +63,14 @@ class Rule:
         return self
 
     def _check_pattern(self) -> None:
+        counts = set()
         for spelling in () if self.pattern.built_in else self.pattern.spellings:
             try:
-                spelling.skeleton(self.pattern.example, DEFAULT)
+                counts.add(spelling.skeleton(self.pattern.example, DEFAULT).trace.results)
             except Malformed as error:
                 raise ValueError(f"The pattern of the rule {self.name} {error}") from error.__cause__
+        if len(counts) > 1:
+            raise ValueError(f"The spellings of the rule {self.name} return {min(counts)} and {max(counts)} values")
 
     def _check_replacement(self, chosen_example: bool) -> None:
         mode = fakes.new_mode()

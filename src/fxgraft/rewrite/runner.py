@@ -12,8 +12,8 @@ from fxgraft._torch import fakes
 from fxgraft.errors import headline
 from fxgraft.graph import edit
 from fxgraft.graph.values import attribute, mode_of, value_of
-from fxgraft.lower.copies_back import read_before_writing
 from fxgraft.lower.dialects import dialects_of, set_dialects
+from fxgraft.lower.old_values import read_before_writing
 from fxgraft.lower.training import BACKWARD
 from fxgraft.observer import Observer
 from fxgraft.rewrite.driver import Driver

@@ -45,7 +45,7 @@ class Scene:
     def nodes(self, kind: str | None = None) -> list[fx.Node]:
         """The forward nodes that may be read as `kind`, in order."""
         lists = [nodes for op, nodes in self._by_op().items() if kind is None or kind in kinds_of(op)]
-        return sorted(node for nodes in lists for node in nodes if is_live(node))
+        return sorted(node for nodes in lists for node in nodes if _is_forward(node))
 
     def readers(self, kind: str, operands: Collection[str]) -> list[fx.Node]:
         """Those of `nodes(kind)` that may have an operand of each of these kinds."""
@@ -56,7 +56,7 @@ class Scene:
             self._unlisted.update(self.nodes(kind))
         while self._unlisted:
             self._list_as_reader(self._unlisted.pop())
-        return sorted(filter(is_live, set.intersection(*(self._readers[kind][each] for each in operands))))
+        return sorted(filter(_is_forward, set.intersection(*(self._readers[kind][each] for each in operands))))
 
     def writers(self, after: fx.Node, before: fx.Node) -> list[fx.Node]:
         """The nodes between two others that write in place."""
@@ -110,3 +110,7 @@ class Scene:
 def is_live(node: fx.Node) -> bool:
     """Whether the node is still in its graph."""
     return node.prev.next is node
+
+
+def _is_forward(node: fx.Node) -> bool:
+    return is_live(node) and BACKWARD not in node.meta

@@ -15,6 +15,7 @@ from fxgraft.graph import effects
 from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.values import mode_of, value_of
 from fxgraft.inductor import post_grad_hook
+from fxgraft.lower.old_values import note_overlaps
 from fxgraft.observer import Observer
 from fxgraft.rewrite import Pass
 from fxgraft.runtime.tune import Tuner
@@ -60,7 +61,8 @@ class PieceCompiler:
                 with fakes.real_tensors():
                     return self.compiler(fx.GraphModule(module, module.graph), example_inputs(module))
             config = dict(self.inductor_config)
-            if tune_in_hook or any(each.op == "placeholder" for each in effects.written_roots(module.graph)):
+            if tune_in_hook or effects.written_roots(module.graph):
+                note_overlaps(module.graph)
                 last = self.tuner.choose_for_linear_layers if self.tuner and tune_in_hook else None
                 config[inductor.POST_GRAD_HOOK] = post_grad_hook(self.post_grad_passes, self.observer, hooks, last)
             return self._with_inductor(module, config)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import weakref
@@ -18,6 +19,7 @@ from fxgraft._torch.guards import UnknownGuard
 from fxgraft._torch.marks import marked_dynamic
 from fxgraft._torch.reuse import Tally
 from fxgraft.graph import op_name
+from fxgraft.lower.aliasing import Apart
 from fxgraft.observer import Observer, Role
 from fxgraft.runtime import outcomes, warm
 from fxgraft.runtime.cache import Cache
@@ -91,7 +93,7 @@ class Starter:
         given = {"model": self._model, "args": args, "kwargs": kwargs}
         for each in self._loaded:
             if each.serves(given):
-                return each.call(self._model, args, kwargs)
+                return self._call_stored(each, args, kwargs)
         if self._starts:
             return self._find_or_capture(given, args, kwargs)
         with young_collections_only():
@@ -113,7 +115,12 @@ class Starter:
             if loaded is None and (loaded := self._warm.load(given)) is not None:
                 self._loaded.append(loaded)
                 self._report(Start(warm=True))
-        return (self._compiled if loaded is None else loaded.call)(self._model, args, kwargs)
+        return self._compiled(self._model, args, kwargs) if loaded is None else self._call_stored(loaded, args, kwargs)
+
+    def _call_stored(self, loaded: warm.Loaded, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with contextlib.suppress(warm.Overlapping):
+            return loaded.call(self._model, args, kwargs)
+        return self._compiled(self._model, args, kwargs)
 
     def _begin(self, captured: capture.Capture) -> None:
         if threading.get_ident() in self._untried:
@@ -135,7 +142,7 @@ class Starter:
         attempt.capture.note_traced()
         if attempt.obstacle is not None:
             return self._backend(module, inputs)
-        attempt.note_captured(module, len(inputs))
+        attempt.note_captured(module, inputs)
         return self._backend.replace(observer=attempt, waits_for_builds=False)(module, inputs)
 
     def _end(self, frame_guards: Any) -> None:
@@ -173,8 +180,8 @@ class _Attempt(Observer):
         self.conditions: Mapping[str, str] = {}
         self._call: BareCall | None = None
 
-    def note_captured(self, module: fx.GraphModule, input_count: int) -> None:
-        self._input_count = input_count
+    def note_captured(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        self._input_count, self._apart = len(inputs), Apart.of(module.graph, inputs)
         graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
         calls = {node.target: node for graph in graphs for node in graph.nodes if node.op == "call_function"}
         names = {target: op_name(node).partition(".")[0] for target, node in calls.items()}
@@ -201,7 +208,7 @@ class _Attempt(Observer):
             raise Unkeyable("there is no graph to compile")
         if self._call is None:
             raise Unkeyable("an output is a view of an input, or the graph holds a weight, or it has ordered effects")
-        return warm.Graph(self._call, self._run, self._ops)
+        return warm.Graph(self._call, self._run, self._ops, self._apart)
 
 
 class _Noting:

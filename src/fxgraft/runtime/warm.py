@@ -9,7 +9,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -18,6 +18,7 @@ from fxgraft._torch import aot, operators, state
 from fxgraft._torch.bare import BareCall
 from fxgraft._torch.capture import Call, Capture, Frame
 from fxgraft._torch.facts import Mismatch
+from fxgraft.lower.aliasing import Apart
 from fxgraft.runtime import contest, held, pickling
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.descriptions import Descriptions
@@ -41,6 +42,11 @@ class Graph:
     call: BareCall
     run: aot.Run
     ops: set[str]
+    apart: Apart
+
+
+class Overlapping(Exception):
+    """A stored capture has not run, as a written input shares storage with another."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +124,7 @@ class WarmStarts:
         unguarded = held.to_store(capture.reuse.inlined.functions, describe)
         if uncovered := describe.uncovered(capture.traced_code()):
             raise Unkeyable(f"a change to {uncovered[0].co_name} in {uncovered[0].co_filename} could not be seen")
-        code, called = pickling.dumps((graph.call, graph.run))
+        code, called = pickling.dumps((graph.call, graph.run, graph.apart))
         twins = {name: op.name for name in called if (op := contest.original(name)) is not None}
         names = {twins.get(name, name) for name in called} | graph.ops
         graph_key = hashlib.sha256(code).hexdigest()
@@ -163,11 +169,11 @@ class WarmStarts:
         for name in stored.tuned:
             contest.Contest.of(_own(name), self._watcher)
         few_rows.load_stored(self._cache)
-        call, run = pickle.loads(code)
+        call, run, apart = pickle.loads(code)
         same_modes, same_ops = state.same_modes(), _same_ops(stored.ops)
         return Loaded(
             lambda given: same_modes() and holds(given) and same_ops(),
-            frame.function(self._function, functools.partial(call, run)),
+            frame.function(self._function, apart.guarding(functools.partial(call, run), otherwise=_refuse)),
         )
 
 
@@ -205,3 +211,7 @@ def _require_equal(stored: Mapping[str, Any], present: Mapping[str, Any], about_
     for name, value in present.items():
         if stored.get(name) != value:
             raise Mismatch(f"{name} has changed", about_call)
+
+
+def _refuse(*inputs: Any) -> NoReturn:
+    raise Overlapping

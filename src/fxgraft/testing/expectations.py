@@ -9,6 +9,7 @@ from torch import fx
 
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
+from fxgraft.rewrite import Pattern, Rule
 
 Expected = OpName | Iterable[OpName] | Mapping[OpName, int]
 
@@ -20,8 +21,8 @@ class Expectations:
         self._place = "in the offloaded blocks" if offloaded else "in the graph after the last pass"
         self._there = self._place if offloaded else "after the last pass"
         counts = expect.items() if isinstance(expect, Mapping) else [(each, None) for each in _listed(expect)]
-        self._expect = [(op, OpSet(op), count) for op, count in counts]
-        self._forbid = [(op, OpSet(op)) for op in _listed(forbid)]
+        self._expect = [(op, _op_set(op), count) for op, count in counts]
+        self._forbid = [(op, _op_set(op)) for op in _listed(forbid)]
         for op, _, count in self._expect:
             if count is not None and (not isinstance(count, int) or count < 0):
                 raise ValueError(f"expect gives {op_name(op)} the count {count!r}, which is no number of calls")
@@ -41,6 +42,12 @@ class Expectations:
                 forbidden.append(op)
                 failures.append(f"{op_name(op)} is forbidden, but is there {_times(seen)} {self._there}")
         return missing, forbidden, failures
+
+
+def _op_set(op: OpName) -> OpSet:
+    if isinstance(op, (Rule, Pattern)):
+        raise TypeError(f"expect and forbid name ops, not {op!r}: a rule's sites are in report.matches")
+    return OpSet(op)
 
 
 def _listed(ops: Any) -> list[OpName]:

@@ -87,6 +87,8 @@ class _Check:
                 continue
             runs[who] = run
             yield from (f"{who} {each}" for each in (*self._writes(values, run), *self._aliases(run)))
+            if _storages(run) & _storages(self._run(function, values)):
+                yield f"{who} returns the same memory from two calls; an op must return new tensors"
         if "the body" in runs:
             for who, run in list(runs.items())[1:]:
                 yield from (f"{who} {each}" for each in self._differences(values, run, runs["the body"]))
@@ -211,6 +213,10 @@ def _leaves(value: Any, path: str) -> dict[str, Any]:
     if isinstance(value, (list, tuple)):
         return {at: leaf for index, each in enumerate(value) for at, leaf in _leaves(each, f"{path}[{index}]").items()}
     return {} if value is None else {path: value}
+
+
+def _storages(run: _Run) -> set[int | None]:
+    return set(map(storage_key, tensors_in(run.result))) - {None}
 
 
 def _outputs(result: Any) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def check_rule(rule: Rule, *, rtol: float | None = None, atol: float | None = No
     sides, tolerance = _Sides(rule), Tolerance(rtol, atol)
     failures, tried = [], 0
     with seeded(0):
-        for variation in variations(rule.example):
+        for variation in variations(rule.example, list(map(rule.pattern.parameters.index, rule.pattern.optional))):
             for trial in sides.trials(variation):
                 tried += 1
                 if (fault := trial.fault(tolerance)) and not (variation.is_edge and _overflows(trial)):

@@ -42,6 +42,7 @@ _BLAMED_FOR = {"offload": "delegate", "tune": "compiler", "compile": "compiler"}
 _CULPRITS = {"lowering": "Capture or lowering", "compiler": "The compiler", "delegate": "Offloading"}
 _NOT_COMPILED = "Nothing was compiled for {}: compilation is disabled, or the function has no tensor op to capture"
 _AT_LIMIT = "Dynamo reached its recompile limit"
+_HIDDEN_STATE = "Two eager runs differ, so the function has state that a check cannot put back, such as an iterator"
 _MOST_DIFFERENCES = 3
 
 
@@ -140,6 +141,10 @@ class Session:
             report.notes.append("No stage is blamed, since that takes a second run in every process.")
             return
         self._progress("Looking for the cause")
+        if error is None and not self._eager_repeats():
+            self._problems.append(_HIDDEN_STATE)
+            self._differences = []
+            return
         self._recorder.before_run = Diagnosis(self._inspector, self._backend, self._spies)
         with contextlib.suppress(Exception):  # It raises as it did the first time.
             list(self._program.run(compiled))
@@ -147,6 +152,11 @@ class Session:
         if not self._findings:
             self._excuse_chance(report)
             self._blame_by_elimination()
+
+    def _eager_repeats(self) -> bool:
+        pairs = enumerate(zip(self._program.eager(), self._expected, strict=True))
+        measures = (compare(*pair, self._tolerance, functools.partial(self._precise, at)) for at, pair in pairs)
+        return not any(each.fault for found in measures for each in found)
 
     def _excuse_chance(self, report: Report) -> None:
         """Every stage is right on equal random numbers, so the compiled code may have drawn them in another order."""

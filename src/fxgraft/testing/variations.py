@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +24,8 @@ class Variation:
     is_example: bool = False
 
 
-def variations(example: Sequence[Any]) -> Iterator[Variation]:
-    """Only floating tensors and numbers vary. Values come from torch's generator."""
+def variations(example: Sequence[Any], optional: Collection[int] = ()) -> Iterator[Variation]:
+    """Only floating tensors and numbers vary. Values come from torch's generator. `optional` ones are left out too."""
     floats = [at for at, each in enumerate(example) if isinstance(each, Tensor) and each.is_floating_point()]
     shapes = {at: tuple(each.shape) for at, each in enumerate(example) if isinstance(each, Tensor)}
     main = example[floats[0]].dtype if floats else torch.float32
@@ -42,6 +42,7 @@ def variations(example: Sequence[Any]) -> Iterator[Variation]:
 
         args = make(shapes)
         yield Variation(args, is_example=dtype == main)
+        yield from (Variation(_with(args, at, None)) for at in optional)
         yield from _other_numbers(args)
         yield from _other_strides(args, list(shapes))
         yield from _edge_values(args, floats)
@@ -112,6 +113,8 @@ def _edge_values(args: tuple[Any, ...], floats: Sequence[int]) -> Iterator[Varia
         for name, special in (("a NaN", math.nan), ("an inf", math.inf), ("a -inf", -math.inf)):
             edges[name] = tensor.clone()
             edges[name].view(-1)[:1] = special
+        edges["a row of -inf"] = tensor.clone()
+        edges["a row of -inf"].view(-1)[: tensor.shape[-1] if tensor.dim() else 1] = -math.inf
         for name, values in edges.items():
             yield Variation(_with(args, at, values), f" with {name} in argument {at}", is_edge=True)
 

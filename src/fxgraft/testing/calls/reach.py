@@ -6,10 +6,11 @@ import functools
 import os
 import sys
 import sysconfig
-from collections import deque
-from collections.abc import Iterator, Mapping
+from argparse import Namespace
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,11 +26,19 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 class Globals:
-    """The global variables that one function names."""
+    """The variables of a module that one function may name, given all that it names."""
 
-    def __init__(self, function: FunctionType) -> None:
-        self.scope = function.__globals__
-        self.names = [name for name in names_in(function.__code__) if name in self.scope]
+    def __init__(self, scope: dict[str, Any], named: Sequence[str], above: tuple[int, ...] = ()) -> None:
+        self.scope, self.names = scope, [name for name in named if name in scope]
+        self._named, self._above = named, (*above, id(scope))
+
+    def values(self) -> Iterator[tuple[str, Any]]:
+        for name in self.names:
+            value = self.scope[name]
+            if not isinstance(value, ModuleType):
+                yield name, value
+            elif _is_users_module(value) and id(vars(value)) not in self._above:
+                yield name, Globals(vars(value), self._named, self._above)
 
 
 def reach(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -48,11 +57,18 @@ def reach(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def has_own_attributes(value: Any) -> bool:
     """Whether an object's attributes are the program's state, rather than a library's."""
-    if isinstance(value, (nn.Module, torch.optim.Optimizer, SimpleNamespace)):
+    if isinstance(value, (nn.Module, torch.optim.Optimizer, SimpleNamespace, Namespace, UserDict, UserList, ChainMap)):
         return True
-    library = str(type(value).__module__).partition(".")[0]
-    is_data = not isinstance(value, (type, torch.Tensor))
-    return is_data and library not in _NOT_THE_USERS and isinstance(getattr(value, "__dict__", None), dict)
+    if isinstance(value, torch.Tensor):
+        return type(value) in (torch.Tensor, nn.Parameter) and any(name[0] != "_" for name in vars(value))
+    is_data = not isinstance(value, type) and not _is_librarys(type(value))
+    return is_data and isinstance(getattr(value, "__dict__", None), dict)
+
+
+def slots_of(value: Any) -> dict[str, Any]:
+    """The descriptors of the attributes that an object of the user's keeps in `__slots__`."""
+    own = [each for each in type(value).__mro__ if "__slots__" in vars(each) and not _is_librarys(each)]
+    return {name: each for kind in own for name, each in vars(kind).items() if isinstance(each, MemberDescriptorType)}
 
 
 def _inside(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -68,6 +84,7 @@ def _inside(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield f"{path}.grad", value.grad
     else:
         yield from _behind_code(path, value)
+    yield from ((f"{path}.{name}", getattr(value, name, None)) for name in slots_of(value))
     if has_own_attributes(value):
         yield from ((f"{path}.{name}", each) for name, each in vars(value).items())
         yield f"type({path})", type(value)
@@ -80,23 +97,31 @@ def _behind_code(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{path}.{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     elif isinstance(value, FunctionType):
         if is_users(value.__code__.co_filename):
+            scope = Globals(value.__globals__, names_in(value.__code__))
             yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-            yield from ((f"{path}.__defaults__", value.__defaults__), (f"{path}.__globals__", Globals(value)))
+            yield from ((f"{path}.__defaults__", value.__defaults__), (f"{path}.__globals__", scope))
         elif hasattr(value, "__wrapped__"):
             yield path, value.__wrapped__
     elif isinstance(value, CellType) and value != CellType():
         yield path, value.cell_contents
     elif isinstance(value, Globals):
-        yield from ((name, value.scope[name]) for name in value.names if not isinstance(value.scope[name], ModuleType))
+        yield from value.values()
     elif isinstance(value, type) and _is_users_class(value):
         members = {name: each for name, each in vars(value).items() if name == "__call__" or name[:2] != "__"}
         yield from ((f"{value.__name__}.{name}", each) for name, each in members.items())
         yield from ((base.__name__, base) for base in value.__bases__)
 
 
+def _is_librarys(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in _NOT_THE_USERS
+
+
 def _is_users_class(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return is_users(file) and kind.__module__.partition(".")[0] not in _NOT_THE_USERS
+    return is_users(getattr(sys.modules.get(kind.__module__), "__file__", None) or "") and not _is_librarys(kind)
+
+
+def _is_users_module(module: ModuleType) -> bool:
+    return is_users(vars(module).get("__file__") or "") and module.__name__.partition(".")[0] not in _NOT_THE_USERS
 
 
 def is_users(file: str) -> bool:

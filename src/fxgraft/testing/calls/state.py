@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
 import random
 from collections import deque
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fxgraft._torch import counters, precision
-from fxgraft.testing.calls.reach import Globals, has_own_attributes, reach
+from fxgraft.testing.calls.reach import Globals, has_own_attributes, reach, slots_of
 from fxgraft.testing.values import tensors
 from fxgraft.testing.values.randomness import RandomState
 
@@ -34,8 +36,7 @@ class State:
                 self._modules.append(value)
             if isinstance(value, Tensor):
                 self._keep_tensor(path, value)
-            else:
-                self._undo.extend(_undo_for(value))
+            self._undo.extend(_undo_for(value))
 
     def restore(self) -> None:
         self._lent = set()
@@ -136,6 +137,7 @@ def _layout(tensor: Tensor) -> Any:
 
 def _undo_for(value: Any) -> list[Callable[[], object]]:
     undo: list[Callable[[], object]] = [_undo_contents(vars(value))] if has_own_attributes(value) else []
+    undo += [_undo_slot(value, slot) for slot in slots_of(value).values()]
     if isinstance(value, (dict, list, set, deque)):
         undo.append(_undo_contents(value))
     elif isinstance(value, Globals):
@@ -154,6 +156,17 @@ def _undo_for(value: Any) -> list[Callable[[], object]]:
         saved = value.copy()
         undo.append(lambda: numpy.copyto(value, saved))
     return undo
+
+
+def _undo_slot(owner: Any, slot: Any) -> Callable[[], None]:
+    def empty() -> None:
+        with contextlib.suppress(AttributeError):
+            slot.__delete__(owner)
+
+    try:
+        return functools.partial(slot.__set__, owner, slot.__get__(owner))
+    except AttributeError:
+        return empty
 
 
 def _undo_contents(container: Any) -> Callable[[], None]:

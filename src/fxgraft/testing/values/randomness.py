@@ -28,9 +28,10 @@ class RandomState:
         numpy.random.set_state(self._numpy)
 
     def is_current(self) -> bool:
-        """Whether torch has drawn nothing since."""
+        """Whether torch and NumPy have drawn nothing since. Dynamo has torch draw in NumPy's place."""
         now = RandomState()
-        return all(map(torch.equal, [self._cpu, *self._cuda], [now._cpu, *now._cuda]))
+        same = all(map(numpy.array_equal, self._numpy, now._numpy))
+        return same and all(map(torch.equal, [self._cpu, *self._cuda], [now._cpu, *now._cuda]))
 
 
 @contextmanager
@@ -38,6 +39,7 @@ def seeded(seed: int) -> Iterator[None]:
     """A block with its own stream of random numbers."""
     before = RandomState()
     torch.default_generator.manual_seed(FIRST_SEED + seed)
+    numpy.random.seed(FIRST_SEED + seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(FIRST_SEED + seed)
     try:

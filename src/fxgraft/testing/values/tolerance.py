@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ Precise = Callable[[], Any]
 
 _HUGE = 1e8
 """Larger numbers, such as masks, are judged apart, so that they do not set the scale for the rest."""
+_OCTAVES = 10
+_ORDINARY = 2.0**-4
+"""Beside large numbers, anything smaller may be what rounding left of a zero."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,7 @@ class Tolerance:
         finite = want.isfinite()
         if self.explicit:
             return self._within_given(path, got[finite], want[finite])
-        huge = finite & (want.abs() >= min(_HUGE, torch.finfo(dtype).max / 2))
+        huge = finite & (want.abs() >= min(_HUGE, torch.finfo(dtype).max / 2, _first_outlier(want)))
         groups: list[Any] = [slice(None)] if finite.all() and not huge.any() else [finite & ~huge, huge]
 
         def judge(group: Any) -> Measure:
@@ -146,6 +150,15 @@ def dense(value: Any) -> Tensor:
     if tensor.is_nested:
         return torch.cat([each.flatten() for each in tensor.unbind()])
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def _first_outlier(values: Tensor) -> float:
+    """A bound below the large numbers, such as a mask of -1e4, that are a thousand times the size of all others."""
+    sizes = values.abs().nan_to_num(0, 0)
+    if sizes.max() < 2**_OCTAVES:
+        return math.inf
+    octaves = torch.frexp(sizes[sizes >= _ORDINARY]).exponent.unique().tolist()
+    return next((2.0 ** (high - 1) for low, high in itertools.pairwise(octaves) if high - low > _OCTAVES), math.inf)
 
 
 def _numbers(tensor: Tensor) -> Tensor:

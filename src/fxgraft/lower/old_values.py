@@ -1,0 +1,67 @@
+"""Keeping a write from overwriting a value that is yet to be read, once the copy that kept the two apart is gone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import fakes, operators, writes
+from fxgraft.graph import arguments, called_op, edit, effects
+from fxgraft.lower.updates import is_wrapped_write
+
+aten = torch.ops.aten
+
+_OVERLAPS = "fxgraft_overlaps"
+
+
+def read_before_writing(graph: fx.Graph) -> None:
+    """Where an input's old value is copied into an input, take a copy of it first.
+
+    Lowering leaves no such graph, but a rule that returns its argument can, and so can Inductor as it drops a `clone`.
+    """
+    written: dict[fx.Node, fx.Node] = {}
+    for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        target: Any
+        source: Any
+        target, source = copy.args[:2]
+        written.setdefault(effects.root(target), copy)
+        base = source
+        while isinstance(base, fx.Node) and effects.is_view(base):
+            base = effects.viewed(base)
+        if base in written and base.op == "placeholder" and source is not target and source < written[base]:
+            with graph.inserting_before(written[base]):
+                copy.update_arg(1, edit.call(copy, aten.clone.default, source))
+
+
+def note_overlaps(graph: fx.Graph) -> None:
+    """Before Inductor sees a graph, mark the calls that are meant to read what they write."""
+    for node in graph.nodes:
+        if effects.is_custom(node) and _overlapping(node, effects.written(node)):
+            node.meta["custom"] = node.meta.get("custom", {}) | {_OVERLAPS: True}  # Tracing hands on this entry.
+
+
+def keep_arguments_apart(graph: fx.Graph) -> None:
+    """Inductor drops a `clone`, and then has an op write in place what another of its arguments looks at."""
+    for node in filter(is_wrapped_write, graph.nodes):
+        if _OVERLAPS not in node.meta.get("custom", ()):
+            for name, readers in _overlapping(node, list(writes.bases(node).values())).items():
+                with graph.inserting_before(node):
+                    copies = {each: edit.call(node, aten.clone.default, each) for each in readers}
+                node.update_kwarg(name, fx.node.map_arg(node.kwargs[name], lambda each: copies.get(each, each)))  # noqa: B023
+
+
+def _overlapping(node: fx.Node, written: Sequence[fx.Node]) -> dict[str, list[fx.Node]]:
+    """By argument, the tensors that a call only reads, and that share storage with those it writes."""
+    roots = set(map(effects.root, written))
+    read = dict(arguments(node)) if roots else {}
+    for each in operators.written_arguments(called_op(node)):
+        read.pop(each.name, None)
+    found: dict[str, list[fx.Node]] = {}
+    for name, given in read.items():
+        for leaf in fakes.tree_leaves(given):
+            if isinstance(leaf, fx.Node) and effects.root(leaf) in roots:
+                found.setdefault(name, []).append(leaf)
+    return found
