@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from fxgraft._torch.state import many_recompiles
 from fxgraft.backend import Backend, shared_default
 from fxgraft.runtime.dims import Dynamic, NamedDims
 from fxgraft.runtime.starter import Start, Starter
@@ -50,8 +51,9 @@ def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
     if state.dims is None:
         raise ValueError("fg.warm_up needs dimensions named in fg.compile(..., dynamic={...})")
     earlier = len(state.starts)
-    for sizes in state.dims.samples():
-        run(**sizes)
+    with many_recompiles():
+        for sizes in state.dims.samples():
+            run(**sizes)
     if state.dims.unseen:
         raise ValueError(f"dynamic names {', '.join(sorted(state.dims.unseen))}, but no call had a tensor there")
     return state.starts[earlier:]

@@ -273,3 +273,17 @@ def test_a_pickle_keeps_the_backend():
     )
     fast = pickle.loads(pickle.dumps(fg.compile(nn.GELU("tanh"), backend)))
     assert fast(torch.ones(3)).tolist() == [2, 2, 2]
+
+
+def test_a_warm_up_may_take_more_graphs_than_dynamos_limit():
+    runs = []
+
+    def compiler(module, inputs):
+        return lambda *args: runs.append(1) or module(*args)
+
+    dims = {"input": {axis: fg.Dim(name, 1, 3) for axis, name in enumerate("abcd")}}
+    fast = fg.compile(nn.Tanh(), fg.Backend((), compiler=compiler), dynamic=dims)
+    assert len(fg.warm_up(fast, lambda a, b, c, d: fast(torch.ones(a, b, c, d)))) > 8
+    runs.clear()
+    fast(torch.ones(1, 1, 3, 1))
+    assert runs == [1]

@@ -656,3 +656,34 @@ def test_a_size_among_the_arguments():
             return super().forward(x, {"shape": x.shape, "pair": torch.Size([2, 2])})
 
     assert same_as_eager(Model(lambda layer, x, shared: layer.linear(x).view(shared["shape"]))).reused
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: (each for each in range(DEPTH)), lambda: iter(range(DEPTH)), lambda: map(abs, range(DEPTH))]
+)
+def test_layers_that_take_their_turn_at_an_iterator(make):
+    class Model(Stack):
+        def forward(self, x, shared):
+            return super().forward(x, make())
+
+    assert not same_as_eager(Model(lambda layer, x, steps: layer.linear(x) + next(steps))).reused
+
+
+def sets_attribute(layer, x, shared):
+    result = layer.linear(x) * getattr(x, "scale", 1.0)
+    result.scale = 2.0
+    return result
+
+
+def test_python_attributes_on_tensors():
+    class Model(Stack):
+        def forward(self, x, shared):
+            for at, layer in enumerate(self.layers):
+                x = x.sin()
+                if at == 2:
+                    x.scale = 3.0
+                x = layer(x, shared)
+            return x
+
+    same_as_eager(Stack(sets_attribute))
+    same_as_eager(Model(lambda layer, x, _: layer.linear(x) * getattr(x, "scale", 1.0)))

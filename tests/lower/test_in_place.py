@@ -199,3 +199,23 @@ def test_inductor_stores_an_inputs_old_value(program, how):
 def test_a_rule_that_returns_its_argument_gives_the_old_value(program):
     undo = [fg.Rule(lambda x: x.neg().neg(), lambda x: x)]
     assert agrees(lambda *args: program(lambda x: x.neg().neg(), *args), tensors((4, 4), (4, 4)), passes=undo).count
+
+
+ORDER = torch.tensor([1, 2, 3, 0])
+SHUFFLES = [
+    lambda x: x[1:].copy_(x[:-1].clone()),
+    lambda x: x.index_put_((ORDER,), x.clone()),
+    lambda x: x.index_copy_(0, ORDER, x.clone()),
+    lambda x: x.index_add_(0, ORDER, x.clone()),
+]
+
+
+def test_inductor_stores_a_tensors_own_old_rows():
+    def program(*given):
+        made = [each @ each.T for each in given]
+        for shuffle, *targets in zip(SHUFFLES, given, made, strict=True):
+            for each in targets:
+                shuffle(each)
+        return made, [each.relu() for each in given]
+
+    agrees(program, tensors(*[(4, 8)] * len(SHUFFLES)), compiler="inductor")

@@ -189,3 +189,12 @@ def test_dropout_inside_a_checkpoint():
         return x + checkpoint(lambda x: torch.dropout(x.sin(), 0.3, True).cos(), x, use_reentrant=False)
 
     offloaded(program, (torch.randn(3, 4, requires_grad=True),), delegate=TakesAll())
+
+
+@pytest.mark.parametrize("name", [torch.nn.functional.interpolate, "aten::upsample_nearest2d"])
+def test_an_op_that_lowering_opens_stays_in_torch_whole(name):
+    def program(x):
+        return torch.nn.functional.interpolate(x.sin(), scale_factor=2.0).cos()
+
+    watch = offloaded(program, (torch.randn(1, 2, 4, 4),), delegate=Mock(), min_block_size=1, keep_in_torch=[name])
+    assert [block.ops for block in watch.blocks if block.delegate] == [1, 1]

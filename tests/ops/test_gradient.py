@@ -139,3 +139,17 @@ def test_activation_checkpointing(name, run):
         run(lambda *xs: [torch.utils.checkpoint.checkpoint(lambda x, w: op(x, w), *xs, use_reentrant=False)]), inputs
     )
     torch.testing.assert_close(found, gradients(lambda *xs: [sine(*xs)], inputs))
+
+
+def test_a_held_parameter_is_not_dropped_by_a_compiled_call():
+    weight = torch.ones(3, requires_grad=True)
+
+    @fg.op("gradient::holds", fake=lambda x: torch.empty_like(x))
+    def holds(x: torch.Tensor) -> torch.Tensor:
+        return x * weight
+
+    fast = torch.compile(lambda x: holds(x) + weight, backend="aot_eager", fullgraph=True)
+    with pytest.raises(Exception, match="uses weight, which requires a gradient"):
+        fast(torch.ones(3))
+    with torch.no_grad():
+        assert fast(torch.ones(3)).tolist() == [2, 2, 2]

@@ -226,3 +226,27 @@ def test_a_rule_after_a_hand_written_pass():
 
 def test_passes_with_one_name_are_told_apart():
     assert list(fg.Backend([GATE, GATE, SHIFT]).passes) == ["gate", "gate_2", "shift"]
+
+
+@pytest.mark.parametrize(
+    ("program", "last"),
+    [
+        (lambda a, b, dim: torch.stack([a, b], dim).relu(), 2),
+        (lambda a, b, dim: a.flip(dim) + b, 1),
+        (lambda a, b, dim: a.roll(1, dim) + b, 1),
+    ],
+)
+def test_the_last_dimension_by_either_name(program, last):
+    rule = same(lambda a, b: program(a, b, -1))
+    for dim in (last, last - 1):
+        assert agrees(program, (*tensors((3, 3), (3, 3)), dim), passes=[rule]).count == (dim == last)
+
+
+def test_a_replacements_storage_offset_does_not_show():
+    packed = fg.Rule(lambda a, b: a.sigmoid() * b, lambda a, b: torch.stack([a, gate(a, b)])[1])
+    assert agrees(lambda a, b: (a.sigmoid() * b).as_strided((2, 2), (1, 2), 1) + 0, PAIR, passes=[packed]).count == 1
+
+
+def test_spellings_must_return_as_many_values():
+    with pytest.raises(ValueError, match="return 1 and 2 values"):
+        same(fg.Pattern(lambda x: x.sin().cos(), lambda x: (x.sin().cos(), x.sin())))

@@ -94,3 +94,21 @@ def test_twenty_steps_under_autocast_follow_eager(compiler, checkpointed):
     assert list(losses(other, torch.compile(other, backend=backend))) == pytest.approx(expected, rel=0.02)
     assert expected[-1] < 0.9 * expected[0]
     assert watch.sites == {"rms_norm": 5, "attention": 2}
+
+
+def test_a_later_rule_leaves_what_only_the_backward_needs():
+    @fg.op("training::geglu")
+    def geglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        return fg.patterns.geglu(gate, up)
+
+    rules = [fg.Rule(fg.patterns.geglu, geglu), fg.Rule(fg.patterns.gelu_tanh, fg.patterns.gelu_tanh.function)]
+    args = tensors((4, 8), (4, 8), requires_grad=True)
+    assert agrees(fg.patterns.geglu.function, args, passes=rules).sites == {"geglu": 1}
+
+
+def test_two_calls_of_a_random_op_stay_two():
+    @fg.op("training::noise", tags=torch.Tag.nondeterministic_seeded)
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return x + torch.rand_like(x)
+
+    agrees(lambda x, w: (noise(x) - noise(x)) * w, (torch.zeros(8), torch.ones(8, requires_grad=True)))

@@ -49,3 +49,10 @@ def test_a_model_with_shared_layers():
 def test_bad_sizes_are_refused(sizes):
     with pytest.raises(ValueError, match="sizes must be a list of positive integers"):
         fg.Backend(sizes=sizes)
+
+
+def test_inductor_with_arithmetic_on_the_size():
+    def program(x):
+        return x[: len(x) // 2].sigmoid(), x.reshape(len(x) * 2, -1).cos(), len(x) + 1
+
+    agrees(program, *[(torch.randn(rows, 8),) for rows in (6, 4)], dynamic=True, compiler="inductor", sizes=[4])

@@ -92,3 +92,13 @@ def test_submodules_and_parameters_go_with_their_piece():
     outer = fg.split_graph(torch.fx.symbolic_trace(model), [torch.relu])
     torch.testing.assert_close(outer(x), model(x))
     assert set(outer.parameters()) == set(model.parameters())
+
+
+def test_an_exported_module_is_called_as_before():
+    class Model(torch.nn.Module):
+        def forward(self, pair, *, shift):
+            return {"sum": (pair[0] + pair[1]).relu() + shift}
+
+    args, kwargs = ((torch.randn(3), torch.randn(3)),), {"shift": torch.randn(3)}
+    exported = torch.export.export(Model(), args, kwargs).module()
+    torch.testing.assert_close(fg.split_graph(exported, "aten::relu")(*args, **kwargs), exported(*args, **kwargs))

@@ -383,3 +383,46 @@ def test_state_that_cannot_be_put_back_blames_no_stage():
     report = fg.check(lambda x: x.sin() + next(steps), (torch.ones(3),), backend=fg.Backend(compiler="eager"))
     assert not report.ok and report.blame is None
     assert "Two eager runs differ" in report.failures[0]
+
+
+def test_numpys_random_numbers_are_no_fault():
+    report = fg.check(
+        lambda x: x * torch.from_numpy(np.random.rand(64)), (torch.randn(3, 64),), backend=fg.Backend(compiler="eager")
+    )
+    report.assert_ok()
+
+
+def test_a_rule_is_no_op_to_expect():
+    with pytest.raises(TypeError, match="a rule's sites"):
+        fg.check(gated, (torch.ones(3),), expect=[GATE])
+
+
+def test_rounding_that_flips_a_choice_is_no_fault():
+    """The two sums differ in the last place only, and that decides which of two far rows is taken."""
+
+    def program(a, b, c, table):
+        return table[(a + b + c > a).long()]
+
+    regroup = fg.Rule(lambda a, b, c: a + b + c, lambda a, b, c: (a.double() + b + c).float(), name="regroup")
+    args = torch.tensor([1.0] * 8), torch.full((8,), 2.0**-24), torch.full((8,), 2.0**-24), torch.eye(2)
+    report = fg.check(program, args, backend=fg.Backend([regroup], compiler="eager"))
+    report.assert_ok()
+    assert "regroup rounds otherwise" in report.notes[0]
+
+
+def test_experts_in_half_precision_raise_no_false_alarm():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MixtralConfig(
+        hidden_size=64,
+        intermediate_size=96,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=128,
+        num_hidden_layers=2,
+        num_local_experts=4,
+        use_cache=False,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().bfloat16()
+    ids = torch.randint(3, 128, (2, 16))
+    with torch.no_grad():
+        fg.check(model, (ids,), {"labels": ids}, backend=fg.Backend(compiler="eager")).assert_ok()

@@ -134,3 +134,13 @@ def test_bad_input(examples):
         fg.check_op(op, (torch.ones(2),))
     with pytest.raises(TypeError, match=r"made by fg\.op"):
         fg.check_op(torch.add, *examples)
+
+
+def test_a_kernel_that_returns_its_workspace():
+    @fg.op("checked::doubled")
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    workspace = torch.empty(4)
+    doubled.kernel("cpu")(lambda x: torch.mul(x, 2, out=workspace))
+    assert "the same memory from two calls" in str(fg.check_op(doubled, (torch.randn(4),)))

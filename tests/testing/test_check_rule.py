@@ -75,3 +75,14 @@ def test_a_lost_write():
 def test_only_a_rule_is_taken():
     with pytest.raises(TypeError, match=r"fg\.Rule"):
         fg.check_rule(rms_norm)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "saying"),
+    [
+        ("attention", lambda q, k, v, m, s: F.scaled_dot_product_attention(q, k, v, m, scale=s), "a row of -inf"),
+        ("linear", lambda x, weight, bias: F.linear(x, weight, bias) * (1 + (bias is None)), "None"),
+    ],
+)
+def test_a_wholly_masked_row_and_a_missing_bias_are_tried(pattern, replacement, saying):
+    assert saying in str(fg.check_rule(fg.Rule(getattr(fg.patterns, pattern), replacement)))

@@ -95,6 +95,12 @@ def working_copy(captured: fx.GraphModule) -> fx.GraphModule:
     return module
 
 
+def call_like(module: fx.GraphModule, original: fx.GraphModule) -> None:
+    """Have `module` take and give values as `original` does, such as an exported module's nested ones."""
+    module.graph.set_codegen(original.graph._codegen)
+    module.recompile()
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor that AOTAutograd is tracing stands for a `torch.Tensor`, and no subclass."""
     return type(tensor) is FunctionalTensor and not torch._C._are_functorch_transforms_active()

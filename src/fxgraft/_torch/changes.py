@@ -63,6 +63,20 @@ class Changes:
             if not _is_as_before(owner, name, value.unwrap())
         }
 
+    def has_tensor_with_attributes(self, roots: Iterable[VariableTracker], value_at: Callable[[Any], Any]) -> bool:
+        """Among `roots`, and in those that are tuples or lists. `value_at` gives the object behind a source."""
+        for each in (root.unwrap() for root in roots):
+            if type(each) is variables.TensorVariable:
+                own = getattr(value_at(each.source), "__dict__", ()) if each.source else ()
+                if self._effects.store_attr_mutations.get(each) or any(name[0] != "_" for name in own):
+                    return True
+            elif type(each) in (variables.TupleVariable, variables.ListVariable) and self.has_tensor_with_attributes(
+                each.items,  # type: ignore[attr-defined]
+                value_at,
+            ):
+                return True
+        return False
+
     def reachable(self, roots: Iterable[VariableTracker]) -> dict[int, VariableTracker]:
         found: dict[int, VariableTracker] = {}
         seen: dict[int, Any] = {}

@@ -142,6 +142,11 @@ def is_inert(variable: VariableTracker) -> bool:
     return is_constant(variable) or node_of(variable) is not None
 
 
+def is_iterator(variable: VariableTracker) -> bool:
+    """Dynamo advances most kinds without noting a change."""
+    return any("Iterator" in each.__name__ or "GeneratorObject" in each.__name__ for each in type(variable).__mro__)
+
+
 def node_of(variable: VariableTracker) -> fx.Node | None:
     variable = variable.unwrap()
     return variable.as_proxy().node if type(variable) in (variables.TensorVariable, variables.SymNodeVariable) else None

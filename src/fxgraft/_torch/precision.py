@@ -46,6 +46,7 @@ class Widened(TorchDispatchMode):
         if not isinstance(op, OpOverload):
             with self:
                 return replay.run_opened(op, args, kwargs)
+        self._has_halves |= any(map(_is_half, fakes.tree_leaves((args, kwargs))))
         if (body := op.decompose if op._can_decompose() else self._reference_of(op)) is not None:
             with self:
                 return body(*args, **kwargs)
@@ -59,7 +60,6 @@ class Widened(TorchDispatchMode):
             return _write(op, args, kwargs)
         if effects.is_random(op) and not any(isinstance(each, torch.Tensor) for each in args):
             return widen(op(*args, **kwargs))  # Another dtype would draw other numbers.
-        self._has_halves |= any(map(_is_half, fakes.tree_leaves((args, kwargs))))
         args, kwargs = fakes.tree_map(widen, (args, kwargs))
         try:
             return fakes.tree_map(widen, op(*args, **kwargs))

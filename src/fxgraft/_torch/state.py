@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ def is_ordinary() -> bool:
         and not torch.jit.is_tracing()
         and not torch._dynamo.config.disable
     )
+
+
+def many_recompiles() -> AbstractContextManager[None]:
+    """For a block, let one function be compiled as often as Dynamo allows in all."""
+    config = torch._dynamo.config
+    return config.patch(recompile_limit=max(config.recompile_limit, config.accumulated_recompile_limit))
 
 
 def caches_are_disabled() -> bool:
@@ -77,11 +84,11 @@ def settings() -> list[Any]:
 def _entries(config: Any) -> list[tuple[str, Any]]:
     """Those that hold a set are left out: they name code to skip, and grow as modules are imported."""
     entries = config.get_config_copy().items()
-    paths = ("debug_dir_root", "base_dir", "compile_threads", "repro_level")
+    idle = ("debug_dir_root", "base_dir", "compile_threads", "repro_level", "recompile_limit", "cache_size_limit")
     return [
         (name, value)
         for name, value in entries
-        if not name.endswith(paths) and not name.startswith("trace.") and not isinstance(value, set)
+        if not name.endswith(idle) and not name.startswith("trace.") and not isinstance(value, set)
     ]
 
 

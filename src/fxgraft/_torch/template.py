@@ -50,6 +50,9 @@ class Template:
         self._set = {id(each): each for each in set_outside if id(each) in reuse.changes.older}
         self._uses = {id(owner) for owner, _ in self._read} | self._set.keys()
         self._find_reachable()
+        if any(map(layer_calls.is_iterator, self._reachable.values())):
+            raise NotReusable("it can get at an iterator")
+        self._require_bare_tensors([*arguments.leaves, result])
         for each in reuse.changes.log[start.changes :]:
             if self._under(each.source) or id(each) in arguments.containers:
                 raise NotReusable(f"it changes {name_of(each)}")
@@ -78,6 +81,10 @@ class Template:
         ]
         self._pinned = self._also_reached()
         self._expected = self._look()
+
+    def _require_bare_tensors(self, variables: Iterable[VariableTracker]) -> None:
+        if self._reuse.changes.has_tensor_with_attributes(variables, self._reuse.reads.value):
+            raise NotReusable("it takes or gives a tensor that has Python attributes")
 
     def _find_steps(self) -> list[fx.Node | indexed.IndexedCall]:
         """The nodes to copy, with each indexed call in the place of the nodes that it made."""
@@ -174,6 +181,7 @@ class Template:
         """What adds this call to the graph. Raises `NotReusable`, with nothing changed, if it would differ."""
         reuse = self._reuse
         nodes = self._start.arguments.renaming(arguments, self._pinned)
+        self._require_bare_tensors(arguments.leaves)
         if modes(reuse.output) != self._start.modes:
             raise NotReusable("it runs in another grad or autocast mode than an earlier one")
         if (changed := self._first_change(self._changes)) is not None:

@@ -10,11 +10,12 @@ from torch import fx
 
 from fxgraft._torch import fakes, operators, writes
 from fxgraft.graph import arguments, called_op, edit, effects
-from fxgraft.lower.updates import is_wrapped_write
+from fxgraft.lower.updates import SCATTERED_VIEW, is_wrapped_write
 
 aten = torch.ops.aten
 
 _OVERLAPS = "fxgraft_overlaps"
+_STORES = (*SCATTERED_VIEW, aten.index_put.default, aten.scatter.src, aten.scatter_add.default)
 
 
 def read_before_writing(graph: fx.Graph) -> None:
@@ -45,12 +46,23 @@ def note_overlaps(graph: fx.Graph) -> None:
 
 def keep_arguments_apart(graph: fx.Graph) -> None:
     """Inductor drops a `clone`, and then has an op write in place what another of its arguments looks at."""
-    for node in filter(is_wrapped_write, graph.nodes):
-        if _OVERLAPS not in node.meta.get("custom", ()):
+    for node in graph.nodes:
+        if node.target in _STORES:
+            _store_a_copy(node)
+        elif is_wrapped_write(node) and _OVERLAPS not in node.meta.get("custom", ()):
             for name, readers in _overlapping(node, list(writes.bases(node).values())).items():
                 with graph.inserting_before(node):
                     copies = {each: edit.call(node, aten.clone.default, each) for each in readers}
                 node.update_kwarg(name, fx.node.map_arg(node.kwargs[name], lambda each: copies.get(each, each)))  # noqa: B023
+
+
+def _store_a_copy(store: fx.Node) -> None:
+    base, *others = store.args
+    for each in dict.fromkeys(fakes.tree_leaves(others)):
+        if isinstance(each, fx.Node) and effects.root(each) is effects.root(store.all_input_nodes[0]):
+            with store.graph.inserting_before(store):
+                copies = {each: edit.call(store, aten.clone.default, each)}
+            store.args = base, *fx.node.map_arg(store.args[1:], lambda node: copies.get(node, node))  # noqa: B023
 
 
 def _overlapping(node: fx.Node, written: Sequence[fx.Node]) -> dict[str, list[fx.Node]]:

@@ -6,12 +6,13 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph import OpSet, captured, effects
+from fxgraft.graph import OpSet, effects, op_name
 from fxgraft.graph.values import is_number, value_of
 from fxgraft.lower.decompose import Decomposer
 from fxgraft.lower.kin import with_kin
@@ -26,30 +27,27 @@ class Kept:
 
     def __init__(self, ops: OpSet) -> None:
         self._ops = with_kin(ops)
-        self._composites = {operators.packet_name(op) for op in ops.overloads}
+        callers = [F.interpolate] * any(name.startswith("aten::upsample_") for name in ops.names)
+        self._composites = OpSet([ops, *callers, *(op.overloadpacket for op in ops.overloads)])
 
     def __call__(self, node: fx.Node) -> bool:
         if not self._ops:
             return False
         if self._ops.matches(node):
             return True
-        sources = node.meta.get("source_fn_stack")
-        if not sources or not isinstance(node.target, OpOverload):
+        source = (node.meta.get("source_fn_stack") or [(None, None)])[-1][1]
+        if not isinstance(node.target, OpOverload) or not (isinstance(source, str) or callable(source)):
             return False
-        source = _packet_behind(sources[-1][1])
-        return source in self._composites and source != operators.packet_name(node.target)
+        call = _call_of(source)
+        return self._composites.matches(call) and op_name(call).partition(".")[0] != operators.packet_name(node.target)
 
 
 @functools.lru_cache(maxsize=1024)
-def _packet_behind(function: object) -> str | None:
-    """The op behind what the captured graph called."""
+def _call_of(function: Any) -> fx.Node:
+    """A call of a function or a method, alone in a graph."""
     graph = fx.Graph()
-    if not isinstance(function, str) and not callable(function):
-        return None
-    call = graph.create_node(
-        "call_method" if isinstance(function, str) else "call_function", function, (graph.placeholder("x"),), name="f"
-    )
-    return operators.packet_name(function) if isinstance(function, OpOverload) else captured.packet_called(call)
+    kind = "call_method" if isinstance(function, str) else "call_function"
+    return graph.create_node(kind, function, (graph.placeholder("x"),), name="f")
 
 
 def why_no_delegate(node: fx.Node, kept: Kept, sizes: Sizes) -> str | None:

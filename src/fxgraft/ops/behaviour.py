@@ -43,6 +43,8 @@ class Behaviour:
     def fake(self, /, *args: Any, **kwargs: Any) -> Any:
         self.was_traced = True
         values = self.schema.values(args, kwargs)
+        if torch.is_grad_enabled() and not any(each.requires_grad for each in tensors_in(values)):
+            Gradient(self.name, self.schema, self.reference).refuse_held_tensors()
         if self.shape_rule is not None:
             result = self.schema.call(self.shape_rule, values)
         else:

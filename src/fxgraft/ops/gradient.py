@@ -6,6 +6,7 @@ gradient raises when it is asked for, not when the forward is compiled.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
@@ -92,6 +93,17 @@ class Gradient:
         if outputs:
             found = torch.autograd.grad(outputs, wanted, seeds, allow_unused=True, create_graph=create_graph)
         return [torch.zeros_like(each) if grad is None else grad for each, grad in zip(wanted, found, strict=True)]
+
+    def refuse_held_tensors(self) -> None:
+        """Eager autograd follows a tensor that the body holds, but a compiled call that records nothing would not."""
+        named: dict[str, Any] = {}
+        with contextlib.suppress(TypeError, ValueError):  # It is no function, or one of its cells is empty.
+            variables = inspect.getclosurevars(self.reference)
+            named = {**variables.globals, **variables.nonlocals}
+        for name, value in named.items():
+            held = value.parameters() if isinstance(value, torch.nn.Module) else [value]
+            if any(isinstance(each, Tensor) and each.requires_grad for each in held):
+                raise self._error(f"its reference uses {name}, which requires a gradient but is not an argument")
 
     def _with_written_copied(self, values: Sequence[Any], copy: Callable[[Tensor], Tensor]) -> list[Any]:
         pairs = zip(self.schema.parameters, values, strict=True)

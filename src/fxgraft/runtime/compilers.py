@@ -11,7 +11,6 @@ from torch import fx
 
 from fxgraft._torch import aot, fakes, inductor, toolchain
 from fxgraft._torch.builds import BuiltPiece
-from fxgraft.graph import effects
 from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.values import mode_of, value_of
 from fxgraft.inductor import post_grad_hook
@@ -60,12 +59,10 @@ class PieceCompiler:
             if callable(self.compiler):
                 with fakes.real_tensors():
                     return self.compiler(fx.GraphModule(module, module.graph), example_inputs(module))
-            config = dict(self.inductor_config)
-            if tune_in_hook or effects.written_roots(module.graph):
-                note_overlaps(module.graph)
-                last = self.tuner.choose_for_linear_layers if self.tuner and tune_in_hook else None
-                config[inductor.POST_GRAD_HOOK] = post_grad_hook(self.post_grad_passes, self.observer, hooks, last)
-            return self._with_inductor(module, config)
+            note_overlaps(module.graph)
+            last = self.tuner.choose_for_linear_layers if self.tuner and tune_in_hook else None
+            hook = post_grad_hook(self.post_grad_passes, self.observer, hooks, last)
+            return self._with_inductor(module, {**self.inductor_config, inductor.POST_GRAD_HOOK: hook})
 
     def finish(self) -> None:
         """Waits for the C++ builds, which have run beside the compiles of later pieces."""

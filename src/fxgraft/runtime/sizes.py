@@ -93,6 +93,8 @@ def _fixed(piece: Piece, symbol: sympy.Symbol, size: int) -> Piece:
     for node in module.graph.nodes:
         if node.op == "placeholder":
             node.meta["val"] = symbols.fixed(value_of(node), mode, symbol, size)
+            if type(value_of(node)) is int:  # Inductor would take an input for a dynamic size again.
+                node.replace_all_uses_with(value_of(node))
         elif node.op == "call_function":
             edit.infer(node)
     return Piece(module, identify(module), piece.call)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes
+from fxgraft._torch import aot, fakes
 from fxgraft._torch.effects import CONTEXTS, SET_GRAD_MODE
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
@@ -50,6 +50,7 @@ def split_graph(graph_module: fx.GraphModule, at: OpName | Iterable[OpName]) -> 
     for call in outer.graph.find_nodes(op="call_module"):
         if isinstance(child := attribute(call), fx.GraphModule):  # With its code written, as a user expects it.
             setattr(outer, call.target, fx.GraphModule(child, child.graph))
+    aot.call_like(outer, graph_module)
     return outer
 
 

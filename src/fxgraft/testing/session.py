@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -151,6 +152,7 @@ class Session:
         self._spies.listener = None
         if not self._findings:
             self._excuse_chance(report)
+            self._excuse_rounding(report)
             self._blame_by_elimination()
 
     def _eager_repeats(self) -> bool:
@@ -174,6 +176,14 @@ class Session:
             report.notes.append("The compiled code draws other random numbers, so results were judged by their spread.")
             report.error = left[0][1] if left else None
         self._differences = left
+
+    def _excuse_rounding(self, report: Report) -> None:
+        if names := list(dict.fromkeys(self._inspector.only_rounds_otherwise)):
+            report.notes.append(
+                f"Results differ because {' and '.join(names)} rounds otherwise, and the model blows that up, as a "
+                "choice of experts does. Every site is right, and so is the whole graph in float64."
+            )
+            self._differences = [each for each in self._differences if not 0 < each[1].error < math.inf]
 
     def _blame_by_elimination(self) -> None:
         if self._error is not None:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, fx
 
 from fxgraft._torch import fakes, isolation
+from fxgraft._torch.operators import OpOverload
+from fxgraft._torch.precision import widen
+from fxgraft._torch.stand_ins import can_stay_whole
 from fxgraft.errors import headline
 from fxgraft.graph import called_op, effects
 from fxgraft.testing.trials.audit import Auditor, Breach
-from fxgraft.testing.trials.evaluate import evaluate, may_communicate, safe_to_write
+from fxgraft.testing.trials.evaluate import call, evaluate, may_communicate, safe_to_write
 from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.values import chance
 from fxgraft.testing.values.float64 import if_possible, in_float64
@@ -108,7 +111,7 @@ class Trial:
         with if_possible(), seeded(0):
             inputs = safe_to_write(self.before.graph, self.inputs)
             with in_float64():
-                return [*evaluate(self.before.graph, inputs), *inputs]
+                return [*evaluate(self.before.graph, inputs, caller=_call_wide), *inputs]
         return None
 
     def agrees_in_float64(self, tolerance: Tolerance) -> bool | None:
@@ -128,6 +131,12 @@ class Trial:
         own = _random_ops(self.before)
         is_same = isinstance(self.after, fx.GraphModule) and _random_ops(self.after) == own
         return bool(own) and not is_same and not may_communicate(self.before.graph)
+
+
+def _call_wide(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A composite op is opened before its weights are widened, and may print a warning about their dtype."""
+    is_composite = isinstance(node.target, OpOverload) and can_stay_whole(node.target)
+    return call(node, fakes.tree_map(widen, args) if is_composite else args, kwargs)
 
 
 def _random_ops(module: fx.GraphModule) -> list[Any]:

@@ -19,7 +19,7 @@ Precise = Callable[[], Any]
 
 _HUGE = 1e8
 """Larger numbers, such as masks, are judged apart, so that they do not set the scale for the rest."""
-_OCTAVES = 10
+_OCTAVES, _MILDEST_MASK = 10, 2**13
 _ORDINARY = 2.0**-4
 """Beside large numbers, anything smaller may be what rounding left of a zero."""
 
@@ -153,12 +153,17 @@ def dense(value: Any) -> Tensor:
 
 
 def _first_outlier(values: Tensor) -> float:
-    """A bound below the large numbers, such as a mask of -1e4, that are a thousand times the size of all others."""
-    sizes = values.abs().nan_to_num(0, 0)
+    """A bound below the large numbers that stand far from all others. Less far will do for a mask such as -1e4."""
+    finite = values.nan_to_num(0, 0, 0)
+    sizes = finite.abs()
     if sizes.max() < 2**_OCTAVES:
         return math.inf
-    octaves = torch.frexp(sizes[sizes >= _ORDINARY]).exponent.unique().tolist()
-    return next((2.0 ** (high - 1) for low, high in itertools.pairwise(octaves) if high - low > _OCTAVES), math.inf)
+    for low, high in itertools.pairwise(torch.frexp(sizes[sizes >= _ORDINARY]).exponent.unique().tolist()):
+        bound = 2.0 ** (high - 1)
+        is_mask = bound >= _MILDEST_MASK and finite.max() < bound
+        if high - low > (_OCTAVES // 2 if is_mask else _OCTAVES):
+            return bound
+    return math.inf
 
 
 def _numbers(tensor: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ class Inspector:
         self.tolerance, self.findings = tolerance, Findings()
         self._rivals = functools.cache(lambda module: list(rivals(module)) if tune else [])
         self.seconds = 0.0
+        self.only_rounds_otherwise: list[str] = []
+        """The passes whose graph gives other results, though it is right at each edit and as a whole in float64."""
 
     def probe(self, site: SiteRecord) -> Callable[..., None]:
         """A function that checks the site, given its inputs."""
@@ -62,12 +64,19 @@ class Inspector:
             return
         if wrong := wrong_edit(whole, self.tolerance, is_known_wrong=fault is not None):
             trial, fault, place = wrong
+        elif fault is not None and self._is_rounding(whole, fault):
+            self.only_rounds_otherwise.append(step.name)
+            return
         elif fault is not None:
             trial, place = whole.on(safe_to_write(step.before.graph, given)), Where()
         else:
             return
         finding = Finding(step.name, step.culprit, place, fault.sentence)
         self.findings.add(step.number, finding, functools.partial(self.writer, trial, fault))
+
+    def _is_rounding(self, whole: Trial, fault: Fault) -> bool:
+        is_alone = not may_communicate(whole.before.graph)
+        return fault.measure is not None and is_alone and whole.agrees_in_float64(self.tolerance) is True
 
     def writer(self, trial: Trial, fault: Fault) -> Writer:
         if may_communicate(trial.before.graph):
