@@ -58,3 +58,8 @@ def test_the_table_has_medians_spreads_and_ratios():
     assert "beside stock 6.00x 8.00x 4.00x 2.00x" in lines
     assert "[red]rule 3 60 ms 1.20x" in lines
     assert "fxgraft 7.00 s 1.00 s 640.0 tokens/s 512 MiB" in shown(Result("model", 32, figures))
+
+
+def test_tokens_need_generate():
+    done = CliRunner().invoke(app, ["bench", "--tokens", "3"])
+    assert done.exit_code == 2 and "--tokens needs --generate" in done.output

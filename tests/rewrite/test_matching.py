@@ -250,3 +250,11 @@ def test_a_replacements_storage_offset_does_not_show():
 def test_spellings_must_return_as_many_values():
     with pytest.raises(ValueError, match="return 1 and 2 values"):
         same(fg.Pattern(lambda x: x.sin().cos(), lambda x: (x.sin().cos(), x.sin())))
+
+
+@pytest.mark.parametrize("shapes", [((3, 4), (4,)), ((4,), (4,)), ((4,), (4, 3)), ((2, 3, 4), (4,))])
+def test_a_product_with_a_vector(shapes):
+    def program(a, b):
+        return (a @ b).relu()
+
+    assert agrees(program, tensors(*shapes), passes=[same(program)]).count == 1

@@ -31,14 +31,14 @@ _COMMUTATIVE = _aten(
     "add mul maximum minimum eq ne logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"
 )
 _REDUCTIONS = _aten("sum mean amax amin var std var_mean logsumexp linalg_vector_norm _softmax _log_softmax cumsum")
+_PRODUCTS = _aten("mm bmm mv dot")
 _EMPTIES = _aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _SAID_BY_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "half_to_float", "keepdim"}
 _KINDS = {
     _MUL: {_MUL, _POW},
     _POW: {_POW, _MUL, *_ROOTS.values()},
     "aten::rsub": {"aten::sub"},
-    "aten::mm": {MATMUL},
-    "aten::bmm": {MATMUL},
+    **{product: {MATMUL} for product in _PRODUCTS},
     "aten::addmm": {_ADD, _MUL, MATMUL},
     "aten::baddbmm": {_ADD, _MUL, MATMUL},
     **{root: {root, _POW} for root in _ROOTS.values()},
@@ -64,8 +64,9 @@ def forms_of(node: fx.Node, read: Read) -> list[Form]:
     if not isinstance(op, OpOverload):
         return [_other(name, {**{str(i): each for i, each in enumerate(node.args)}, **node.kwargs}, read)]
     given = _arguments(node, op)
-    if name in ("aten::mm", "aten::bmm"):
-        return [Form(MATMUL, "matmul", tuple(read(each) for each in given.values() if isinstance(each, fx.Node)))]
+    if name in _PRODUCTS:
+        operands = tuple(read(each) for each in given.values() if isinstance(each, fx.Node))
+        return [Form(MATMUL, "matmul" if name.endswith("mm") else "other", operands)]
     if name in ("aten::addmm", "aten::baddbmm"):
         return [_product_and_sum(node, given, read)]
     if name in _EMPTIES:

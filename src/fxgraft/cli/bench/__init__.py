@@ -11,7 +11,7 @@ from typer import Option
 from fxgraft.cli import options as shared
 from fxgraft.cli.bench import runs, tables
 from fxgraft.cli.bench.job import Job, Peer
-from fxgraft.cli.errors import usage_errors
+from fxgraft.cli.errors import UsageError, usage_errors
 from fxgraft.cli.options import Compiler, ModelOptions
 from fxgraft.cli.progress import progress
 
@@ -23,7 +23,7 @@ def bench(
         list[Peer] | None, Option(help="What to time beside fg.compile; repeat it for more. Default: eager and stock.")
     ] = None,
     generate: Annotated[bool, Option("--generate", help="Time greedy generation with a static cache.")] = False,
-    tokens: Annotated[int, Option(min=1, help="New tokens for --generate.")] = 32,
+    tokens: Annotated[int | None, Option(min=1, help="New tokens for --generate. Default: 32.")] = None,
     each_rule: Annotated[bool, Option("--each-rule", help="Also time a call with each rule left out.")] = False,
     starts: Annotated[int, Option(min=1, help="Cold and warm starts of each, in a new process every time.")] = 2,
     rounds: Annotated[int, Option(min=1, help="Turns that each takes at being called.")] = 15,
@@ -39,8 +39,10 @@ def bench(
 ) -> None:
     """Time the cold start, the warm start and a call, and measure peak memory, beside eager and stock torch.compile."""
     options = ModelOptions(dtype, device, batch, length, random_weights, trust_remote_code, attention)
-    job = Job(model, options, rules, compiler, tokens if generate else None)
+    job = Job(model, options, rules, compiler, (tokens or 32) if generate else None)
     with usage_errors(), progress() as step:
+        if tokens and not generate:
+            raise UsageError("--tokens needs --generate; --length sets the tokens of a plain call")
         if compiler is Compiler.eager and against is None:
             against = [Peer.eager]
         result = runs.measure(job, against or [Peer.eager, Peer.stock], starts, rounds, each_rule, step)
