@@ -1,4 +1,7 @@
 import copy
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -113,3 +116,13 @@ def test_two_backends_in_several_threads():
     for index in range(4):
         torch.testing.assert_close(results[index], [models[index % 2](*args)] * 5)
     assert [set(each.sites) for each in watches] == [{"swiglu"}, {"rms_norm", "attention"}]
+
+
+def test_inductor_with_one_compile_thread(tmp_path):
+    """It is the default on a machine with one core."""
+    script = "import torch, fxgraft as fg\nprint(fg.compile(lambda x: x * 3 + 1)(torch.ones(64)).sum().item())"
+    variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True, timeout=240
+    )
+    assert done.stdout.strip() == "256.0", done.stderr

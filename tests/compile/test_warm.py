@@ -444,3 +444,17 @@ def test_inputs_that_come_to_share_storage(tmp_path):
         assert fast(cache, cache.view(4)).tolist() == [4] * 4
         assert cache.tolist() == [2] * 4
         assert fg.starts(fast)[0].warm == warm
+
+
+def test_a_model_that_ddp_cuts_at_its_buckets(tmp_path):
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3))), torch.randn(2, 600)
+    backend = fg.Backend(compiler="eager", tune=False, cache=tmp_path)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for _ in range(2):
+            fast = fg.compile(model, backend)
+            with torch.no_grad():
+                torch.testing.assert_close(torch.nn.parallel.DistributedDataParallel(fast)(x), model(x))
+            assert "buckets" in fg.starts(fast)[0].not_stored
+    finally:
+        torch.distributed.destroy_process_group()

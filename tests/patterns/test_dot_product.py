@@ -195,3 +195,10 @@ def test_a_scale_that_comes_from_a_dynamic_size(compiler):
     calls = [tensors(*[(2, 3, 5, size)] * 3) for size in (8, 12)]
     watch = agrees(program, *calls, passes=None, dynamic=True, compiler=compiler)
     assert (watch.graphs, watch.count) == (1, 1), watch.reasons
+
+
+def test_wide_queries_and_keys_are_not_rounded_to_the_values_dtype():
+    q, k, v, _ = inputs()
+    args = q, k + 100, v.bfloat16(), None
+    watch = agrees(lambda q, k, v, m: (q @ k.mT).softmax(-1).to(v.dtype) @ v, args, passes=None, tolerance=2e-2)
+    assert watch.count == 1

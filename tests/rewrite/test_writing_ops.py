@@ -181,3 +181,23 @@ def test_inductor_keeps_the_programs_own_copy_and_its_own_overlap():
         return overlap_(kept.clone(), kept), overlap_(cache, cache)
 
     agrees(program, tensors((4, 4), (4, 4)), compiler="inductor")
+
+
+@pytest.mark.parametrize("where", ["passes", "post_grad_passes"])
+def test_inductor_copies_the_right_part_of_a_tensor(where):
+    def program(x, y):
+        made = x @ x
+        return x[2:].tanh() * y, made[1:3].tanh() * y, made
+
+    assert agrees(program, tensors((4, 4), (2, 4)), compiler="inductor", **{where: GATE}).count == 2
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_a_rule_that_returns_its_argument_makes_no_write_overlap(compiler):
+    def program(x, y):
+        gate_(x, x.neg().neg())
+        gate_(copy := y.neg().neg(), y)
+        return x + copy
+
+    undo = fg.Rule(lambda x: x.neg().neg(), lambda x: x)
+    assert agrees(program, tensors((4, 4), (4, 4)), passes=[undo], compiler=compiler).count == 2

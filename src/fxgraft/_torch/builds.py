@@ -110,6 +110,7 @@ def _entry(index: int) -> str:
 
 def _start(kernels: Sequence[Kernel], submit: Callable[..., Any]) -> Callable[[], types.ModuleType]:
     """Each kernel gets Inductor's own bindings, in a namespace of its own."""
+    from torch._inductor.async_compile import get_compile_threads
     from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
 
     parts = []
@@ -125,7 +126,9 @@ def _start(kernels: Sequence[Kernel], submit: Callable[..., Any]) -> Callable[[]
         parts.append(f"namespace {name}_scope {{\n#define kernel {name}\n{source}{bindings}\n#undef kernel\n}}\n")
     text = "".join(parts)
     includes = "\n".join(dict.fromkeys(each.strip() for each in _INCLUDE.findall(text)))
-    return Bindings.load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=submit)
+    # With one thread, `submit` would run the build at once, and that waits for a lock which its caller holds.
+    in_background = submit if get_compile_threads() > 1 else None
+    return Bindings.load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=in_background)
 
 
 def _functions_in(count: int, path: str) -> list[Callable[..., Any]]:

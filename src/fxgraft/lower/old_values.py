@@ -1,4 +1,4 @@
-"""Keeping a write from overwriting a value that is yet to be read, once the copy that kept the two apart is gone."""
+"""Putting back the copies that Inductor drops, where a write would then overwrite a value that is yet to be read."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import fx
 
 from fxgraft._torch import fakes, operators, writes
 from fxgraft.graph import arguments, called_op, edit, effects
+from fxgraft.graph.values import value_of
 from fxgraft.lower.updates import SCATTERED_VIEW, is_wrapped_write
 
 aten = torch.ops.aten
@@ -21,7 +22,7 @@ _STORES = (*SCATTERED_VIEW, aten.index_put.default, aten.scatter.src, aten.scatt
 def read_before_writing(graph: fx.Graph) -> None:
     """Where an input's old value is copied into an input, take a copy of it first.
 
-    Lowering leaves no such graph, but a rule that returns its argument can, and so can Inductor as it drops a `clone`.
+    Lowering leaves no such graph, but Inductor can as it drops a `clone`.
     """
     written: dict[fx.Node, fx.Node] = {}
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
@@ -49,11 +50,23 @@ def keep_arguments_apart(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in _STORES:
             _store_a_copy(node)
-        elif is_wrapped_write(node) and _OVERLAPS not in node.meta.get("custom", ()):
+        elif is_wrapped_write(node):
+            _write_copies_of_parts(node)
+            if _OVERLAPS in node.meta.get("custom", ()):
+                continue
             for name, readers in _overlapping(node, list(writes.bases(node).values())).items():
                 with graph.inserting_before(node):
                     copies = {each: edit.call(node, aten.clone.default, each) for each in readers}
                 node.update_kwarg(name, fx.node.map_arg(node.kwargs[name], lambda each: copies.get(each, each)))  # noqa: B023
+
+
+def _write_copies_of_parts(write: fx.Node) -> None:
+    """Lowering gives a write whole tensors. Inductor would copy a part from the start of its storage."""
+    for path, base in writes.bases(write).items():
+        whole = value_of(effects.root(base))
+        if isinstance(whole, torch.Tensor) and fakes.plain(value_of(base).numel()) != fakes.plain(whole.numel()):
+            with write.graph.inserting_before(write):
+                writes.set_base(write, path, edit.call(write, aten.clone.default, base))
 
 
 def _store_a_copy(store: fx.Node) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -70,7 +71,8 @@ def _gelu_tanh(x: Tensor) -> Tensor:
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     rank = max(each.dim() for each in (query, key, value, mask) if each is not None)
     # The fused kernels take four dimensions and one dtype.
-    query, key, value = (each.to(value.dtype)[(None,) * (max(rank, 4) - each.dim())] for each in (query, key, value))
+    dtype = functools.reduce(torch.promote_types, (query.dtype, key.dtype, value.dtype))
+    query, key, value = (each.to(dtype)[(None,) * (max(rank, 4) - each.dim())] for each in (query, key, value))
     grouped = sizes(key.shape)[-3] != sizes(query.shape)[-3] != 1
     if isinstance(scale, torch.SymFloat):  # The fused op would fix the size that it comes from.
         query, scale = query * scale, 1.0

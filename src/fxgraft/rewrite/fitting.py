@@ -15,6 +15,7 @@ from fxgraft._torch.tracing import Trace
 from fxgraft.graph import effects, layout
 from fxgraft.graph.values import describe, sizes, strides, value_of
 from fxgraft.lower.training import BACKWARD
+from fxgraft.lower.updates import is_wrapped_write
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.terms import Ref, looks_at, seen_through
@@ -110,9 +111,9 @@ def steps(value: torch.Tensor, node: fx.Node, shared: bool) -> Steps | None:
     else:
         same = strides(value) == strides(wanted) or always_equal(value.stride(), wanted.stride())
         laid_out = same or all(user.target in _BLIND_TO_STRIDES for user in node.users)
-    # The caller may write to what the graph returns, so that must be as much its own as the site's result was.
+    # What the caller gets, or an op that writes, must be as much its own as the site's result was.
     users = [user for each in effects.aliases(node) for user in each.users]
-    escapes = shared and any(user.op == "output" for user in users)
+    escapes = shared and any(user.op == "output" or is_wrapped_write(user) or effects.written(user) for user in users)
     moved = fakes.plain(value.storage_offset()) != 0 and any("as_strided" in str(user.target) for user in users)
     if escapes or moved or not laid_out:
         return Steps(_order(wanted))

@@ -13,7 +13,6 @@ from fxgraft.errors import headline
 from fxgraft.graph import edit
 from fxgraft.graph.values import attribute, mode_of, value_of
 from fxgraft.lower.dialects import dialects_of, set_dialects
-from fxgraft.lower.old_values import read_before_writing
 from fxgraft.lower.training import BACKWARD
 from fxgraft.observer import Observer
 from fxgraft.rewrite.driver import Driver
@@ -72,8 +71,6 @@ def _settle(rules: Mapping[str, Rule], graph: fx.Graph, observer: Observer, post
         idle = 0 if fired else idle + 1
         if idle == len(rules):
             break
-    if any(drivers[0].sites.values()):
-        read_before_writing(graph)
     for module in inner:
         module.recompile()
     if type(observer).refused is not Observer.refused:

@@ -139,7 +139,11 @@ class Starter:
         attempt = self._attempt
         if attempt is None or not attempt.capture.is_being_compiled():
             return self._backend(module, inputs)
-        attempt.capture.note_traced()
+        attempt.graphs += 1
+        if attempt.graphs == 1:
+            attempt.capture.note_traced()
+        else:
+            attempt.obstacle = "DistributedDataParallel has cut the graph at its buckets"
         if attempt.obstacle is not None:
             return self._backend(module, inputs)
         attempt.note_captured(module, inputs)
@@ -178,6 +182,7 @@ class _Attempt(Observer):
         self.capture, self.obstacle = captured, obstacle
         self.modes: Mapping[str, Any] = {}
         self.conditions: Mapping[str, str] = {}
+        self.graphs = 0
         self._call: BareCall | None = None
 
     def note_captured(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:

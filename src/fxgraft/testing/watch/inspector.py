@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
+from fxgraft.graph import called_op, effects
 from fxgraft.graph.source import Where
 from fxgraft.testing import repro
 from fxgraft.testing.blame.findings import Finding, Findings, Writer
 from fxgraft.testing.records import SiteRecord
 from fxgraft.testing.trials.audit import Auditor
 from fxgraft.testing.trials.evaluate import evaluate, may_communicate, safe_to_write, with_tangents
+from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.trials.rivals import rivals
 from fxgraft.testing.trials.trial import Fault, Trial
 from fxgraft.testing.values.randomness import seeded
@@ -64,7 +67,7 @@ class Inspector:
             return
         if wrong := wrong_edit(whole, self.tolerance, is_known_wrong=fault is not None):
             trial, fault, place = wrong
-        elif fault is not None and self._is_rounding(whole, fault):
+        elif fault is not None and self._is_rounding(step, whole, fault):
             self.only_rounds_otherwise.append(step.name)
             return
         elif fault is not None:
@@ -74,9 +77,15 @@ class Inspector:
         finding = Finding(step.name, step.culprit, place, fault.sentence)
         self.findings.add(step.number, finding, functools.partial(self.writer, trial, fault))
 
-    def _is_rounding(self, whole: Trial, fault: Fault) -> bool:
-        is_alone = not may_communicate(whole.before.graph)
-        return fault.measure is not None and is_alone and whole.agrees_in_float64(self.tolerance) is True
+    def _is_rounding(self, step: Step, whole: Trial, fault: Fault) -> bool:
+        """A float64 run has references in the place of kernels, so it speaks only for a step that adds none."""
+        if (
+            fault.measure is None
+            or _custom_calls(step.after) - _custom_calls(step.before)
+            or may_communicate(step.before.graph)
+        ):
+            return False
+        return whole.agrees_in_float64(self.tolerance) is True
 
     def writer(self, trial: Trial, fault: Fault) -> Writer:
         if may_communicate(trial.before.graph):
@@ -106,3 +115,7 @@ def each_piece(built: Built, inputs: Sequence[Any], visit: Callable[[int, Sequen
     if places:
         with seeded(0):
             evaluate(built.pieces[0].call.graph, safe_to_write(built.record.final.graph, inputs), caller=caller)
+
+
+def _custom_calls(module: fx.GraphModule) -> Counter[Any]:
+    return Counter(called_op(node) for node in all_nodes(module.graph) if effects.is_custom(node))
