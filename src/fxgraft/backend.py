@@ -16,7 +16,7 @@ from torch import fx
 from fxgraft import share, split
 from fxgraft._torch import aot, inductor, toolchain
 from fxgraft.graph import OpSet
-from fxgraft.graph.effects import holds_collective
+from fxgraft.graph.effects import holds_collective, keeps_random_state
 from fxgraft.graph.names import OpName
 from fxgraft.lower.aliasing import Apart
 from fxgraft.lower.functional import lower
@@ -158,6 +158,7 @@ class _Compile:
             with observer.stage("offload"):
                 module = backend.offload.apply(module, weights, observer, role, backend.cache)
         with observer.stage("share"):
+            split.mark(filter(keeps_random_state, module.graph.nodes))  # Inductor cannot trace them again.
             outer, pieces = share.cut_into_pieces(module, share=not backend.post_grad_passes)
         observer.shared(pieces, role)
         codes = self._compile_all(pieces)

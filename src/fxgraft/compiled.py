@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from fxgraft._torch.state import many_recompiles
@@ -32,6 +33,8 @@ def compile(model: Model, backend: Backend | None = None, *, dynamic: bool | Dyn
         raise TypeError(f"fg.compile takes an fg.Backend, or None for the default one, not {backend!r}")
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"fg.compile takes a module or a function, not {model!r}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("fg.compile cannot look into a TorchScript module: give it the module that this was made from")
     if not isinstance(dynamic, (bool, Mapping, type(None))):
         raise TypeError(f"dynamic must be True, False, None or a dict from argument names to axes, not {dynamic!r}")
     if (known := _state_of(model)) is not None:
@@ -96,6 +99,15 @@ def _function(model: Any, state: _State) -> Any:
     return compiled
 
 
+class _Unannounced:
+    """As a first base, it keeps the others from registering the subclass or wrapping its methods."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 def _module(model: nn.Module, state: _State) -> Any:
     """The only instance of a subclass. What asks for another, as a slice of a `Sequential` does, gets a plain one."""
     kind = type(model)
@@ -124,11 +136,10 @@ def _module(model: nn.Module, state: _State) -> Any:
     }
     if hasattr(kind, "get_compiled_call"):  # Transformers would put stock `torch.compile` around the backend.
         added["get_compiled_call"] = lambda self, *args, **kwargs: self
-    members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    added |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
+    added["__class__"] = property(lambda self: type(model))
     makes_plain = type("Compiled", (type(kind),), {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)})
-    subclass = makes_plain(kind.__name__, (kind,), members | {"__class__": property(lambda self: type(model))})
-    for name, member in added.items():
-        setattr(subclass, name, member)  # Only now, as a base's `__init_subclass__` may wrap what it finds.
+    subclass = makes_plain(kind.__name__, (_Unannounced, kind), added)
     compiled: Any = object.__new__(subclass)
     object.__setattr__(compiled, "__dict__", vars(model))
     return compiled

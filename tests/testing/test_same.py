@@ -103,7 +103,7 @@ def test_transformers_outputs_and_caches():
         assert_same(output(X + 1), output(X))
 
 
-@pytest.mark.parametrize(("large", "dtype"), [(1e7, torch.float32), (-1e4, torch.float16), (-1e4, torch.bfloat16)])
+@pytest.mark.parametrize(("large", "dtype"), [(1e7, torch.float32), (-1e4, torch.float16), (300, torch.bfloat16)])
 def test_one_large_number_does_not_hide_an_error_in_the_others(large, dtype):
     expected = torch.tensor([large, 1, 2], dtype=dtype)
     fg.testing.assert_same(expected * (1 + torch.finfo(dtype).eps), expected)

@@ -17,11 +17,10 @@ import torch
 from torch._dynamo import convert_frame
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import ConstantSource
 from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
 
-from fxgraft._torch import guards, sources, unguarded
+from fxgraft._torch import guards, unguarded
 from fxgraft._torch.facts import Check, Describe, Facts
 from fxgraft._torch.reuse import Reuse
 
@@ -117,7 +116,7 @@ class Capture:
             raise NotPortable("Dynamo wrote no code for the call")
         if self._has_modes or output.aotautograd_guards:
             raise NotPortable("a torch function mode is on, or inputs that share storage are written")
-        if any(isinstance(sources.root(each), ConstantSource) for each in output.root_tracer.traced_sources):
+        if self.reuse.assumed.count:
             raise NotPortable("the result of a function is assumed to be constant")
         if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in dis.get_instructions(code)):
             raise NotPortable("the model assigns to a global")
@@ -134,9 +133,15 @@ class Capture:
         (graph,) = [name for name in used if name.startswith("__compiled_fn")]
         table = output.name_of_builtins_dict_key_in_fglobals
         held = {name: self._globals[name] for name in used if name not in (graph, table)}
-        if not all(isinstance(each, (type, types.ModuleType)) for each in held.values()):
+        if not all(map(_is_portable, held.values())):
             raise NotPortable("the captured code holds an object of this process")
         return Frame(code, graph, table, dict(output.import_sources), held, facts)
+
+
+def _is_portable(value: Any) -> bool:
+    """A named tuple's constructor has globals of its own, which hold nothing but `tuple.__new__`."""
+    is_scope = isinstance(value, dict) and str(value.get("__name__")).startswith("namedtuple_")
+    return is_scope or isinstance(value, (type, types.ModuleType))
 
 
 @dataclass(frozen=True)

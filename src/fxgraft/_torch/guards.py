@@ -56,6 +56,8 @@ GLOBAL = (
     "TORCH_FUNCTION_STATE",
     "DEFAULT_DEVICE",
     "FX_ANNOTATION",
+    "FUNCTORCH_STACK_MATCH",
+    "DUAL_LEVEL",
     "AUTOGRAD_SAVED_TENSORS_HOOKS",
 )
 """Guards on no value, which `state` covers."""
@@ -74,6 +76,8 @@ def _looks(guard: Guard, value: Any) -> tuple[Look, ...]:
     kind = guard.create_fn_name()
     if kind == "TYPE_MATCH" and holds_hooks(guard) and isinstance(value, dict):
         return _TYPE, KEYS
+    if kind in ("FAKE_SCRIPT_TYPE_MATCH", "OPAQUE_OBJ_GUARD_FN_MATCH") and type(value).__name__ == "ProcessGroup":
+        return (Look("({0}.group_name, {0}.size(), {0}.rank(), {0}.name())", "=="),)
     if kind in _LOOKS:
         return _LOOKS[kind]
     if kind in _VALUE:

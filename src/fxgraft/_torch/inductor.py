@@ -121,6 +121,8 @@ def compile_piece(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     mode = fakes.mode_of(inputs)
+    for node in module.graph.nodes:  # The partitioner has acted on these marks, and a second trace would again.
+        node.meta = {key: each for key, each in node.meta.items() if key not in ("recompute", "ac_graph_id")}
     # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops.
     dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in module.graph.nodes}
     if dtypes & {torch.bfloat16, torch.float16}:

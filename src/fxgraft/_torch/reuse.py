@@ -50,6 +50,7 @@ class Reuse:
         self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
         self.reads = Reads(self.output, self.values)
         self.missing_keys, self.inlined = unguarded.MissingKeys(), unguarded.Inlined()
+        self.assumed = unguarded.Assumed(self.output)
         self.changes = Changes(self.output, _watch_calls)
         self._templates: dict[type, list[Template]] = {}
         self._failures: Counter[type] = Counter()

@@ -78,7 +78,8 @@ def settings() -> list[Any]:
         torch._C._get_math_sdp_enabled(),
         torch._C._get_sdp_priority_order(),
     ]
-    return [entries, kernels, attention, torch.get_float32_matmul_precision()]
+    products: Any = backends, backends.cuda.matmul, backends.cudnn, backends.mkldnn, backends.mkldnn.matmul  # type: ignore[attr-defined]
+    return [entries, kernels, attention, [each.fp32_precision for each in products]]
 
 
 def _entries(config: Any) -> list[tuple[str, Any]]:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
-from torch._dynamo.source import ConstantSource
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.lazy import LazyVariableTracker
@@ -34,6 +33,7 @@ class Start:
         self.last_node = layer_calls.last_node(output.graph)
         self.reads, self.calls = len(reuse.reads.all()), len(reuse.indexed_calls)
         self.attributes_read = len(reuse.changes.attributes_read)
+        self.assumed = reuse.assumed.count
         self.modes, self.bookkeeping = modes(output), bookkeeping(output)
 
 
@@ -58,8 +58,10 @@ class Template:
                 raise NotReusable(f"it changes {name_of(each)}")
         if (changed := self._first_change(start.changes)) is not None:
             raise NotReusable(f"it changes {name_of(changed)}")
-        assumed = any(isinstance(sources.root(each), ConstantSource) for each in read[start.reads :])
-        if assumed or (modes(output), bookkeeping(output)) != (start.modes, start.bookkeeping):
+        if reuse.assumed.count != start.assumed or (modes(output), bookkeeping(output)) != (
+            start.modes,
+            start.bookkeeping,
+        ):
             raise NotReusable("it has an effect that is no part of the graph")
         for each in output.tracked_fakes:
             if fakes.symbols_in(each.fake) and self._under(each.source):
@@ -203,6 +205,10 @@ class Template:
             try:
                 mine, other = values.value(source), values.value(move(source))
                 agrees = guards.agree(look, expected, values.apply(look.expression, other))
+                if (
+                    look.comparison == "function" and mine is not other
+                ):  # Its closure is guarded only once it is traced.
+                    agrees &= mine in self._reuse.inlined.functions
             except Exception:
                 agrees = False
             if not agrees or (mine is not other and not changed.isdisjoint((id(mine), id(other)))):

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.source import is_from_skip_guard_source
+from torch._dynamo.source import ConstantSource, is_from_skip_guard_source
 from torch._dynamo.variables import UserFunctionVariable
 from torch._guards import Source
 
@@ -53,6 +53,19 @@ class Inlined:
             self.functions[variable.fn] = self.functions.get(variable.fn) or not variable.get_source()
 
 
+class Assumed:
+    """Counts the calls of functions under `assume_constant_result`, of which Dynamo notes nothing but the result."""
+
+    def __init__(self, output: Any) -> None:
+        self.count, register = 0, output.register_attr_or_module
+
+        def registering(*args: Any, **options: Any) -> Any:
+            self.count += isinstance(options.get("source"), ConstantSource)
+            return register(*args, **options)
+
+        output.register_attr_or_module = registering
+
+
 def looks(
     read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys
 ) -> Iterator[tuple[Source, guards.Look]]:
@@ -63,7 +76,7 @@ def looks(
             yield from ((source, look) for look in missing.looks)
         if _may_gain_attributes(value):
             yield source, _ATTRIBUTES
-        if isinstance(value, (types.MethodDescriptorType, types.WrapperDescriptorType)):
+        if isinstance(value, (types.MethodDescriptorType, types.WrapperDescriptorType, torch._ops._OpNamespace)):
             yield source, guards.Look("{0}", "is")
 
 

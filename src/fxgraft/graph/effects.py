@@ -68,6 +68,11 @@ def is_random(node: fx.Node) -> bool:
     return effects.is_random(op) and not (isinstance(op, OpOverload) and arguments(node).get("dropout_p") == 0)
 
 
+def keeps_random_state(node: fx.Node) -> bool:
+    """Whether the node saves or restores the generator, so that a checkpoint draws the same numbers twice."""
+    return not isinstance(node.target, OpOverload) and effects.is_random(node.target)
+
+
 def is_ordered(node: fx.Node) -> bool:
     """Whether the node is a collective or has a declared effect. Such nodes keep their order among themselves."""
     return effects.is_ordered(node.target) or holds_collective(node)

@@ -40,6 +40,8 @@ def reads_offsets(module: fx.GraphModule) -> bool:
 
 def tensor_digest(tensor: torch.Tensor) -> str:
     """A digest of a real tensor's values."""
+    if tensor.is_meta:
+        return ""
     with fakes.real_tensors():
         data = tensor.detach().to_dense().cpu().resolve_conj().flatten().contiguous()
         return hashlib.sha256(data.clone().view(torch.uint8).numpy().data if data.numel() else b"").hexdigest()

@@ -58,7 +58,7 @@ def why_no_delegate(node: fx.Node, kept: Kept, sizes: Sizes) -> str | None:
         return "it is named in split_at"
     if kept(node):
         return "it is named in keep_in_torch"
-    if not isinstance(node.target, OpOverload) and schemas.is_random(node.target):
+    if effects.keeps_random_state(node):
         return "it saves or restores torch's random state"
     if isinstance(node.target, OpOverload):
         if reason := _why_never(node.target):

@@ -7,6 +7,7 @@ names a class or a module has. `held.py` covers the values that Dynamo reads wit
 
 from __future__ import annotations
 
+import abc
 import builtins
 import enum
 import functools
@@ -18,13 +19,14 @@ from typing import Any
 
 import torch
 
-from fxgraft._torch import state
+from fxgraft._torch import custom_ops, operators, state
 from fxgraft._torch.operators import OpOverload, OpOverloadPacket
 from fxgraft.runtime.code_digest import code_digest, nested_codes
 from fxgraft.runtime.fingerprint import CONSTANTS, keeps_state_in_python, key_of
-from fxgraft.runtime.libraries import is_pythons_own, is_versioned
+from fxgraft.runtime.libraries import installed, is_pythons_own, is_versioned
 
 _BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_ADDED_BY_PYTHON = {"__annotations__", "__slotnames__", "__warningregistry__", "__signature__"}
 _PATCHED_BY_DYNAMO = ("__init__", "__setstate__")
 
 
@@ -55,6 +57,9 @@ class Descriptions:
             return code_digest(value)
         if kind is types.FunctionType:
             return self._function(value)
+        if isinstance(value, custom_ops.NAMESPACES[1]):
+            names = () if value.name == "aten" else operators.all_op_names()
+            return f"ops {value.name} {sorted(name for name in names if name.startswith(f'{value.name}::'))}"
         if isinstance(value, types.ModuleType):
             return f"module {value.__name__} {[] if is_versioned(value.__name__) else _names(value)}"
         if kind in _BUILT_IN and isinstance(getattr(value, "__self__", None), (type(None), type, types.ModuleType)):
@@ -63,6 +68,10 @@ class Descriptions:
             return self(value.__wrapped__)
         if isinstance(value, (OpOverload, OpOverloadPacket)):
             return str(value)
+        if kind.__module__ == "torch.distributed.distributed_c10d" and kind.__name__ == "ProcessGroup":
+            return f"group {value.group_name} {value.name()} {value.rank()} {value.size()}"
+        if "__entries" in vars(kind):  # An enum of pybind11's, such as `ReduceOp.SUM`.
+            return repr(value)
         if keeps_state_in_python(kind):
             constants = [
                 (name, each) for name, each in getattr(value, "__dict__", {}).items() if type(each) in CONSTANTS
@@ -77,9 +86,10 @@ class Descriptions:
 
     def _function(self, function: Any) -> str:
         self.functions[function] = None
-        return (
-            f"{self._home(function.__globals__)} {self(function.__code__)} {_names(function)} {state.marks(function)}"
-        )
+        # Dynamo calls `find_spec` as it traces. Torch's pooling functions differ only in their names.
+        more = installed() if str(function.__module__).startswith("importlib") else function.__name__
+        facts = self._home(function.__globals__), self(function.__code__), _names(function), state.marks(function)
+        return f"{facts} {more}"
 
     def _home(self, scope: dict[str, Any]) -> str:
         """Dynamo takes it that a name which was a builtin stays one."""
@@ -98,6 +108,8 @@ class Descriptions:
                 for function in functions_of(member)
             ]
             found += [] if is_versioned(kind.__module__) else [(name, "") for name in _names(kind)]
+            if isinstance(kind, abc.ABCMeta) and not is_versioned(kind.__module__):
+                found += [(repr(each()), "registered") for each in abc._get_dump(kind)[0]]  # type: ignore[attr-defined]
             if isinstance(kind, enum.EnumMeta):  # Torch 2.11 puts no guard on a member's value.
                 found += [(name, repr(each.value)) for name, each in kind.__members__.items()]  # type: ignore[var-annotated]
             self._classes[kind] = hashlib.blake2b(repr(sorted(found)).encode(), digest_size=8).hexdigest()
@@ -105,9 +117,7 @@ class Descriptions:
 
 
 def _names(owner: Any) -> list[str]:
-    """Python adds double underscores to a class as it is used, and modules to a package."""
-    own = vars(owner).items()
-    return sorted(name for name, each in own if not name.startswith("__") and not isinstance(each, types.ModuleType))
+    return sorted(vars(owner).keys() - _ADDED_BY_PYTHON)
 
 
 def functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:

@@ -18,11 +18,13 @@ import numpy as np
 import torch
 
 from fxgraft import ops
-from fxgraft._torch import custom_ops, operators
+from fxgraft._torch import custom_ops, fakes, operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fxgraft.errors import headline
 from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.names import OpSet
-from fxgraft.rewrite import Spelling
+from fxgraft.graph.values import signature
+from fxgraft.rewrite import Pattern, Rule, Spelling
 from fxgraft.runtime import libraries
 from fxgraft.runtime.code_digest import code_digest, names_in, nested_codes
 from fxgraft.runtime.machine import own_version
@@ -31,7 +33,8 @@ log = logging.getLogger(__name__)
 
 CONSTANTS: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)
-_SHOWN_BY_REPR = (*CONSTANTS, PurePath, re.Pattern, enum.Enum, torch.Tag)
+_SHOWN_BY_REPR: tuple[type, ...] = (*CONSTANTS, PurePath, re.Pattern, enum.Enum, torch.Tag, torch.finfo, torch.iinfo)
+_SHOWN_BY_REPR += (np.dtype, np.ufunc)
 _TORCH_NAMESPACES = ("aten", "prims", "mkldnn", "_c10d_functional")
 _IMMUTABLE_TYPE = 1 << 8
 _MOST_OBJECTS = 200_000
@@ -57,6 +60,8 @@ def key_of(value: Any) -> str:
         digest.add([sys.version, torch.__version__, own_version(), value])
     except RecursionError:
         raise Unkeyable("the objects that are reached lie too deep") from None
+    except (RuntimeError, ValueError) as error:  # Such as a lazy module's tensor.
+        raise Unkeyable(f"an object that is reached cannot be read ({headline(error)})") from error
     return digest.hash.hexdigest()
 
 
@@ -214,6 +219,8 @@ def _instance_parts(value: Any) -> Iterator[Any]:
     elif not keeps_state_in_python(kind):
         raise Unkeyable(f"the state of a {kind.__qualname__} is hidden")
     state = value.__getstate__() if isinstance(value, Spelling) else getattr(value, "__dict__", {})
+    if isinstance(value, (Rule, Pattern, Spelling)):  # Only fake tensors like these are traced.
+        state = state | {"example": fakes.tree_map_only(torch.Tensor, signature, value.example)}
     slots = [
         name
         for base in kind.__mro__

@@ -11,6 +11,8 @@ import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import torch
+
 from fxgraft._torch import custom_ops
 
 _PACKAGES = ("torch", "fxgraft", "numpy", "sympy", "typing_extensions")
@@ -39,6 +41,23 @@ def is_versioned(module: str | None) -> bool:
 
 def is_pythons_own(file: str) -> bool:
     return file.startswith((os.path.dirname(os.__file__) + os.sep, "<frozen ")) and "-packages" not in file
+
+
+def installed() -> list[str]:
+    """The modules that could be imported, and the releases that are installed."""
+    names = [name for folder in sys.path if os.path.isdir(folder or ".") for name in os.listdir(folder or ".")]
+    return sorted(name for name in names if "." not in name or name.endswith((".py", ".so", ".pyd", "-info")))
+
+
+def patches() -> list[tuple[str, Any]]:
+    """The functions that others have put into torch, and its plain settings. Dynamo takes both for torch's own."""
+    return [
+        (name, each)
+        for owner in (torch, torch.Tensor, torch.nn.functional)
+        for name, each in sorted(vars(owner).items(), key=lambda item: item[0])
+        if (type(each) is types.FunctionType and not is_versioned(_home(each)))
+        or (type(each) in (bool, int, float, str) and not name.startswith("_"))
+    ]
 
 
 def way_outside(names: Collection[str], reached: Iterable[Any]) -> str | None:

@@ -19,7 +19,7 @@ from fxgraft._torch.bare import BareCall
 from fxgraft._torch.capture import Call, Capture, Frame
 from fxgraft._torch.facts import Mismatch
 from fxgraft.lower.aliasing import Apart
-from fxgraft.runtime import contest, held, pickling
+from fxgraft.runtime import contest, held, libraries, pickling
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.descriptions import Descriptions
 from fxgraft.runtime.fingerprint import Unkeyable, key_of
@@ -115,6 +115,7 @@ class WarmStarts:
             "the CPU, the GPU, or the version of Python or torch": f"{machine()} {gpus()}",
             "the backend's passes or options": key_of([options, self._dynamic]),
             "a setting of torch's": key_of(state.settings()),
+            "a patch on torch": key_of(libraries.patches()),
         }
 
     def save(self, capture: Capture, graph: Graph, modes: Mapping[str, Any], conditions: Mapping[str, str]) -> None:

@@ -19,7 +19,7 @@ Precise = Callable[[], Any]
 
 _HUGE = 1e8
 """Larger numbers, such as masks, are judged apart, so that they do not set the scale for the rest."""
-_OCTAVES, _MILDEST_MASK = 10, 2**13
+_SMALLEST_OUTLIER, _MILDEST_MASK = 2**8, 2**13
 _ORDINARY = 2.0**-4
 """Beside large numbers, anything smaller may be what rounding left of a zero."""
 
@@ -115,7 +115,7 @@ class Tolerance:
         finite = want.isfinite()
         if self.explicit:
             return self._within_given(path, got[finite], want[finite])
-        huge = finite & (want.abs() >= min(_HUGE, torch.finfo(dtype).max / 2, _first_outlier(want)))
+        huge = finite & (want.abs() >= min(_HUGE, torch.finfo(dtype).max / 2, _first_outlier(want, dtype)))
         groups: list[Any] = [slice(None)] if finite.all() and not huge.any() else [finite & ~huge, huge]
 
         def judge(group: Any) -> Measure:
@@ -152,16 +152,19 @@ def dense(value: Any) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
-def _first_outlier(values: Tensor) -> float:
-    """A bound below the large numbers that stand far from all others. Less far will do for a mask such as -1e4."""
+def _first_outlier(values: Tensor, dtype: torch.dtype) -> float:
+    """A bound below the large numbers that stand far from all others.
+
+    Less far will do in half precision, and for a mask such as -1e4.
+    """
     finite = values.nan_to_num(0, 0, 0)
     sizes = finite.abs()
-    if sizes.max() < 2**_OCTAVES:
+    if sizes.max() < _SMALLEST_OUTLIER:
         return math.inf
     for low, high in itertools.pairwise(torch.frexp(sizes[sizes >= _ORDINARY]).exponent.unique().tolist()):
         bound = 2.0 ** (high - 1)
         is_mask = bound >= _MILDEST_MASK and finite.max() < bound
-        if high - low > (_OCTAVES // 2 if is_mask else _OCTAVES):
+        if bound >= _SMALLEST_OUTLIER and high - low > (5 if is_mask or dtype.itemsize <= 2 else 10):
             return bound
     return math.inf
 
