@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import torch
 from torch.fx import Node
 
-from fxgraft._torch import operators, wrappers
+from fxgraft._torch import fakes, operators, wrappers
 
 _VIEW_FIELDS = ("size", "stride", "storage_offset", "slice_dim", "slice_start", "slice_end", "alias")
 
@@ -51,3 +53,21 @@ def replace_base(node: Node, name: str, tensor: Node) -> None:
     set_base(node, wrappers.written_path(node, name, None), tensor)  # type: ignore[arg-type]
     stale = {f"_{name}_{field}" for field in _VIEW_FIELDS}
     node.kwargs = {key: value for key, value in node.kwargs.items() if key not in stale}
+
+
+def views(node: Node, field: str) -> dict[str, Node]:
+    """The base of each written view that has this field, by what the names of its fields begin with."""
+    kwargs: Any = node.kwargs
+    prefixes = [key.removesuffix(field) for key in kwargs if key.endswith(f"_{field}")]
+    return {
+        each: kwargs["_all_bases"][kwargs[f"{each}base_index"]] for each in prefixes if f"{each}base_index" in kwargs
+    }
+
+
+@functools.cache
+def counts_slices_from_storage() -> bool:
+    from torch._higher_order_ops.auto_functionalize import try_use_slice
+
+    with fakes.real_tensors():
+        base = torch.empty(4, device="meta")[1:]
+        return bool(try_use_slice(base, base[1:]) == (0, 2, 4))

@@ -15,6 +15,9 @@ from fxgraft._torch import fakes, operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload
 from fxgraft.graph.values import attribute, mode_of, value_of
 
+FROM_BASE = "fxgraft_from_base"
+"""The entry of `node.meta` that marks an offset in a storage as counted from where a view's base begins."""
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -35,7 +38,11 @@ def identify(module: fx.GraphModule) -> Identity:
 
 def reads_offsets(module: fx.GraphModule) -> bool:
     """Whether the graph can tell where in their storage its inputs begin."""
-    return any("as_strided" in str(node.target) or "storage_offset" in str(node.target) for node in module.graph.nodes)
+    return any(
+        not any(FROM_BASE in each.meta for each in (node, *node.all_input_nodes))
+        for node in module.graph.nodes
+        if "as_strided" in str(node.target) or "storage_offset" in str(node.target)
+    )
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:

@@ -13,12 +13,13 @@ from torch import fx, nn
 
 from fxgraft._torch import fakes
 from fxgraft.graph import edit, effects
+from fxgraft.graph.identity import FROM_BASE
 from fxgraft.graph.values import is_number, value_of
 
 
 def is_free(node: fx.Node) -> bool:
     """Whether a node of a lowered graph is a constant, a view or arithmetic on sizes."""
-    if node.op == "get_attr" or effects.is_view(node):
+    if node.op == "get_attr" or effects.is_view(node) or FROM_BASE in node.meta:
         return True
     return node.op == "call_function" and all(map(is_number, (node, *node.all_input_nodes)))
 

@@ -17,7 +17,8 @@ from fxgraft.graph import op_name
 from fxgraft.lower.dialects import set_dialects, with_opened
 from fxgraft.lower.floats import note_floats, open_floats
 from fxgraft.lower.layers import lower_layers_once
-from fxgraft.lower.training import mark_backward
+from fxgraft.lower.training import describe_saved_draws, mark_backward
+from fxgraft.lower.written_views import correct_slices
 from fxgraft.observer import Role
 
 
@@ -45,6 +46,7 @@ def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, lat
     def rewrite(module: fx.GraphModule, forward_outputs: int | None) -> None:
         stand_ins.expand(module)
         drop_copies_back(module.graph)
+        correct_slices(module.graph)
         note_floats(module.graph, floats)
         module.graph.eliminate_dead_code()
         if dialect.finish is not None:
@@ -57,6 +59,7 @@ def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, lat
     def build(module: fx.GraphModule, role: Role) -> aot.Run:
         if role == "inference":
             rewrite(module, None)
+        describe_saved_draws(module.graph)
         positions = {node: aot.input_position(node) for node in module.graph.find_nodes(op="placeholder")}
         # Nothing compiled may keep the weights alive, or the backward graph take the forward's positions for its own.
         found = {} if role == "backward" else {node: weights[i] for node, i in positions.items() if i in weights}

@@ -16,11 +16,12 @@ from torch import fx
 
 from fxgraft._torch import effects as schemas
 from fxgraft._torch import fakes, operators, wrappers, writes
-from fxgraft.graph import View, arguments, edit, effects, layout, output
+from fxgraft.graph import View, arguments, edit, effects, output
 from fxgraft.graph.source import ORIGIN
 from fxgraft.graph.values import sizes, value_of
 from fxgraft.lower import updates
 from fxgraft.lower.updates import SCATTERED_VIEW, Update
+from fxgraft.lower.written_views import count_from_bases
 
 aten = torch.ops.aten
 
@@ -28,6 +29,7 @@ aten = torch.ops.aten
 def put_writes_in_place(graph: fx.Graph, rebuilt_outputs: Collection[int], copied: Callable[[str], None]) -> None:
     """`rebuilt_outputs` are the positions of outputs whose values the caller ignores. `copied` gets a rule's name for
     each value that is copied because its replacement writes to it."""
+    count_from_bases(graph)
     outputs: Any = graph.output_node().args[0]
     kept = {node for position, node in enumerate(outputs) if position not in rebuilt_outputs}
     ignorable = {node for node in outputs if node not in kept}
@@ -90,16 +92,14 @@ def _unwrap_write(node: fx.Node, granted: set[tuple[fx.Node, Any]], copied: Call
             continue
         if ORIGIN in node.meta:
             copied(node.meta[ORIGIN].rule)
-        value = value_of(base)
         with graph.inserting_before(node):
-            plain = layout.is_contiguous(value) and fakes.plain(value.storage_offset()) == 0
             # `copy` keeps the strides and the offset, which the views of the result may rely on.
             by_strides = any(
                 user.target is aten.as_strided.default for user in (result.users if result else ())
             ) or _takes_views(node)
             copy = (
                 edit.call(node, aten.copy.default, base, base)
-                if by_strides and not plain
+                if by_strides
                 else edit.call(node, aten.clone.default, base)
             )
         writes.set_base(node, path, copy)

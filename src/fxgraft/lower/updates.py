@@ -175,7 +175,12 @@ def is_safe(
 
 
 def _reads_no_values(node: fx.Node) -> bool:
-    return node.target in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+    return node.target in (
+        aten.sym_size.int,
+        aten.sym_stride.int,
+        aten.sym_numel.default,
+        aten.sym_storage_offset.default,
+    )
 
 
 def _may_overlap(update: Update, operand: fx.Node) -> bool:
@@ -195,12 +200,14 @@ def _keeps_layout(update: Update) -> bool:
         return False
     if update.result is None or strides(value_of(update.result)) == strides(base):
         return True
-    needs_strides = (aten.view.default, aten._unsafe_view.default, aten.as_strided.default, aten.view.dtype)
-    return not any(
-        user.target in needs_strides and _is_read(user)
-        for each in effects.aliases(update.result)
-        for user in each.users
-    )
+    return not any(_needs_strides(user) for each in effects.aliases(update.result) for user in each.users)
+
+
+def _needs_strides(node: fx.Node) -> bool:
+    if is_wrapped_write(node):
+        return bool(writes.views(node, "stride"))
+    views = (aten.view.default, aten._unsafe_view.default, aten.as_strided.default, aten.view.dtype)
+    return node.target is aten.as_strided_scatter.default or (node.target in views and _is_read(node))
 
 
 def _is_read(view: fx.Node) -> bool:

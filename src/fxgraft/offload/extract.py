@@ -11,13 +11,13 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import edit, op_name
+from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.source import where
 from fxgraft.graph.values import is_number, value_of
 from fxgraft.lower.decompose import splice
 from fxgraft.offload.block import Block, Reason
 from fxgraft.offload.kinds import Kind
 from fxgraft.offload.planner import Plan, Planner, Refusals
-from fxgraft.offload.sizes import Sizes
 from fxgraft.offload.strategies import Step
 from fxgraft.offload.support import Support
 

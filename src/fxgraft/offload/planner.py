@@ -12,12 +12,13 @@ from torch import fx
 
 from fxgraft._torch import aot
 from fxgraft._torch.decompositions import EXPORT_GUARDS
+from fxgraft.graph.identity import FROM_BASE
+from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.values import value_of
 from fxgraft.lower.constants import fold_constants
 from fxgraft.lower.tidy import drop_idle
 from fxgraft.offload.kinds import SIZE_QUERIES, Kind, counts_as_compute, is_declared, is_store, kind_of
 from fxgraft.offload.order import Needs, needs_of
-from fxgraft.offload.sizes import Sizes
 from fxgraft.offload.strategies import Owner, Step, greedily, in_order
 from fxgraft.offload.support import Kept, Support, why_no_delegate
 from fxgraft.offload.writes import separate_arithmetic
@@ -65,7 +66,7 @@ class Planner:
     def _tidy(self) -> None:
         graph = self.module.graph
         for query in [node for op in SIZE_QUERIES for node in graph.find_nodes(op="call_function", target=op)]:
-            if value_of(query) is not None and self.sizes.knows(value_of(query)):
+            if value_of(query) is not None and FROM_BASE not in query.meta and self.sizes.knows(value_of(query)):
                 query.replace_all_uses_with(self.sizes.node(value_of(query)))
         if Kind.WRITE in self.kinds.values():
             separate_arithmetic(graph, self.has_taker)

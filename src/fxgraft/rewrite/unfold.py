@@ -9,7 +9,9 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes, wrappers, writes
+from fxgraft._torch.new_guards import always_equal
 from fxgraft.graph import View, arguments, edit, effects, layout, output
+from fxgraft.graph.identity import FROM_BASE
 from fxgraft.graph.values import signature, sizes, value_of
 from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.skeleton import Skeleton
@@ -25,8 +27,15 @@ def unfold_written_views(scene: Scene, skeleton: Skeleton) -> None:
         if wrappers.has_functional_writes(own):
             for node in scene.nodes(skeleton.form(skeleton.scene.ref(own).term).kind):
                 for name, argument in arguments(node).items() if wrappers.has_functional_writes(node) else ():
-                    if isinstance(argument, View) and writes.is_only_view_of_base(node, name):
+                    is_own = isinstance(argument, View) and writes.is_only_view_of_base(node, name)
+                    if is_own and _is_dense(argument.base):
                         _unfold(scene, node, name, argument)
+
+
+def _is_dense(node: fx.Node) -> bool:
+    """A scatter into a tensor that has gaps would give other strides, which later views may rely on."""
+    value = value_of(node)
+    return always_equal([fakes.span(value.shape, value.stride())], [value.numel()])
 
 
 def _unfold(scene: Scene, node: fx.Node, name: str, view: View) -> None:
@@ -38,6 +47,7 @@ def _unfold(scene: Scene, node: fx.Node, name: str, view: View) -> None:
     )
     if is_reshape and view.op is aten.as_strided.default:
         part.target, part.args = aten.view.default, (base, view.args[0])
+    part.meta[FROM_BASE] = part.target is aten.as_strided.default
     writes.replace_base(node, name, part)
     if base.target is _SCATTERS[view.op] and repr(base.args[2:]) == repr(view.args):  # Written there just before.
         writes.replace_base(node, name, base.args[1])  # type: ignore[arg-type]
@@ -49,7 +59,9 @@ def _unfold(scene: Scene, node: fx.Node, name: str, view: View) -> None:
             if part.target is aten.view.default:
                 whole = edit.call(node, aten.view.default, new, _shape_of(base))
             else:
-                whole = edit.call(node, _SCATTERS[view.op], base, new, *view.args)
+                whole = graph.call_function(_SCATTERS[view.op], (base, new, *view.args))
+                # Torch's shape rules for these ops forget the base's offset.
+                whole.meta = edit.provenance(node) | {"val": value_of(updated), FROM_BASE: part.meta[FROM_BASE]}
         updated.replace_all_uses_with(whole)
         graph.erase_node(updated)
         _read_directly(scene, whole, part, new)

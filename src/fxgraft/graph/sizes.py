@@ -1,4 +1,4 @@
-"""Computing symbolic sizes from a graph's inputs, so that asking for a size never ties two blocks together."""
+"""Computing symbolic sizes from a graph's inputs, so that asking for a size ties no two nodes together."""
 
 from __future__ import annotations
 
