@@ -212,6 +212,7 @@ def named(dynamic=None):
 
 BAD = {
     "a module or a function": lambda: fg.compile(Model),
+    "TorchScript": lambda: fg.compile(torch.jit.trace(nn.Tanh(), torch.ones(1))),
     "takes an fg.Backend": lambda: fg.compile(pair, "inductor"),
     "dynamic must be": lambda: named([0]),
     "must map axes": lambda: named({"x": [0]}),
@@ -287,3 +288,18 @@ def test_a_warm_up_may_take_more_graphs_than_dynamos_limit():
     runs.clear()
     fast(torch.ones(1, 1, 3, 1))
     assert runs == [1]
+
+
+def test_a_base_that_registers_its_subclasses_hears_of_no_other():
+    names = []
+
+    class Registered(nn.Module):
+        def __init_subclass__(cls, *, name):
+            names.append(name)
+
+    class Sine(Registered, name="sine"):
+        def forward(self, x):
+            return x.sin()
+
+    assert fg.compile(Sine(), eager_backend())(torch.zeros(1)) == 0
+    assert names == ["sine"]

@@ -136,6 +136,7 @@ def looks_up(table, x):
 
 
 UNGUARDED = {
+    "a class to ask about": (lambda v, x: x + issubclass(Doubles, v), Doubles, Triples),
     "default": (lambda v, x: v(x), with_default(2), with_default(3)),
     "zero's sign": (lambda v, x: x + x.copysign(v), 0.0, -0.0),
     "attribute over __getattr__": (lambda v, x: x * v.gain, Lenient(), Lenient(gain=2)),
@@ -687,3 +688,21 @@ def test_python_attributes_on_tensors():
 
     same_as_eager(Stack(sets_attribute))
     same_as_eager(Model(lambda layer, x, _: layer.linear(x) * getattr(x, "scale", 1.0)))
+
+
+def constantly(value):
+    return torch.compiler.assume_constant_result(lambda: value)
+
+
+@pytest.mark.parametrize(
+    ("use", "usual", "odd"),
+    [
+        (lambda pool, x: x + pool(x[None], 1).sum(), F.max_pool1d, F.adaptive_max_pool1d),
+        (lambda f, x: f(x), *(torch.compiler.allow_in_graph(scaled_by(each)) for each in (2, 3))),
+        (lambda amount, x: x + amount(), constantly(1), constantly(2)),
+    ],
+)
+def test_functions_that_dynamo_does_not_open(use, usual, odd):
+    same_as_eager(
+        Stack(lambda layer, x, _: use(layer.value, layer.linear(x)), lambda i: {"value": odd if i == 2 else usual})
+    )

@@ -67,3 +67,8 @@ fg.patterns.attention, fg.default_rules()
 assert not traced
 """
     subprocess.run([sys.executable, "-c", "import torch._dynamo\n" + script], check=True)
+
+
+def test_the_default_rule_on_integers():
+    x = torch.arange(5)
+    torch.testing.assert_close(torch.compile(GELUS[0], backend=fg.Backend(compiler="eager"))(x), GELUS[0](x))

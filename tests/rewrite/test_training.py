@@ -112,3 +112,24 @@ def test_two_calls_of_a_random_op_stay_two():
         return x + torch.rand_like(x)
 
     agrees(lambda x, w: (noise(x) - noise(x)) * w, (torch.zeros(8), torch.ones(8, requires_grad=True)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: (x @ x.mT * 0.3).softmax(-1) @ x.sin() * 2,
+        lambda x: F.scaled_dot_product_attention(x, x, x).cos(),
+        lambda x: F.dropout(x.sin(), 0.5).cos(),
+    ],
+)
+def test_inductor_runs_a_checkpoint_around_ops_that_may_draw_numbers(body):
+    x, found = torch.randn(1, 2, 3, 4, requires_grad=True), []
+
+    def program(x):
+        return checkpoint(body, x, use_reentrant=False)
+
+    for run in program, torch.compile(program, backend=fg.Backend()):
+        torch.manual_seed(0)
+        result = run(x)
+        found.append((result, torch.autograd.grad(result.sum(), x)))
+    torch.testing.assert_close(*found)

@@ -17,6 +17,7 @@ from fxgraft._torch import guards, sources
 
 _ATTRIBUTES = guards.Look("sorted({0}.__dict__)", "==")
 _MODULE_TABLES = ("_hooks", "_hooks_with_kwargs", "_hooks_always_called", "._parameters", "._buffers")
+_KNOWN_BY_IDENTITY = (type, types.MethodDescriptorType, types.WrapperDescriptorType, torch._ops._OpNamespace)
 _LOOKS_UP = "getitem_const_raise_exception_if_absent"
 _KEEP_NOTES = ("torch", "fxgraft", "builtins", "collections")
 """Their objects gain attributes as they are used."""
@@ -69,14 +70,14 @@ class Assumed:
 def looks(
     read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys
 ) -> Iterator[tuple[Source, guards.Look]]:
-    """Which attributes each object has, which dicts lack the `missing` keys, and methods such as `Tensor.relu`."""
+    """Which attributes each object has, which dicts lack the `missing` keys, classes, and methods of tensors."""
     for source in read:
         value = values.value(source)
         if isinstance(value, dict) and not source.name.endswith(_MODULE_TABLES):
             yield from ((source, look) for look in missing.looks)
         if _may_gain_attributes(value):
             yield source, _ATTRIBUTES
-        if isinstance(value, (types.MethodDescriptorType, types.WrapperDescriptorType, torch._ops._OpNamespace)):
+        if isinstance(value, _KNOWN_BY_IDENTITY):
             yield source, guards.Look("{0}", "is")
 
 
