@@ -212,7 +212,7 @@ def named(dynamic=None):
 
 BAD = {
     "a module or a function": lambda: fg.compile(Model),
-    "TorchScript": lambda: fg.compile(torch.jit.trace(nn.Tanh(), torch.ones(1))),
+    "TorchScript": lambda: fg.compile(torch.jit.ScriptModule()),
     "takes an fg.Backend": lambda: fg.compile(pair, "inductor"),
     "dynamic must be": lambda: named([0]),
     "must map axes": lambda: named({"x": [0]}),

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import inspect
 import random
 from collections import Counter
 
@@ -186,6 +187,8 @@ ODD_ONES = {
 @pytest.mark.parametrize("name", ODD_ONES | UNGUARDED)
 def test_a_layer_that_differs_in_an_attribute_keeps_its_own_behaviour(name):
     use, usual, odd = (ODD_ONES | UNGUARDED)[name]
+    if inspect.ismethoddescriptor(usual) and torch.__version__ < "2.12":
+        pytest.skip("Dynamo itself confuses these methods, with any backend")
     model = Stack(
         lambda layer, x, _: use(layer.value, layer.linear(x)),
         lambda i: {"value": copy.deepcopy(odd if i == 2 else usual)},

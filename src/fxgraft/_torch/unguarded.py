@@ -50,6 +50,7 @@ class Inlined:
 
     def watch(self, tx: Any) -> None:
         variable = getattr(tx, "funcvar", None)
+        variable = getattr(variable, "im_func", variable)  # From torch 2.16 on, a method is no function.
         if isinstance(variable, UserFunctionVariable) and isinstance(variable.fn, types.FunctionType):
             self.functions[variable.fn] = self.functions.get(variable.fn) or not variable.get_source()
 

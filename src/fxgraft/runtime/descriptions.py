@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 import builtins
+import contextvars
 import enum
 import functools
 import hashlib
@@ -70,6 +71,8 @@ class Descriptions:
             return str(value)
         if kind.__module__ == "torch.distributed.distributed_c10d" and kind.__name__ == "ProcessGroup":
             return f"group {value.group_name} {value.name()} {value.rank()} {value.size()}"
+        if kind is contextvars.ContextVar:
+            return f"{value.name} {'unset' if type(value.get(None)) is object else self(value.get(None))}"
         if "__entries" in vars(kind):  # An enum of pybind11's, such as `ReduceOp.SUM`.
             return repr(value)
         if keeps_state_in_python(kind):
