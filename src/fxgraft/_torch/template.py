@@ -205,9 +205,8 @@ class Template:
             try:
                 mine, other = values.value(source), values.value(move(source))
                 agrees = guards.agree(look, expected, values.apply(look.expression, other))
-                if (
-                    look.comparison == "function" and mine is not other
-                ):  # Its closure is guarded only once it is traced.
+                # A function's closure is guarded only once it is traced.
+                if look.comparison == "function" and mine is not other:
                     agrees &= mine in self._reuse.inlined.functions
             except Exception:
                 agrees = False

@@ -14,6 +14,7 @@ from fxgraft._torch import effects as schemas
 from fxgraft._torch import fakes, wrappers, writes
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import arguments, effects, layout
+from fxgraft.graph.sizes import SIZE_QUERIES
 from fxgraft.graph.source import ORIGIN
 from fxgraft.graph.values import sizes, strides, value_of
 
@@ -159,7 +160,7 @@ def is_safe(
                 if (
                     reader in ignored
                     or (effects.viewed(reader) is alias and effects.is_view(reader))
-                    or _reads_no_values(reader)
+                    or reader.target in SIZE_QUERIES
                 ):
                     continue
                 if reader.op == "output" and may_be_output is not None:
@@ -172,15 +173,6 @@ def is_safe(
                 ):
                     return False
     return True
-
-
-def _reads_no_values(node: fx.Node) -> bool:
-    return node.target in (
-        aten.sym_size.int,
-        aten.sym_stride.int,
-        aten.sym_numel.default,
-        aten.sym_storage_offset.default,
-    )
 
 
 def _may_overlap(update: Update, operand: fx.Node) -> bool:

@@ -13,13 +13,11 @@ from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fxgraft.graph import captured, effects
+from fxgraft.graph.sizes import SIZE_QUERIES
 from fxgraft.graph.values import attribute, is_number, value_of
 
 aten = torch.ops.aten
 
-SIZE_QUERIES = frozenset(
-    {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default}
-)
 _STORES = ("copy_", "index", "_index", "scatter", "put_", "fill", "zero_", "masked_", "_foreach_copy_", "set_")
 
 

@@ -13,11 +13,11 @@ from torch import fx
 from fxgraft._torch import aot
 from fxgraft._torch.decompositions import EXPORT_GUARDS
 from fxgraft.graph.identity import FROM_BASE
-from fxgraft.graph.sizes import Sizes
+from fxgraft.graph.sizes import SIZE_QUERIES, Sizes
 from fxgraft.graph.values import value_of
 from fxgraft.lower.constants import fold_constants
 from fxgraft.lower.tidy import drop_idle
-from fxgraft.offload.kinds import SIZE_QUERIES, Kind, counts_as_compute, is_declared, is_store, kind_of
+from fxgraft.offload.kinds import Kind, counts_as_compute, is_declared, is_store, kind_of
 from fxgraft.offload.order import Needs, needs_of
 from fxgraft.offload.strategies import Owner, Step, greedily, in_order
 from fxgraft.offload.support import Kept, Support, why_no_delegate
