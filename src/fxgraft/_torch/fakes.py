@@ -79,7 +79,12 @@ def new_mode() -> FakeTensorMode:
 
 
 def fresh(value: Any, mode: FakeTensorMode, *, contiguous: bool = False, offset: bool = False) -> Any:
-    """A fake tensor like `value` that aliases nothing and needs no gradient. Other values pass unchanged."""
+    """A fake tensor like `value` that aliases nothing and needs no gradient. Other values pass unchanged.
+
+    A size that a guard has found equal to another takes that one's name, which is how the tensors know it.
+    """
+    if isinstance(value, torch.SymInt) and value.node._expr != value.node.expr and value.node.expr.is_Symbol:
+        return value.node.shape_env.create_symintnode(value.node.expr, hint=value.node.hint)
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return value
     with real_tensors(), mode, torch.inference_mode(False), guards_ignored(mode):

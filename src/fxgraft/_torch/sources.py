@@ -35,7 +35,7 @@ def root(source: Source) -> Source:
 
 def is_argument(source: Source | None) -> bool:
     """Whether the value is reached through an argument of the call, and not through the model or a global."""
-    return source is not None and root(source).name in ("L['args']", "L['kwargs']")
+    return source is not None and getattr(root(source), "local_name", None) in ("args", "kwargs")
 
 
 def unwrapped(source: Source) -> Source:

@@ -17,6 +17,7 @@ from fxgraft.inductor import post_grad_hook
 from fxgraft.lower.old_values import note_overlaps
 from fxgraft.observer import Observer
 from fxgraft.rewrite import Pass
+from fxgraft.runtime.machine import machine
 from fxgraft.runtime.tune import Tuner
 from fxgraft.share import Piece
 
@@ -78,7 +79,8 @@ class PieceCompiler:
         if any(isinstance(value, torch.Tensor) and value.device.type == "cpu" for value in values):
             with inductor.configured(config):
                 inductor.require_cpp_compiler()
-        key = identify(module).key if self.cache else None
+        # Torch's own key leaves out the instruction set, though the code that it stores is written for one.
+        key = f"{identify(module).key} {machine()}" if self.cache else None
         code = inductor.compile_piece(module, example_inputs(module), config, key)
         if isinstance(code, BuiltPiece):
             self._building.append(code)
