@@ -3,6 +3,7 @@
 Names are imported on first use, so that importing this package does not import torch.
 """
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,9 @@ __all__ = [
     "triton_rules",
     "warm_up",
 ]
+
+IMPORTED_AT = time.time()
+"""A source file that changes after this may no longer be what the process runs."""
 
 _HOMES = {
     "Backend": "backend",

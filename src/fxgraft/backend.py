@@ -66,6 +66,7 @@ class Backend:
         self.lowering, self.offload = lowering or Lowering(), offload
         self.inductor_config = inductor.settings(options=inductor_config)
         self.observer = Observer()
+        self.lowers_layers_once = True
         self.waits_for_builds = True
         """If not, C++ may still be building on return, and the first call waits for it."""
         Cache.of(cache)
@@ -128,7 +129,8 @@ class _Compile:
             inline_regions(captured)
             split.mark(captured.graph.nodes, backend.split_at)
             dialect = backend.lowering.dialect()
-            return lower(captured, inputs, replace(dialect, whole=dialect.whole | backend.split_at.overloads), self)
+            dialect = replace(dialect, whole=dialect.whole | backend.split_at.overloads)
+            return lower(captured, inputs, dialect, self, backend.lowers_layers_once)
 
     def rewrite(self, module: fx.GraphModule, joint: bool) -> None:
         backend = self._backend

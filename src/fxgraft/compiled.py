@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import inspect
+import re
 import types
 import weakref
 from collections.abc import Callable, Mapping
@@ -15,19 +18,22 @@ from torch import nn
 from fxgraft._torch.state import many_recompiles
 from fxgraft.backend import Backend, shared_default
 from fxgraft.runtime.dims import Dynamic, NamedDims
-from fxgraft.runtime.starter import Start, Starter
+from fxgraft.runtime.starter import Options, Start, Starter
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 _STATE = "fxgraft_compiled"
 
 
-def compile(model: Model, backend: Backend | None = None, *, dynamic: bool | Dynamic | None = None) -> Model:
+def compile(
+    model: Model, backend: Backend | None = None, *, dynamic: bool | Dynamic | None = None, reuse_layers: bool = True
+) -> Model:
     """`torch.compile`, but a repeated layer is captured once, and a warm start skips capture.
 
     For a module, the result is the same module seen through a subclass: it shares all attributes with the original,
     and methods that call the module, such as `generate`, run compiled code. The original stays eager.
     `dynamic` is `torch.compile`'s, or names the axes that vary, as in `{"input_ids": {1: fg.Dim("tokens", 1, 512)}}`.
+    With `reuse_layers=False`, every layer is traced and lowered.
     """
     if backend is not None and not isinstance(backend, Backend):
         raise TypeError(f"fg.compile takes an fg.Backend, or None for the default one, not {backend!r}")
@@ -39,7 +45,9 @@ def compile(model: Model, backend: Backend | None = None, *, dynamic: bool | Dyn
         raise TypeError(f"dynamic must be True, False, None or a dict from argument names to axes, not {dynamic!r}")
     if (known := _state_of(model)) is not None:
         model = known.model
-    state = _State(model, backend, dynamic)
+    if not isinstance(reuse_layers, bool):
+        raise TypeError(f"reuse_layers must be True or False, not {reuse_layers!r}")
+    state = _State(model, backend, dynamic, reuse_layers)
     return _module(model, state) if isinstance(model, nn.Module) else _function(model, state)
 
 
@@ -63,15 +71,16 @@ def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
 
 
 class _State:
-    def __init__(self, model: Any, backend: Backend | None, dynamic: bool | Dynamic | None) -> None:
-        self.model, self.backend, self.dynamic = model, backend, dynamic
+    def __init__(self, model: Any, backend: Backend | None, dynamic: bool | Dynamic | None, reuse_layers: bool) -> None:
+        self.model = model
+        self.again = functools.partial(compile, backend=backend, dynamic=dynamic, reuse_layers=reuse_layers)
         self.starts: list[Start] = []
         function = model.forward if isinstance(model, nn.Module) else model
         self.dims = NamedDims(dynamic, function) if isinstance(dynamic, Mapping) else None
+        self.options = Options(backend or shared_default(), None if self.dims else dynamic, self.dims, reuse_layers)  # type: ignore[arg-type]
 
     def starter(self, target: Any) -> Starter:
-        dynamic = None if isinstance(self.dynamic, Mapping) else self.dynamic
-        return Starter(target, self.backend or shared_default(), dynamic, self.dims, self.starts)
+        return Starter(target, self.options, self.starts)
 
 
 def _required_state(compiled: Any, user: str) -> _State:
@@ -108,22 +117,47 @@ class _Unannounced:
         pass
 
 
+class _Forward:
+    """The compiled object's `forward`: whatever the model's is at the time, compiled."""
+
+    def __init__(self, model: nn.Module, state: _State) -> None:
+        self._model, self._state = model, state
+        self._latest: tuple[Any, Any] = None, None
+
+    def __get__(self, compiled: Any, owner: type | None = None) -> Any:
+        eager = self._model.forward
+        if torch.compiler.is_dynamo_compiling():
+            return eager
+        if eager != self._latest[0]:
+            self._latest = eager, _as_method(eager, self._state.starter(eager))
+        return self._latest[1] if compiled is None else types.MethodType(self._latest[1], compiled)
+
+    def __set__(self, compiled: Any, value: Any) -> None:
+        self._model.forward = value
+
+
+def _as_method(eager: Any, start: Starter) -> Any:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return start(*args, **kwargs)
+
+    if inspect.ismethod(eager):
+        return functools.wraps(eager.__func__, updated=())(forward)
+    with contextlib.suppress(ValueError):  # A builtin may have no signature.
+        own = inspect.Parameter("__compiled", inspect.Parameter.POSITIONAL_ONLY)
+        forward.__signature__ = inspect.Signature([own, *inspect.signature(eager).parameters.values()])  # type: ignore[attr-defined]
+    return forward
+
+
 def _module(model: nn.Module, state: _State) -> Any:
     """The only instance of a subclass. What asks for another, as a slice of a `Sequential` does, gets a plain one."""
-    kind = type(model)
-    start, start_forward = state.starter(model), state.starter(model.forward)
-    again = functools.partial(compile, backend=state.backend, dynamic=state.dynamic)
-
-    @functools.wraps(kind.forward, updated=())
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return start_forward(*args, **kwargs)
+    kind, start, again = type(model), state.starter(model), state.again
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return start(*args, **kwargs)
 
     added: dict[str, Any] = {
         _STATE: state,
-        "forward": forward,
+        "forward": _Forward(model, state),
         "__call__": __call__,
         "__new__": staticmethod(lambda _, /, *args, **kwargs: kind.__new__(kind)),
         # A parametrization gives the model another class, which has the properties.
@@ -134,6 +168,9 @@ def _module(model: nn.Module, state: _State) -> Any:
         "__copy__": lambda self: again(copy.copy(model)),
         "__deepcopy__": lambda self, memo: again(copy.deepcopy(model, memo)),
     }
+    # These note down the module that they are called on, or change its class. That must outlive the compiled object.
+    for name in [name for name in dir(kind) if re.fullmatch(r"_?register_\w*hook|recompile", name)]:
+        added[name] = property(lambda self, name=name: getattr(model, name))  # type: ignore[misc]
     if hasattr(kind, "get_compiled_call"):  # Transformers would put stock `torch.compile` around the backend.
         added["get_compiled_call"] = lambda self, *args, **kwargs: self
     added |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}

@@ -122,6 +122,12 @@ def input_position(placeholder: fx.Node) -> int | None:
     return description.idx if isinstance(description, PlainAOTInput) else None
 
 
+def source_name(captured_placeholder: fx.Node) -> str:
+    """Return the expression by which the frame reaches an input of the captured graph."""
+    source = getattr(captured_placeholder, "_dynamo_source", None)
+    return captured_placeholder.name if source is None else source.name
+
+
 def is_weight(captured_placeholder: fx.Node, value: Any) -> bool:
     """Whether an input of the captured graph is a parameter or a buffer."""
     static = captured_placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.utils import orig_code_map
@@ -35,12 +35,21 @@ class NotPortable(Exception):
     """A capture holds something that exists only in this process."""
 
 
-def frame_function(model: Any, begin: Callable[[Capture], None]) -> Any:
+def frame_function(model: Any, begin: Callable[[Any], None] | None) -> Any:
     """A `Call` with a code object of its own, so that Dynamo keeps what it compiles and learns apart from others.
 
-    `begin` is called each time that Dynamo starts to trace it.
+    `begin` is given what makes a `Capture`, each time that Dynamo starts to trace the function.
     """
-    return _own_copy(_frame(lambda context: begin(Capture(context))), _home(model))
+    return _own_copy(_plain_frame if begin is None else _frame(begin), _home(model))
+
+
+def forget(code: types.CodeType) -> None:
+    """Free what Dynamo has compiled for a frame function, which its tables would hold for ever."""
+    eval_frame.reset_code(code)
+
+
+def _plain_frame(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return model(*args, **kwargs)
 
 
 def _frame(begin: Callable[[Any], None]) -> Any:
@@ -66,20 +75,33 @@ def _home(model: Any) -> dict[str, Any]:
     return {"__name__": __name__, "__builtins__": builtins} if importable or not home else home
 
 
-def under_dynamo(function: Call, backend: Any, dynamic: bool | None, end: Callable[[Any], None]) -> Call:
+def under_dynamo(function: Call, backend: Any, dynamic: bool | None, end: Callable[[Any], None] | None) -> Call:
     """`end` is called with the guards of each frame that has been compiled, before it runs."""
+    if end is None:
+        return torch.compile(function, backend=backend, dynamic=dynamic)
     return torch._dynamo.optimize(backend, dynamic=dynamic, guard_export_fn=end)(function)
 
 
 class Capture:
     """One attempt of Dynamo's at the frame."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, no_reuse: str | None) -> None:
         tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         self._output, self._code = tx.output, tx.f_code
-        self.frame_locals, self._globals = dict(tx.f_locals), tx.f_globals
+        self._globals = tx.f_globals
         self._has_modes = bool(self._output.torch_function_mode_stack)
-        self.reuse = Reuse(tx)
+        self.reuse = Reuse(tx, no_reuse)
+
+    def close(self) -> None:
+        """Let go of the model and its inputs. Dynamo's own objects, which hold our hooks, may outlive the capture."""
+        self.reuse.values.clear()
+        vars(self.reuse).clear()
+        vars(self).clear()
+
+    def classes(self) -> set[type]:
+        """Return the classes that were read, and those of the objects that were."""
+        values = map(self.reuse.reads.value, self.reuse.reads.evaluable())
+        return {value if isinstance(value, type) else type(value) for value in values}
 
     def is_being_compiled(self) -> bool:
         return (

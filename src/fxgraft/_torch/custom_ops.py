@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -10,14 +11,29 @@ from torch._library import custom_ops, simple_registry
 from fxgraft._torch.operators import OpOverload, packet_name
 
 NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace)
+_TRACED_FIELDS = ("_abstract_fn", "_autocast", "_vmap_fn")
+_SEEN_BY_TRACING = re.compile(
+    r"^((?:Autocast|FuncTorch|Functionalize|Python)\w*)\S*: registered at (\S+):", re.MULTILINE
+)
+
+
+def traced_keys(op: OpOverload) -> dict[str, bool]:
+    """Return the op's dispatch keys that tracing goes through, and for each whether its kernel is in Python."""
+    return {key: file.endswith(".py") for key, file in _SEEN_BY_TRACING.findall(torch._C._dispatch_dump(op.name()))}
 
 
 def tracing_code(op: OpOverload) -> list[Any] | None:
-    """The op's fake; None if the op is a composite, whose code torch does not show."""
-    if op._can_decompose():
-        return None
+    """Return the op's fake, and its rules for autocast, vmap and modes; None if torch does not show one of them."""
+    entry = simple_registry.singleton.find(op.name())
     definition = custom_ops.OPDEFS.get(packet_name(op))
+    keys = traced_keys(op)
     if definition is not None:
-        return [definition._abstract_fn]
-    kernel = simple_registry.singleton.find(op.name()).fake_impl.kernel
-    return [kernel and kernel.func]
+        own = [value for name, value in sorted(vars(definition).items()) if name.startswith(_TRACED_FIELDS)]
+        shown = {key for key in keys if key.startswith("Autocast") or (definition._vmap_fn and "Batched" in key)}
+    else:
+        own, shown = [entry.fake_impl.kernel and entry.fake_impl.kernel.func], set()
+    rules = {str(key): rule for key, rule in op.py_kernels.items()}
+    shown |= {key.name for key in op.py_kernels}
+    if op._can_decompose() or any(in_python and key not in shown for key, in_python in keys.items()):
+        return None
+    return [own, sorted(keys), rules, entry.torch_dispatch_rules._data]

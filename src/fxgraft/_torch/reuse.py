@@ -1,8 +1,9 @@
 """Capturing a repeated layer once.
 
 The first call of a module is traced as usual, and its nodes and guards are kept as a template. A later module gets
-copies of both if it would pass those guards and has arguments of the same kind. So the graph and its guards are those
-that Dynamo would have made. All hooks are on the objects of one capture; nothing of torch's or the model's is changed.
+copies of both if its whole state is equal, it would pass those guards, and its arguments are of the same kind. So the
+graph and its guards are those that Dynamo would have made. The hooks replace methods on the objects of one capture; no
+class or module of torch's is changed.
 """
 
 from __future__ import annotations
@@ -24,11 +25,13 @@ from fxgraft._torch.changes import Changes
 from fxgraft._torch.layer_calls import Arguments, NotReusable
 from fxgraft._torch.reads import Reads
 from fxgraft._torch.template import Start, Template
+from fxgraft.capture.reuse.attribute_reads import AttributeReads
 
 _MOST_TEMPLATES = 12
 _MOST_FAILURES = 3
 """For one class of module."""
-_NO_INDEXED_CALLS = "fxgraft_no_indexed_calls"
+_NO_INDEXED_CALLS, _NO_REUSE = "fxgraft_no_indexed_calls", "fxgraft_no_reuse"
+"""Notes on Dynamo's speculation log, which outlives a restart of the capture."""
 
 
 @dataclass
@@ -42,9 +45,12 @@ class Tally:
 
 
 class Reuse:
-    """Watches one capture, from before it first reads the model."""
+    """Watches one capture, from before it first reads the model. With a reason in `off`, every layer is traced."""
 
-    def __init__(self, tx: Any) -> None:
+    def __init__(self, tx: Any, off: str | None) -> None:
+        self._off = off or getattr(tx.speculation_log, _NO_REUSE, None)
+        self.unclear_reads: list[str] = []
+        self.attribute_reads = AttributeReads(self._on_unclear_read)
         self.tallies: dict[type, Tally] = {}
         self.output = tx.output
         self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
@@ -65,7 +71,9 @@ class Reuse:
         def entered(inner: Any) -> None:
             self.missing_keys.watch(inner)
             self.inlined.watch(inner)
-            if indexing:
+            if not self._off:
+                self.attribute_reads.watch(inner)
+            if indexing and not self._off:
                 inner.inline_user_function_return = functools.partial(self._inline, inner)
             enter(inner)
 
@@ -99,14 +107,21 @@ class Reuse:
         self.indexed_calls.append(call)
         return result
 
-    def _start_over(self, tx: Any) -> NoReturn:
-        """Has Dynamo capture the frame again, with indexed calls as part of their layers."""
+    def _on_unclear_read(self, tx: Any, read: str) -> None:
+        """A copied layer's result has the layout of a traced one's, and nothing else of it."""
+        self.unclear_reads.append(read)
+        if any(tally.reused for tally in self.tallies.values()):
+            self._start_over(tx, _NO_REUSE, read)
+
+    def _start_over(self, tx: Any, note: str = _NO_INDEXED_CALLS, reason: str = "") -> NoReturn:
+        """Have Dynamo capture the frame again, with no reuse, or with indexed calls as part of their layers."""
+        reason = reason or "equal layers got unequal results for their indices"
         tx.speculation_log.clear()
-        setattr(tx.speculation_log, _NO_INDEXED_CALLS, True)
-        raise exc.RestartAnalysis(restart_reason="equal layers got unequal results for their indices")
+        setattr(tx.speculation_log, note, reason)
+        raise exc.RestartAnalysis(restart_reason=reason)
 
     def call(self, tx: Any, module: Any, args: Any, kwargs: Any, trace: Callable[[], VariableTracker]) -> Any:
-        if self.changes.lost_track or self._is_in_indexed_call:
+        if self._is_in_indexed_call:
             return trace()
         try:
             return self._call(tx, module, args, kwargs, trace)
@@ -114,12 +129,17 @@ class Reuse:
             while self._unguarded and not self._open:  # Only now, so that no template takes these for its own.
                 self.output.guards.add(self._unguarded.pop().make_guard(GuardBuilder.CONSTANT_MATCH))
 
+    def _obstacle(self, module: Any) -> str | None:
+        if self.output.current_tracer is not self.output.root_tracer or module.source is None:
+            return "it is called inside a checkpoint or another higher-order op"
+        return self._off or ("it comes after control flow or a custom backward" if self.changes.lost_track else None)
+
     def _call(self, tx: Any, module: Any, args: Any, kwargs: Any, trace: Callable[[], VariableTracker]) -> Any:
         kind = type(module.value)
         tally = self.tallies.setdefault(kind, Tally())
         templates = self._templates.setdefault(kind, [])
-        if self.output.current_tracer is not self.output.root_tracer or module.source is None:
-            tally.traced, tally.reason = tally.traced + 1, "it is called inside a checkpoint or another higher-order op"
+        if (obstacle := self._obstacle(module)) is not None:
+            tally.traced, tally.reason = tally.traced + 1, obstacle
             return trace()
         arguments = Arguments(args, kwargs)
         reason = tally.reason

@@ -51,6 +51,11 @@ class Evaluator:
         self._functions: dict[str, Callable[[Any], Any]] = {}
         self._values: dict[Source, Any] = {}
 
+    def clear(self) -> None:
+        """Forget the frame, and all that was read from it."""
+        self._scope.clear()
+        self._values.clear()
+
     def apply(self, template: str, base: Any) -> Any:
         if template not in self._functions:
             self._functions[template] = eval(f"lambda base: {template.format('base')}", self._scope)

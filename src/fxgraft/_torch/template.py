@@ -17,6 +17,8 @@ from torch._guards import Guard, Source
 from fxgraft._torch import fakes, guards, indexed, layer_calls, sources, unguarded
 from fxgraft._torch.changes import holds_attributes_only, name_of
 from fxgraft._torch.layer_calls import Arguments, NotReusable, Result, bookkeeping, is_inert, modes, source_of
+from fxgraft.capture.reuse.layer_state import first_difference
+from fxgraft.graph.captured import changes_metadata
 
 if TYPE_CHECKING:
     from fxgraft._torch.reuse import Reuse
@@ -33,13 +35,16 @@ class Start:
         self.last_node = layer_calls.last_node(output.graph)
         self.reads, self.calls = len(reuse.reads.all()), len(reuse.indexed_calls)
         self.attributes_read = len(reuse.changes.attributes_read)
-        self.assumed = reuse.assumed.count
+        self.assumed, self.unclear_reads = reuse.assumed.count, len(reuse.unclear_reads)
         self.modes, self.bookkeeping = modes(output), bookkeeping(output)
 
 
 class Template:
     def __init__(self, reuse: Reuse, module: Any, start: Start, result: VariableTracker) -> None:
         output, arguments = reuse.output, start.arguments
+        if unclear := reuse.unclear_reads[start.unclear_reads :]:
+            raise NotReusable(unclear[0])
+        self._module = module.value
         self._reuse, self._start, self._changes = reuse, start, len(reuse.changes.log)
         self._source, self._name = sources.unwrapped(module.source), _path(module)
         self._under, self._calls = start.under, reuse.indexed_calls[start.calls :]
@@ -97,6 +102,8 @@ class Template:
             if node not in inside:
                 if node.op not in ("call_function", "call_method"):
                     raise NotReusable("it has control flow, a custom backward or a constant tensor")
+                if changes_metadata(node) and node.args[0] not in after:
+                    raise NotReusable("it changes the shape or the storage of a tensor that it did not make")
                 if any(map(fakes.depends_on_data, fakes.tree_leaves(node.meta.get("example_value")))):
                     raise NotReusable("it has a size or a number that depends on data")
                 steps.append(node)
@@ -193,6 +200,8 @@ class Template:
             type(reuse.reads.value(move(each))) is int for call in self._calls for each in call.indices.values()
         ):
             raise NotReusable("its index is missing, or is no whole number")
+        if (path := first_difference(self._module, module.value, reuse.attribute_reads)) is not None:
+            raise NotReusable(f"{sources.describe(module.source.name + path)} differs from that of an earlier layer")
         self._compare(move)
         self._compare_identities(move, arguments)
         return functools.partial(self._stamp, module, arguments, nodes, move)

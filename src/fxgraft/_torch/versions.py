@@ -3,11 +3,17 @@
 import torch
 
 _OLDEST_FOR_COMPILING = (2, 11)
+_NEWEST_TESTED = (2, 16)
 
 
 def at_least(*release: int) -> bool:
     """A nightly or a build from source counts as the release that it leads to."""
     return tuple(map(int, torch.__version__.split(".")[:2])) >= release
+
+
+def is_tested() -> bool:
+    """Return whether our hooks into Dynamo have been tested on this release."""
+    return not at_least(_NEWEST_TESTED[0], _NEWEST_TESTED[1] + 1)
 
 
 def require_recent() -> None:

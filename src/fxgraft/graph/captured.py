@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,10 @@ _COLLECTIVES = {
     **{f"reduce_scatter{suffix}": "reduce_scatter_tensor" for suffix in ("_tensor", "_single")},
 }
 _PYTHON_KEYWORDS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
+_CONVERSIONS = ("float", "double", "half", "bfloat16", "bool", "int", "long", "short", "byte", "type", "cpu", "cuda")
+_ON_SIZES = (torch.sym_max, torch.sym_min, torch.sym_float, torch.sym_int, torch.sym_not, torch.sym_ite, torch.sym_sum)
+_PURE_MODULES = ("_operator", "math", "torch.nn.functional", "torch.functional")
+_KNOWN_HOMES = ("torch", "_operator", "builtins", "math")
 _UNKNOWN = object()
 
 
@@ -63,6 +68,55 @@ def packet_called(node: Node) -> str | None:
     if name is not None and inspect.isfunction(target) and _by_signature(node).get("inplace") is True:
         return _aten(f"{target.__name__}_") or name
     return name
+
+
+def is_plain_op(node: Node) -> bool:
+    """Return whether a captured call is known to do nothing but what the dispatcher sees.
+
+    That leaves out modes, hooks, version counters, changes of a tensor's metadata, and Python that Dynamo did not trace.
+    """
+    target = node.target
+    if node.op not in ("call_function", "call_method") or changes_metadata(node):
+        return False
+    if isinstance(target, (OpOverload, OpOverloadPacket)) or target is getattr:
+        return True
+    if isinstance(target, str):
+        return target in _CONVERSIONS or target in _DUNDERS or _gives_values(_aten(target))
+    if not is_importable(target):
+        return False
+    return target.__module__ in _PURE_MODULES or target in _ON_SIZES or _gives_values(aten_name(target))
+
+
+def changes_metadata(node: Node) -> bool:
+    """Return whether a captured call changes a tensor in place other than in its values, as `t_` and `set_` do."""
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return node.op.startswith("call_") and _changes_metadata(str(name).partition(".")[0])
+
+
+def is_importable(target: Any) -> bool:
+    """Return whether a function is one of torch's or Python's, found under its own name and so closed over nothing."""
+    if (owner := getattr(target, "__objclass__", None)) is not None:
+        return owner.__module__.partition(".")[0] in _KNOWN_HOMES
+    home, name = str(getattr(target, "__module__", None) or "torch"), getattr(target, "__name__", "")
+    named = inspect.isbuiltin(target) or getattr(sys.modules.get(home), name, None) is target
+    return home.partition(".")[0] in _KNOWN_HOMES and named
+
+
+@functools.cache
+def _changes_metadata(name: str) -> bool:
+    tags = [tag for overload in _overloads(_aten(name)) for tag in overload.tags]
+    return torch.Tag.inplace_view in tags or name in ("requires_grad_", "set_data")
+
+
+@functools.cache
+def _gives_values(name: str | None) -> bool:
+    """An op with no result, such as `retain_grad`, is called for something else."""
+    return any(operators.schema_of(overload).returns for overload in _overloads(name))
+
+
+def _overloads(name: str | None) -> list[OpOverload]:
+    packet = None if name is None else operators.find_packet(name)
+    return operators.overloads_of(packet) if isinstance(packet, OpOverloadPacket) else []
 
 
 def resolve(node: Node) -> tuple[OpOverload | None, dict[str, Any] | None]:

@@ -98,7 +98,7 @@ class _Writer:
         elif isinstance(value, fakes.SYMBOLIC):
             self.text.append(self._number(value))
         else:
-            self.text.append(_name(value))
+            self.text.append(constant_name(value))
 
     def _number(self, number: Any) -> str:
         expression = fakes.plain(number)
@@ -117,7 +117,7 @@ def _parts(value: Any) -> Any:
     return value.items() if isinstance(value, dict) else value
 
 
-def _name(value: Any) -> str:
+def constant_name(value: Any) -> str:
     """A name that only equal values share, and that is the same in every process where that is possible."""
     if isinstance(value, OpOverload):
         return f"{operators.schema_of(value)} {value.tags}"

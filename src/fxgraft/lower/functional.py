@@ -28,7 +28,9 @@ class LaterStages(Protocol):
     def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> aot.Run: ...
 
 
-def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, later: LaterStages) -> Callable[..., Any]:
+def lower(
+    captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, later: LaterStages, layers_once: bool
+) -> Callable[..., Any]:
     """Lower `captured`, which it takes over, and hand the result to the later stages.
 
     The callable returned has the captured graph's behaviour: its writes to inputs, aliasing and gradients.
@@ -41,7 +43,7 @@ def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, lat
         if aot.is_weight(node, value)
     }
     floats = open_floats(captured.graph)
-    _keep_whole(captured, dialect, stand_ins, lower_layers_once(captured, dialect, stand_ins))
+    _keep_whole(captured, dialect, stand_ins, lower_layers_once(captured, dialect, stand_ins) if layers_once else ())
 
     def rewrite(module: fx.GraphModule, forward_outputs: int | None) -> None:
         stand_ins.expand(module)

@@ -13,10 +13,11 @@ import torch
 from torch import fx
 
 from fxgraft._torch import aot, fakes
-from fxgraft._torch.effects import CONTEXTS, SET_GRAD_MODE
 from fxgraft._torch.stand_ins import Hidden, StandIns
 from fxgraft._torch.tracing import Dialect, trace
+from fxgraft.errors import headline
 from fxgraft.graph import edit, effects
+from fxgraft.graph.captured import is_plain_op
 from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.values import signature, value_of
 from fxgraft.share import find_layers
@@ -24,7 +25,6 @@ from fxgraft.split import is_outside
 
 log = logging.getLogger(__name__)
 
-_MODES = (SET_GRAD_MODE, *CONTEXTS, *CONTEXTS.values())
 _SHORTEST_PART = 6
 
 
@@ -49,7 +49,7 @@ def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: Sta
 
     for stack in find_layers(calls, len(calls), skip=lambda node: False):
         for nodes in stack:
-            if not hide(nodes) and not any(node.target in _MODES for node in nodes):
+            if not hide(nodes) and all(map(is_plain_op, nodes)):
                 for part in _between_writes(nodes):
                     hide(part)
     captured.recompile()
@@ -74,7 +74,7 @@ def _may_be_pure(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: S
     return (
         all(type(value_of(node)) in (fakes.FakeTensor, torch.SymInt) for node in inputs)
         and all(type(value_of(node)) is fakes.FakeTensor for node in outputs)
-        and not any(node.target in _MODES for node in nodes)
+        and all(map(is_plain_op, nodes))
         and not any(isinstance(each, torch.SymFloat) or fakes.depends_on_data(each) for each in values)
         and not any(getattr(value_of(node), "requires_grad", False) for node in outputs)
         and not aot.autocast_is_on()
@@ -88,8 +88,8 @@ def _lowered(layer: fx.GraphModule, dialect: Dialect) -> fx.GraphModule | None:
     try:
         with fx.traceback.preserve_node_meta():
             traced = trace(_Numbering(layer).run, args, mode, replace(dialect, finish=None))
-    except Exception:
-        log.debug("A repeated layer could not be lowered alone", exc_info=True)
+    except Exception as error:
+        log.info("Each copy of a repeated layer is lowered, as lowering it alone raised %s", headline(error))
         return None
     roots = [effects.root(node) for node in traced.outputs]
     own_storage = len(set(roots)) == len(roots) and all(root.op == "call_function" for root in roots)

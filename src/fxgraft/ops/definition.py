@@ -61,6 +61,11 @@ class Op:
         return self._behaviour.shape_rule
 
     @property
+    def autocast(self) -> bool:
+        """Whether autocast casts the op's arguments."""
+        return self._behaviour.autocast
+
+    @property
     def schema(self) -> Schema:
         return self._behaviour.schema
 

@@ -39,7 +39,8 @@ class Descriptions:
         self._homes: dict[int, str] = {}
         self._codes: list[types.CodeType] = []
         self.functions: dict[types.FunctionType, None] = {}
-        """Those described so far."""
+        self.classes: set[type] = set()
+        """The functions and classes described so far."""
 
     def __call__(self, value: Any) -> str:
         kind = type(value)
@@ -50,7 +51,8 @@ class Descriptions:
         if kind in (set, frozenset):
             return f"set({', '.join(sorted(map(self, value)))})"
         if isinstance(value, type):
-            return f"{value.__module__}.{value.__qualname__} {' '.join(map(self._members, value.__mro__))}"
+            self.classes.add(value)
+            return " ".join(f"{base.__module__}.{base.__qualname__} {self._members(base)}" for base in value.__mro__)
         if isinstance(value, enum.Enum):
             return f"{self(kind)} {value.name} {self(value.value)}"
         if kind is types.CodeType:

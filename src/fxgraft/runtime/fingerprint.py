@@ -183,12 +183,15 @@ def is_filled(cell: types.CellType) -> bool:
 def _op_parts(overload: OpOverload) -> Iterator[Any]:
     yield str(operators.schema_of(overload)), tuple(overload.tags)
     if own := ops.lookup(overload):
+        if any(not key.startswith("Autocast") for key in custom_ops.traced_keys(overload)):
+            raise Unkeyable(f"{overload.name()} has a rule that torch does not show")
+        yield own.autocast
         # With a shape rule of its own, the body is no part of compiled code, and is free to call an extension.
         yield own.fake, own.reference if own.fake is None else fingerprint(own.reference) or code_digest(own.reference)
     elif overload.namespace not in _TORCH_NAMESPACES:
         code = custom_ops.tracing_code(overload)
         if code is None:
-            raise Unkeyable(f"{overload.name()} is a composite op")
+            raise Unkeyable(f"{overload.name()} is a composite op, or has a rule that torch does not show")
         yield code
 
 

@@ -50,14 +50,23 @@ def installed() -> list[str]:
 
 
 def patches() -> list[tuple[str, Any]]:
-    """The functions that others have put into torch, and its plain settings. Dynamo takes both for torch's own."""
+    """Return what others have put into torch, and its plain settings. Dynamo takes both for torch's own."""
+    owners = torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft
     return [
-        (name, each)
-        for owner in (torch, torch.Tensor, torch.nn.functional)
-        for name, each in sorted(vars(owner).items(), key=lambda item: item[0])
-        if (type(each) is types.FunctionType and not is_versioned(_home(each)))
-        or (type(each) in (bool, int, float, str) and not name.startswith("_"))
+        (name, value)
+        for owner in owners
+        for name, value in sorted(vars(owner).items(), key=lambda item: item[0])
+        if (callable(value) and not _is_at_home(name, value))
+        or (type(value) in (bool, int, float, str) and not name.startswith("_"))
     ]
+
+
+def _is_at_home(name: str, function: Any) -> bool:
+    """Return whether a callable is a library's own, and not a wrapper or another function under this name."""
+    if not is_versioned(_home(function)) or isinstance(function, (functools.partial, functools.partialmethod)):
+        return False
+    is_function = inspect.isfunction(function) or inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
+    return not is_function or name.startswith("_") or getattr(function, "__name__", name).endswith(name)
 
 
 def way_outside(names: Collection[str], reached: Iterable[Any]) -> str | None:

@@ -7,24 +7,25 @@ import hashlib
 import logging
 import pickle
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from fxgraft import ops
-from fxgraft._torch import aot, operators, state
-from fxgraft._torch.bare import BareCall
+from fxgraft._torch import operators, state
 from fxgraft._torch.capture import Call, Capture, Frame
 from fxgraft._torch.facts import Mismatch
-from fxgraft.lower.aliasing import Apart
+from fxgraft.cache import source_files
 from fxgraft.runtime import contest, held, libraries, pickling
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.descriptions import Descriptions
 from fxgraft.runtime.fingerprint import Unkeyable, key_of
 from fxgraft.runtime.kernels import few_rows
 from fxgraft.runtime.machine import gpus, machine, own_version
+from fxgraft.runtime.storable import Storable
 
 if TYPE_CHECKING:
     from fxgraft.backend import Backend
@@ -33,16 +34,6 @@ log = logging.getLogger(__name__)
 
 _SLOTS = 16
 """The most captures that are kept for one model: other sizes, modes, backends or machines."""
-
-
-@dataclass(frozen=True)
-class Graph:
-    """A compiled inference graph, and the names of the ops that its captured form called."""
-
-    call: BareCall
-    run: aot.Run
-    ops: set[str]
-    apart: Apart
 
 
 class Overlapping(Exception):
@@ -55,6 +46,11 @@ class Loaded:
 
     serves: Callable[[Mapping[str, Any]], bool]
     call: Call
+    digest: str
+    """That of the `Listing` of the graph after the last pass."""
+    functions: Collection[types.FunctionType]
+    classes: Collection[type]
+    """The functions that were traced and the classes that were met, as this process has them."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +64,9 @@ class _Stored:
     frame: bytes
     held: tuple[Mapping[str, bool], str]
     graph_key: str
+    digest: str
+    files: source_files.SourceFiles
+    traced: frozenset[str]
 
 
 class WarmStarts:
@@ -90,15 +89,18 @@ class WarmStarts:
         misses, self._misses = self._misses, []
         return misses or ["no stored capture serves this call"]
 
-    def load(self, frame_locals: Mapping[str, Any]) -> Loaded | None:
-        """A stored capture that holds for this call. One that cannot hold for a later call either is tried once."""
+    def load(self, frame_locals: Mapping[str, Any], of_this_program: bool = True) -> Loaded | None:
+        """Return a stored capture that holds for this call. One that cannot hold for a later call is tried once.
+
+        Unless `of_this_program`, a capture that another script stored counts too, if that script's files are unchanged.
+        """
         if self._waiting is None:
             self._waiting = sorted(filter(None, self._slots().values()), key=lambda each: -each.made)
         self._misses = [] if self._waiting else ["no capture of this model is stored"]
         conditions = functools.cache(self.conditions)
         for stored in list(self._waiting) if state.is_ordinary() else ():
             try:
-                loaded = self._load(stored, frame_locals, conditions)
+                loaded = self._load(stored, frame_locals, conditions, of_this_program)
             except Exception as error:
                 self._misses.append(str(error))
                 if not (isinstance(error, Mismatch) and error.about_call):
@@ -113,13 +115,18 @@ class WarmStarts:
         options = {name: each for name, each in vars(self._backend).items() if name not in ("cache", "observer")}
         return {
             "the CPU, the GPU, or the version of Python or torch": f"{machine()} {gpus()}",
+            "an installed package": source_files.installed_packages(),
             "the backend's passes or options": key_of([options, self._dynamic]),
             "a setting of torch's": key_of(state.settings()),
             "a patch on torch": key_of(libraries.patches()),
         }
 
-    def save(self, capture: Capture, graph: Graph, modes: Mapping[str, Any], conditions: Mapping[str, str]) -> None:
+    def save(self, capture: Capture, graph: Storable) -> None:
         """Raises for a capture that cannot be stored, with the reason."""
+        if graph.run is None:
+            raise Unkeyable("there is no graph to compile")
+        if graph.call is None:
+            raise Unkeyable("an output is a view of an input, or the graph holds a weight, or it has ordered effects")
         describe = Descriptions()
         frame = capture.frame(describe)
         unguarded = held.to_store(capture.reuse.inlined.functions, describe)
@@ -131,13 +138,16 @@ class WarmStarts:
         graph_key = hashlib.sha256(code).hexdigest()
         stored = _Stored(
             time.time(),
-            modes,
-            conditions,
+            graph.modes,
+            graph.conditions,
             _op_keys(names),
             sorted(twins.values()),
             pickling.dumps(frame)[0],
             unguarded,
             graph_key,
+            graph.digest,
+            source_files.loaded(capture.traced_code()),
+            frozenset(function.__qualname__ for function in capture.reuse.inlined.functions),
         )
         self._cache.put("graph", graph_key, code)
         made = {key: each.made if each else 0 for key, each in self._slots().items()}
@@ -153,6 +163,7 @@ class WarmStarts:
         stored: _Stored,
         frame_locals: Mapping[str, Any],
         conditions: Callable[[], dict[str, str]],
+        of_this_program: bool,
     ) -> Loaded:
         _require_equal(stored.modes, state.modes(), about_call=True)
         if stored.frame not in self._frames:
@@ -164,6 +175,8 @@ class WarmStarts:
             raise Mismatch("a default or a closure of a function has changed", about_call=False)
         _require_equal(stored.conditions, conditions(), about_call=False)
         _require_equal(stored.ops, _op_keys(stored.ops), about_call=False)
+        if path := source_files.first_changed(stored.files, of_this_program):
+            raise Mismatch(f"{path} has changed, or was not loaded before", about_call=False)
         code = self._cache.get("graph", stored.graph_key)
         if code is None:
             raise Mismatch("the compiled code is damaged, or has made room for other entries", about_call=False)
@@ -175,6 +188,9 @@ class WarmStarts:
         return Loaded(
             lambda given: same_modes() and holds(given) and same_ops(),
             frame.function(self._function, apart.guarding(functools.partial(call, run), otherwise=_refuse)),
+            stored.digest,
+            [function for function in describe.functions if function.__qualname__ in stored.traced],
+            describe.classes,
         )
 
 

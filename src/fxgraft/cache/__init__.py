@@ -1,0 +1,1 @@
+"""The cache on disk, and the keys of its entries."""

@@ -1,0 +1,111 @@
+"""The code that a process runs, as a key: the installed packages, and the contents of every other loaded file."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import fxgraft
+from fxgraft.runtime.fingerprint import Unkeyable
+from fxgraft.runtime.libraries import is_pythons_own
+
+SourceFiles = Mapping[str, tuple[str, str]]
+"""For the name of a module, its path and a digest of its contents."""
+
+_KEYED_BY_VERSION = ("torch", "fxgraft", "_remote_module_non_scriptable", "__mp_main__")
+"""Beside the two packages, modules that torch and multiprocessing make as they run."""
+_RECORDED_CODE = re.compile(rb"^(\w[^,\n]*\.(?:py|so|pyd)),(\w+=[^,]+)", re.MULTILINE)
+
+
+def installed_packages() -> str:
+    """Return a digest of the releases on `sys.path`, down to the hash that each has recorded for its files."""
+    return hashlib.sha256(repr(sorted(_records(record)[1] for record in _record_files())).encode()).hexdigest()
+
+
+def loaded(traced: Iterable[types.CodeType] = ()) -> SourceFiles:
+    """Return the loaded modules that no installed package owns, and any other such file that `traced` code is from.
+
+    Raise `Unkeyable` for one that was edited after it was loaded, as its contents then stand for other code.
+    """
+    modules = _unowned_modules()
+    files = {name: vars(module)["__file__"] for name, module in modules.items()}
+    for name, module in modules.items():
+        if _is_edited(files[name], vars(module).get("__cached__"), name == "__main__"):
+            raise Unkeyable(f"{files[name]} has been edited since it was loaded")
+    known = {vars(module).get("__file__") for module in _modules().values()}
+    files |= {code.co_filename: code.co_filename for code in traced if _is_unlisted(code.co_filename, known)}
+    return {name: (path, _digest(path)) for name, path in files.items()}
+
+
+def first_changed(stored: SourceFiles, in_this_program: bool = True) -> str | None:
+    """Return the path of a file that differs from the stored one, or that was not loaded then.
+
+    Unless `in_this_program`, the files are only compared with what now lies at the stored paths.
+    """
+    present = loaded() if in_this_program else {}
+    for name, (path, digest) in stored.items():
+        path, now = present.get(name) or (path, _digest(path))
+        if now != digest:
+            return path
+    return next((path for name, (path, _) in present.items() if name not in stored), None)
+
+
+def _modules() -> dict[str, types.ModuleType]:
+    """`isinstance` would make a lazy module load."""
+    return {name: module for name, module in sys.modules.copy().items() if issubclass(type(module), types.ModuleType)}
+
+
+def _unowned_modules() -> dict[str, types.ModuleType]:
+    owned = [_records(record)[0] for record in _record_files()]
+    everything = _union(*owned)
+    return {
+        name: module
+        for name, module in _modules().items()
+        if isinstance(path := object.__getattribute__(module, "__dict__").get("__file__"), str)
+        and path not in everything
+        and name.partition(".")[0] not in _KEYED_BY_VERSION
+        and not is_pythons_own(path)
+        and os.path.isfile(path)
+    }
+
+
+def _is_unlisted(path: str, known: set[str | None]) -> bool:
+    return path not in known and os.path.isfile(path) and not is_pythons_own(path)
+
+
+def _is_edited(path: str, compiled: str | None, is_main: bool) -> bool:
+    changed = os.path.getmtime(path)
+    if changed <= fxgraft.IMPORTED_AT:
+        return False
+    return changed > os.path.getmtime(compiled) if compiled and os.path.exists(compiled) else is_main
+
+
+def _record_files() -> list[Path]:
+    return [record for folder in dict.fromkeys(sys.path) for record in Path(folder).glob("*.dist-info/RECORD")]
+
+
+@functools.cache
+def _records(record: Path) -> tuple[frozenset[str], str]:
+    """Return the code files that a release owns, and a digest of its name and their hashes."""
+    lines = _RECORDED_CODE.findall(record.read_bytes())
+    folder = f"{record.parent.parent.absolute()}{os.sep}"
+    digest = hashlib.sha256(record.parent.name.encode() + b"".join(sorted(map(b"".join, lines))))
+    return frozenset(folder + path.decode() for path, _ in lines), digest.hexdigest()
+
+
+@functools.lru_cache(maxsize=1)
+def _union(*sets: frozenset[str]) -> frozenset[str]:
+    return frozenset().union(*sets)
+
+
+def _digest(path: str) -> str:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except OSError:
+        return "missing"

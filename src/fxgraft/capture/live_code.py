@@ -1,0 +1,40 @@
+"""A guard on the code that a capture traced. Dynamo takes a method to stay as it is, but a notebook reloads it."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import types
+from collections.abc import Collection, Iterable
+from typing import Any
+
+_CODE = operator.attrgetter("__code__")
+
+
+class LiveCode:
+    """Holds while the traced `functions` have the same code, and `classes` have them under the same names."""
+
+    def __init__(self, functions: Collection[types.FunctionType], classes: Iterable[type]) -> None:
+        self._functions = list(functions)
+        self._codes = list(map(_CODE, functions))
+        traced = {*(function.__name__ for function in functions), "forward", "__call__"}
+        # Each class on the way to a method is watched, so an override that is added later shows too.
+        places = [
+            (base, name)
+            for kind in set(classes)
+            for name in traced
+            if any(name in vars(base) for base in kind.__mro__)
+            for base in kind.__mro__
+            if base is not object
+        ]
+        self._members = [vars(base) for base, _ in dict.fromkeys(places)]
+        self._names = [name for _, name in dict.fromkeys(places)]
+        self._found = self._look_up()
+
+    def holds(self) -> bool:
+        """Return whether nothing has been replaced."""
+        now = itertools.chain(map(_CODE, self._functions), self._look_up())
+        return all(map(operator.is_, now, itertools.chain(self._codes, self._found)))
+
+    def _look_up(self) -> list[Any]:
+        return list(map(types.MappingProxyType.get, self._members, self._names))
