@@ -185,6 +185,8 @@ def load(folder, old="", new="", after="", cache=None):
             copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             copy.write_bytes(entry.path.read_bytes())
             copy.chmod(0o600)
+    for name, text in {"warm_helpers": HELPERS, "warm_program": PROGRAM}.items():
+        (folder / f"{name}.py").write_text(text)  # The edit must be seen without its file, as in a notebook.
     program.backend = program.backend.replace(cache=folder / (cache or "copy"))
     return program
 
@@ -202,7 +204,9 @@ def eager(program):
 
 def test_the_same_program_starts_warm_with_other_weights_and_inputs(home, monkeypatch):
     monkeypatch.setenv("WARM_UNRELATED", "1")
-    program = load(home, "manual_seed(0)", "manual_seed(1)")
+    program = load(home)
+    program.model.load_state_dict(program.Model().state_dict())
+    program.x = torch.randn(3, 4)
     result, how, _ = start(program)
     assert how.warm, how
     torch.testing.assert_close(result, eager(program))

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.comptime import comptime
+from torch._dynamo.exc import InternalTorchDynamoError
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
@@ -23,6 +24,8 @@ from torch._guards import Guard, TracingContext
 from fxgraft._torch import guards, unguarded
 from fxgraft._torch.facts import Check, Describe, Facts
 from fxgraft._torch.reuse import Reuse
+
+__all__ = ["InternalTorchDynamoError"]
 
 Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Calls a model with `args` and `kwargs`."""
@@ -146,6 +149,7 @@ class Capture:
         read = reuse.reads.evaluable()
         more = [
             *unguarded.looks(read, reuse.values, reuse.missing_keys),
+            *unguarded.module_members(read, reuse.values),
             *unguarded.library_constants(read, reuse.values),
             *unguarded.shared_class_attributes(self._class_attributes, read, reuse.values),
         ]

@@ -12,9 +12,7 @@ from fxgraft._torch.operators import OpOverload, packet_name
 
 NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace)
 _TRACED_FIELDS = ("_abstract_fn", "_autocast", "_vmap_fn")
-_SEEN_BY_TRACING = re.compile(
-    r"^((?:Autocast|FuncTorch|Functionalize|Python)\w*)\S*: registered at (\S+):", re.MULTILINE
-)
+_SEEN_BY_TRACING = re.compile(r"(?m)^((?:Autocast|FuncTorch|Functionalize|Python)\w*)\S*: registered at (.+?):\d")
 
 
 def traced_keys(op: OpOverload) -> dict[str, bool]:

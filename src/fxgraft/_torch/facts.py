@@ -123,6 +123,8 @@ class Facts:
         name = sources.describe(self._name(fact.step))
         if fact.look.expression == "type({0})":
             return f"the class of {name}, or its code,"
+        if fact.look.comparison == "once":
+            return f"the set of attributes of {name}"
         return name if fact.look.comparison == "==" else fact.look.expression.format(name)
 
     def _name(self, at: int) -> str:
@@ -165,7 +167,7 @@ def _check_code(steps: Sequence[tuple[int | None, str]], facts: Sequence[Fact], 
         expression, comparison = fact.look.expression.format(variable(fact.step)), fact.look.comparison
         if comparison == "tensor":
             tensors.append(expression)
-        else:
+        elif comparison != "once":
             differs = {"==": " !=", "is": " is not", "function": ".__code__ is not"}[comparison]
             lines.append(f"if {expression}{differs} c{index}: return False")
     for at in range(len(steps)):
@@ -193,7 +195,7 @@ class _Describer:
             )
             kind, *rest = guards.tensor_kind(value)
             return f"{kind.__name__} {rest} {fits}"
-        if look.comparison == "==" or value is None or type(value) is bool:
+        if look.comparison in ("==", "once") or value is None or type(value) is bool:
             return self._describe(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = f"{len(self._seen)} {self._describe(value)}", value

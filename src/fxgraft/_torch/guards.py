@@ -20,7 +20,10 @@ class UnknownGuard(Exception):
 
 @dataclass(frozen=True)
 class Look:
-    """One expression, with `{0}` for the guarded value, and how to compare what it gives: `is`, `==` or `tensor`."""
+    """One expression, with `{0}` for the guarded value, and how to compare what it gives.
+
+    That is `is`, `==`, `function` or `tensor`; or `once`, which is `==` at a warm start and not at each call.
+    """
 
     expression: str
     comparison: str

@@ -17,26 +17,36 @@ from torch._inductor.exc import InductorError
 __all__ = ["FailOnRecompileLimitHit"]
 
 
+_CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+
+
 @contextmanager
 def compiled_apart(function: Callable[..., Any], backend: Any, dynamic: bool | None) -> Iterator[Callable[..., Any]]:
     """`torch.compile`, for a block. It neither learns from other compiles nor uses up their recompile limit."""
+    options: Any = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
+    with apart(lambda held: held is backend, _CAN_ISOLATE), config.patch(fail_on_recompile_limit_hit=True):
+        yield torch.compile(function, backend=backend, dynamic=dynamic, **options)
+
+
+@contextmanager
+def apart(is_ours: Callable[[Any], object], isolated: bool = False) -> Iterator[None]:
+    """For a block, learn no dynamic sizes from other compiles. Then drop what was compiled with our backends."""
     in_use = set(_compiled_codes())
-    apart = {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
     sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
     try:
-        with config.patch(suppress_errors=False, fail_on_recompile_limit_hit=True, automatic_dynamic_local_pgo=False):
-            yield torch.compile(function, backend=backend, dynamic=dynamic, **apart)  # type: ignore[call-overload]
+        with config.patch(suppress_errors=False, automatic_dynamic_local_pgo=False):
+            yield
     finally:
         pgo._CODE_STATE = sizes_seen
         with convert_frame.compile_lock:
             for code in _compiled_codes():
-                ours = [_is_for(entry, backend) for entry in eval_frame._debug_get_cache_entry_list(code)]
-                # An older torch counts our entries against the user's limit, and one recompile is the lesser harm.
-                crowds = not apart and any(ours) and len(ours) > config.recompile_limit // 2
+                ours = [_is_for(entry, is_ours) for entry in eval_frame._debug_get_cache_entry_list(code)]
+                # Entries that are not isolated count against the user's limit, and one recompile is the lesser harm.
+                crowds = not isolated and any(ours) and len(ours) > config.recompile_limit // 2
                 if crowds or (code not in in_use and all(ours)):
                     eval_frame.reset_code(code)
         for key, held in list(eval_frame.cached_backends.items()):
-            if getattr(held, "compiler_fn", None) is backend:
+            if is_ours(getattr(held, "compiler_fn", held)):
                 del eval_frame.cached_backends[key]
 
 
@@ -45,10 +55,10 @@ def _compiled_codes() -> list[CodeType]:
     return [code for code in codes if code is not None and eval_frame._debug_get_cache_entry_list(code)]
 
 
-def _is_for(entry: Any, backend: Any) -> bool:
+def _is_for(entry: Any, is_ours: Callable[[Any], object]) -> bool:
     """An entry whose guarded objects have died has no backend."""
     held = getattr(entry, "backend", None)
-    return held is None or getattr(held, "compiler_fn", held) is backend
+    return held is None or bool(is_ours(getattr(held, "compiler_fn", held)))
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -35,6 +35,11 @@ def many_recompiles() -> AbstractContextManager[None]:
     return config.patch(recompile_limit=max(config.recompile_limit, config.accumulated_recompile_limit))
 
 
+def fixed_floats() -> AbstractContextManager[None]:
+    """For a block, have Dynamo write Python's floats into the graph, as it does in a layer that may be reused."""
+    return torch._dynamo.config.patch(specialize_float=True)
+
+
 def caches_are_disabled() -> bool:
     return bool(getattr(torch.compiler.config, "force_disable_caches", False))
 

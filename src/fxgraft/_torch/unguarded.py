@@ -16,6 +16,7 @@ from torch._guards import Source
 from fxgraft._torch import guards, sources
 
 _ATTRIBUTES = guards.Look("sorted({0}.__dict__)", "==")
+_MEMBERS = guards.Look("(*sorted({0}.__dict__), *{0}._modules, *{0}._parameters, *{0}._buffers)", "once")
 _MODULE_TABLES = ("_hooks", "_hooks_with_kwargs", "_hooks_always_called", "._parameters", "._buffers")
 _KNOWN_BY_IDENTITY = (type, types.MethodDescriptorType, types.WrapperDescriptorType, torch._ops._OpNamespace)
 _LOOKS_UP = "getitem_const_raise_exception_if_absent"
@@ -80,6 +81,11 @@ def looks(
             yield source, _ATTRIBUTES
         if isinstance(value, _KNOWN_BY_IDENTITY):
             yield source, guards.Look("{0}", "is")
+
+
+def module_members(read: Iterable[Source], values: sources.Evaluator) -> Iterator[tuple[Source, guards.Look]]:
+    """Dynamo puts no guard on an attribute that a module lacks, if it is looked for by `try` or in `__dict__`."""
+    return ((source, _MEMBERS) for source in read if isinstance(values.value(source), torch.nn.Module))
 
 
 def library_constants(read: Iterable[Source], values: sources.Evaluator) -> Iterator[tuple[Source, guards.Look]]:

@@ -11,7 +11,9 @@ from typing import Annotated
 
 import typer
 
+from fxgraft.cli import options as shared
 from fxgraft.cli.errors import UsageError, usage_errors
+from fxgraft.cli.options import Compiler, ModelOptions
 from fxgraft.runtime import outcomes
 from fxgraft.runtime.cache import Cache
 
@@ -28,28 +30,54 @@ class Action(str, enum.Enum):
     list = "list"
     why = "why"
     clear = "clear"
+    verify = "verify"
 
 
 def cache(
     action: Annotated[
-        Action, typer.Argument(help="list: what is stored. why: how each model last started. clear: remove it all.")
+        Action,
+        typer.Argument(
+            help="list: what is stored. why: how each model last started. clear: remove it all. "
+            "verify: compare what is stored for MODEL with a new capture that takes no shortcut."
+        ),
     ] = Action.list,
+    model: shared.ModelArgument = None,
     folder: Annotated[
         Path | None, typer.Option("--dir", help="The cache's folder, if not FXGRAFT_CACHE_DIR or the default.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    rules: shared.RulesOption = None,
+    compiler: shared.CompilerOption = Compiler.inductor,
+    dtype: shared.DtypeOption = None,
+    device: shared.DeviceOption = None,
+    batch: shared.BatchOption = None,
+    length: shared.LengthOption = None,
+    random_weights: shared.RandomWeightsOption = False,
+    trust_remote_code: shared.TrustRemoteCodeOption = False,
+    attention: shared.AttentionOption = None,
 ) -> None:
-    """List or clear the cache, or say why the last start missed it."""
+    """List, clear or verify the cache, or say why the last start missed it."""
+    options = ModelOptions(dtype, device, batch, length, random_weights, trust_remote_code, attention)
+    failures: list[str] = []
     with usage_errors():
         try:
             store = Cache.of(folder or True)
             assert store is not None
             if store.folder.exists() and not store.folder.is_dir():
                 raise UsageError(f"{store.folder} is not a folder")
-            data, text = {Action.list: _list, Action.why: _why, Action.clear: _clear}[action](store)
+            if action is not Action.verify:
+                if model is not None:
+                    raise UsageError(f"`cache {action.value}` takes no model")
+                data, text = {Action.list: _list, Action.why: _why, Action.clear: _clear}[action](store)
         except (ValueError, OSError) as error:
             raise UsageError(str(error)) from None
+        if action is Action.verify:
+            from fxgraft.cli.verify import verify
+
+            verdict = verify(model, options, rules, compiler, store.folder)
+            data, text, failures = dataclasses.asdict(verdict), str(verdict), verdict.failures
     typer.echo(json.dumps(data, indent=2) if as_json else text)
+    raise typer.Exit(1 if failures else 0)
 
 
 def _list(store: Cache) -> tuple[object, str]:

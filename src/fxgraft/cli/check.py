@@ -52,7 +52,7 @@ def check(
     with usage_errors(), progress() as step:
         for path in filter(None, (html, repro)):
             _require_writable(path)
-        backend = _backend(rules, compiler, offload, device)
+        backend = backend_for(rules, compiler, offload, device)
         from fxgraft.cli.models import load_model
 
         step(f"Loading {model or 'the built-in transformer'}", logged=False)
@@ -74,7 +74,7 @@ def _require_writable(path: Path) -> None:
         raise UsageError(f"Cannot write {path}: " + ("it is a folder" if path.is_dir() else "permission denied"))
 
 
-def _backend(rules: Path | None, compiler: Compiler, offload: Runtime | None, device: str | None) -> "fg.Backend":
+def backend_for(rules: Path | None, compiler: Compiler, offload: Runtime | None, device: str | None) -> "fg.Backend":
     require_recent_torch()
     passes = None if rules is None else files.load_rules(rules)
     if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):

@@ -73,7 +73,7 @@ def packet_called(node: Node) -> str | None:
 def is_plain_op(node: Node) -> bool:
     """Return whether a captured call is known to do nothing but what the dispatcher sees.
 
-    That leaves out modes, hooks, version counters, changes of a tensor's metadata, and Python that Dynamo did not trace.
+    That leaves out modes, hooks, version counters, changes of metadata, and Python that Dynamo did not trace.
     """
     target = node.target
     if node.op not in ("call_function", "call_method") or changes_metadata(node):

@@ -32,6 +32,7 @@ class Listing:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[str] = ()) -> None:
         self._digests: dict[fx.Node, str] = {}
         self._steps: list[tuple[str, fx.Node]] = []
+        self.is_static = not any(fakes.symbols_in(value_of(node)) for node in module.graph.find_nodes(op="placeholder"))
         unnamed = itertools.count()
         for node in module.graph.nodes:
             if is_number(node):

@@ -122,7 +122,9 @@ class Descriptions:
 
 
 def _names(owner: Any) -> list[str]:
-    return sorted(vars(owner).keys() - _ADDED_BY_PYTHON)
+    """Less the globals that Dynamo adds to a module, such as `__compiled_fn_1`."""
+    names = vars(owner).keys() - _ADDED_BY_PYTHON
+    return sorted(name for name in names if name.endswith("__") or not name.startswith("__"))
 
 
 def functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:

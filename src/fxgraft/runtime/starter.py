@@ -50,11 +50,15 @@ class Start:
     """For each class of module that was called more than once."""
     no_shortcuts: str | None = None
     """Why layer reuse and the warm start were both off."""
+    eager: str | None = None
+    """Why the model runs eagerly, with no rule applied."""
 
     @property
     def outcome(self) -> str:
         if self.warm:
             return "warm start"
+        if self.eager:
+            return f"runs eagerly, because {self.eager}"
         if self.no_shortcuts:
             return f"captured with no layer reused and nothing stored, because {self.no_shortcuts}"
         text = "captured" + (f", because {'; '.join(dict.fromkeys(self.misses))}" if self.misses else "")
@@ -95,15 +99,32 @@ class Starter:
         with marked_dynamic(self._options.dims.find(args, kwargs)):
             return self._run(args, kwargs)
 
+    def stored(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[warm.Loaded | None, list[str]]:
+        """Return the capture that a warm start would run, whichever script stored it, or why there is none."""
+        return self._current().stored({"model": self._model, "args": args, "kwargs": kwargs})
+
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             return self._current().run(args, kwargs)
         except _ShortcutFailed as failed:
-            reason = f"with them the capture raised {headline(failed.__cause__ or failed)}"
+            error = headline(failed.__cause__ or failed)
+        return self._run_the_long_way(error, args, kwargs)
+
+    def _run_the_long_way(self, error: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Capture with no shortcuts. If Dynamo then has the same fault of its own, run eagerly."""
+        reason = f"with them the capture raised {error}"
         plain = _Captures(self._model, self._options, self._starts, reason)
-        result = plain.run(args, kwargs)  # If this raises too, the fault is not the shortcuts'.
-        log.warning("%s is captured with no shortcuts, because %s", warm.name_of(self._model), reason)
-        self._no_shortcuts, self._versions = reason, [plain]
+        try:
+            result = plain.run(args, kwargs)
+        except capture.InternalTorchDynamoError as again:
+            if headline(again) != error:
+                raise
+        else:
+            self._no_shortcuts, self._versions = reason, [plain]
+            return result
+        result = self._model(*args, **kwargs)  # An error here is the model's own.
+        plain.run_eagerly(f"Dynamo raised {error}")
+        self._versions = [plain]
         return result
 
     def _current(self) -> _Captures:
@@ -168,6 +189,16 @@ class _Captures:
             return self._find_or_capture(given, args, kwargs)
         with young_collections_only():
             return self._find_or_capture(given, args, kwargs)
+
+    def stored(self, given: Mapping[str, Any]) -> tuple[warm.Loaded | None, list[str]]:
+        if self._warm is None or obstacle_in(self._backend):
+            return None, [self._no_shortcuts or obstacle_in(self._backend) or "the cache is off"]
+        return self._warm.load(given, of_this_program=False), self._warm.take_misses()
+
+    def run_eagerly(self, reason: str) -> None:
+        """Have every later call run the model as it is."""
+        self._compiled = lambda model, args, kwargs: model(*args, **kwargs)
+        self._report(Start(warm=False, not_stored=reason, eager=reason))
 
     def _find_or_capture(self, given: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._warm is None or not self._warm.may_load or obstacle_in(self._backend):
@@ -272,7 +303,8 @@ class _Captures:
         self.code = LiveCode(self._functions, self._classes)
 
     def _report(self, start: Start) -> None:
-        log.info("%s: %s", warm.name_of(self._model), start)
+        is_news = (start.eager or start.no_shortcuts) and all(seen.outcome != start.outcome for seen in self._starts)
+        log.log(logging.WARNING if is_news else logging.INFO, "%s: %s", warm.name_of(self._model), start)
         self._starts.append(start)
         if self._cache is not None:
             outcomes.note(self._cache, warm.name_of(self._model), start.outcome)

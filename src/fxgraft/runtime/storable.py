@@ -51,7 +51,8 @@ class Storable(Observer):
             self.obstacle = "the call needs gradients"
         elif role == "inference" and self._inputs is not None:
             self.call = bare_call(graph_module, len(self._inputs))
-            self.digest = Listing(graph_module, self._inputs).digest
+            listing = Listing(graph_module, self._inputs)
+            self.digest = listing.digest if listing.is_static else None
 
     def compiled(self, run: aot.Run, role: Role) -> aot.Run:
         self.run = run
@@ -63,7 +64,6 @@ def _is_opaque(node: fx.Node) -> bool:
     if node.op != "call_function":
         return not isinstance(attribute(node), (torch.Tensor, fx.GraphModule))
     if isinstance(node.target, HigherOrderOperator):  # One with no subgraph finds its function in a table.
-        return not any(
-            isinstance(attribute(each), fx.GraphModule) for each in node.all_input_nodes if each.op == "get_attr"
-        )
+        held = [attribute(argument) for argument in node.all_input_nodes if argument.op == "get_attr"]
+        return not any(isinstance(value, fx.GraphModule) for value in held)
     return not isinstance(node.target, (OpOverload, OpOverloadPacket)) and not is_importable(node.target)

@@ -46,8 +46,8 @@ class Loaded:
 
     serves: Callable[[Mapping[str, Any]], bool]
     call: Call
-    digest: str
-    """That of the `Listing` of the graph after the last pass."""
+    digest: str | None
+    """That of the `Listing` of the graph after the last pass, if its sizes are fixed."""
     functions: Collection[types.FunctionType]
     classes: Collection[type]
     """The functions that were traced and the classes that were met, as this process has them."""
@@ -64,7 +64,7 @@ class _Stored:
     frame: bytes
     held: tuple[Mapping[str, bool], str]
     graph_key: str
-    digest: str
+    digest: str | None
     files: source_files.SourceFiles
     traced: frozenset[str]
 

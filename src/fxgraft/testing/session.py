@@ -21,6 +21,7 @@ from fxgraft.testing.blame.findings import Finding
 from fxgraft.testing.calls.compare import compare
 from fxgraft.testing.calls.program import Outcome, Program
 from fxgraft.testing.expectations import Expectations
+from fxgraft.testing.oracle import Oracle
 from fxgraft.testing.report import Report
 from fxgraft.testing.trials.evaluate import may_communicate
 from fxgraft.testing.values import chance
@@ -75,6 +76,8 @@ class Session:
                 self._progress("Timing calls")
                 self._recorder.before_run = None
                 report.call_seconds, report.eager_call_seconds = self._program.seconds_a_call(compiled)
+        if not (self._findings or self._problems or self._differences or self._error):
+            self._check_shortcuts(dynamic)
         report.failures = [*self._findings.sentences(), *self._problems, *self._described_differences()]
         for missing, forbidden, unmet in (expectations.judge(nodes), offloaded.judge(in_blocks)):
             report.missing += missing
@@ -82,6 +85,12 @@ class Session:
             report.failures += unmet if report.graphs or self._error is None else []
         report.blame = self._findings.blame()
         return report
+
+    def _check_shortcuts(self, dynamic: bool | None) -> None:
+        """The run so far traced every layer and used no cache, but `fg.compile` would."""
+        self._progress("Checking layer reuse and the warm start")
+        for finding in Oracle(self._program, self._backend, dynamic, self._tolerance).faults():
+            self._findings.add(self._findings.number(), finding, lambda: lambda title: "")
 
     def _watched_backend(self) -> Backend:
         backend = self._backend

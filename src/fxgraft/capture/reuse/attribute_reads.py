@@ -91,8 +91,9 @@ class AttributeReads:
             self._require_layout_attribute(tx, args[1].as_python_constant())
         elif target is setattr and _is_tensor(args[0]):
             self._on_unclear(tx, "it assigns to an attribute of a tensor")
-        elif (name := _tensor_query(callee, args)) and is_constant(answer := tx.stack[-1].unwrap()):
-            if answer.value is not None and name not in _LAYOUT:
+        elif (name := _tensor_query(callee, args)) and name not in _LAYOUT:
+            answer = tx.stack[-1].unwrap()
+            if is_constant(answer) and answer.value is not None:
                 self._on_unclear(tx, f"it asks a tensor for {name}")
 
     def _note(self, owner: Any, name: str, result: Any) -> None:

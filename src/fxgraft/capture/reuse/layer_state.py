@@ -7,7 +7,6 @@ An object whose state cannot be seen is equal only to itself.
 from __future__ import annotations
 
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -37,8 +36,12 @@ def first_difference(first: nn.Module, second: nn.Module, reads: AttributeReads)
             return path + min(odd)
         if isinstance(mine, dict) and list(parts) != list(other_parts):
             return path
-        labels = _that_matter(mine, parts, other_parts, reads) if isinstance(mine, nn.Module) and not whole else parts
-        waiting += [(path + label, parts[label], other_parts[label], whole) for label in labels]
+        everything = whole or not isinstance(mine, nn.Module)
+        waiting += [
+            (path + label, part, other_parts[label], whole)
+            for label, part in parts.items()
+            if everything or _matters(type(mine), label, other_parts[label], reads)
+        ]
     return None
 
 
@@ -62,19 +65,9 @@ def _parts(value: Any) -> dict[str, Any]:
     return parts
 
 
-def _that_matter(
-    module: nn.Module, parts: dict[str, Any], other_parts: dict[str, Any], reads: AttributeReads
-) -> Iterator[str]:
-    kind = type(module)
-    for label in parts:
-        name = label[1:]
-        if (
-            name in _READ_BY_DYNAMO
-            or not label.startswith(".")
-            or callable(getattr(kind, name, None))
-            or (
-                reads.is_read(kind, name)
-                and not (type(other_parts[label]) is int and reads.is_only_passed_on(kind, name))
-            )
-        ):
-            yield label
+def _matters(kind: type, label: str, other: Any, reads: AttributeReads) -> bool:
+    """Return whether a part of a module could have changed what was traced."""
+    name = label[1:]
+    if name in _READ_BY_DYNAMO or not label.startswith(".") or callable(getattr(kind, name, None)):
+        return True
+    return reads.is_read(kind, name) and not (type(other) is int and reads.is_only_passed_on(kind, name))

@@ -1,0 +1,125 @@
+"""Checking the shortcuts of `fg.compile` with no list of dangers: capture again with none, and compare the graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from fxgraft._torch import isolation, state
+from fxgraft.backend import Backend
+from fxgraft.errors import headline
+from fxgraft.graph import op_name
+from fxgraft.graph.effects import has_other_ranks
+from fxgraft.graph.listing import Listing, input_names
+from fxgraft.graph.source import Where, where
+from fxgraft.observer import Observer, Role
+from fxgraft.runtime import warm
+from fxgraft.runtime.starter import Options, Start, Starter
+from fxgraft.testing.blame.findings import Finding
+from fxgraft.testing.calls.compare import compare
+from fxgraft.testing.calls.program import Outcome, Program
+from fxgraft.testing.values.tolerance import Measure, Tolerance
+
+_REUSE = "layer reuse", "Layer reuse"
+_WARM = "warm start", "The warm start"
+
+
+@dataclass
+class _Capture(Observer):
+    """The graphs and the results of one run of the program under `fg.compile`."""
+
+    lowered_graphs: list[Listing] = field(default_factory=list)
+    final_graphs: list[Listing] = field(default_factory=list)
+    starts: list[Start] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    def captured(self, graph_module: fx.GraphModule) -> Observer:
+        self._inputs = input_names(graph_module.graph)
+        return self
+
+    def lowered(self, graph_module: fx.GraphModule, joint: bool) -> None:
+        self.lowered_graphs.append(Listing(graph_module, self._inputs))
+
+    def final(self, graph_module: fx.GraphModule, role: Role) -> None:
+        if role == "inference":
+            self.final_graphs.append(Listing(graph_module, self._inputs))
+
+
+class Oracle:
+    """Holds layer reuse and the stored captures of `backend` against captures that take no shortcut."""
+
+    def __init__(self, program: Program, backend: Backend, dynamic: bool | None, tolerance: Tolerance) -> None:
+        self._program, self._backend, self._dynamic, self._tolerance = program, backend, dynamic, tolerance
+        self.reused = 0
+        self.stored = 0
+        """How many calls a stored capture serves."""
+        self.misses: list[str] = []
+
+    def faults(self) -> Iterator[Finding]:
+        yield from self.of_layer_reuse()
+        if not has_other_ranks():  # A collective would hang unless every rank had a stored capture.
+            yield from self.of_warm_starts()
+
+    def of_layer_reuse(self, always: bool = False) -> Iterator[Finding]:
+        """Yield what differs with reuse. Unless `always`, a model none of whose layers is reused is captured once."""
+        bare = self._backend.replace(passes={})
+        try:
+            short = self._capture(self._program, bare, reuse_layers=True)
+        except Exception as error:
+            yield Finding(*_REUSE, Where(), f"fg.compile raised {headline(isolation.cause_of(error))}")
+            return
+        self.reused = sum(tally.reused for start in short.starts for tally in start.layers.values())
+        if not (self.reused or always or has_other_ranks()):
+            return
+        long = self._capture(self._program, bare, reuse_layers=False)
+        if len(short.lowered_graphs) != len(long.lowered_graphs):
+            counts = len(short.lowered_graphs), len(long.lowered_graphs)
+            yield Finding(*_REUSE, Where(), "it gives {} graphs, and tracing every layer gives {}".format(*counts))
+        for traced, copied in zip(long.lowered_graphs, short.lowered_graphs, strict=False):
+            if (node := traced.first_difference(copied)) is not None:
+                yield Finding(*_REUSE, where(node), f"the graph differs from the traced one at {op_name(node)}")
+        for at, outcomes in enumerate(zip(short.outcomes, long.outcomes, strict=True)):
+            yield from (
+                Finding(*_REUSE, Where(), str(fault)) for fault in self._differences(self._program, at, *outcomes)
+            )
+
+    def of_warm_starts(self) -> Iterator[Finding]:
+        """Yield how each stored capture that would serve a call differs from a new one."""
+        starter = functools.partial(Starter, self._program.function, Options(self._backend, self._dynamic), [])
+        for call in () if self._program.grad else self._program.calls:
+            loaded, self.misses = starter().stored(*call)
+            if loaded is None:
+                continue
+            self.stored += 1
+            alone = Program(self._program.function, [call], grad=False)
+            new = self._capture(alone, self._backend, reuse_layers=False)
+            if any(loaded.digest and graph.is_static and graph.digest != loaded.digest for graph in new.final_graphs):
+                yield Finding(*_WARM, Where(), "the stored graph is not the one that a new capture gives")
+            with contextlib.suppress(warm.Overlapping):
+                (outcome,) = alone.run(functools.partial(_call_stored, loaded, alone.function))
+                faults = self._differences(alone, 0, outcome, *new.outcomes)
+                yield from (Finding(*_WARM, Where(), str(fault)) for fault in faults)
+
+    def _differences(self, program: Program, at: int, got: Outcome, want: Outcome) -> list[Measure]:
+        """Compare what no graph shows too, such as a number that is returned. Compilers draw other random numbers."""
+        measures = compare(got, want, self._tolerance, lambda: program.precise[at] if program.precise else None)
+        return [] if want.is_random else [measure for measure in measures if measure.fault]
+
+    def _capture(self, program: Program, backend: Backend, reuse_layers: bool) -> _Capture:
+        seen = _Capture()
+        settings = {"compiler": "eager", "tune": False, "cache": False, "sizes": (), "cuda_graphs": False}
+        backend = backend.replace(observer=seen, offload=None, post_grad_passes={}, **settings)
+        with isolation.apart(lambda held: getattr(held, "backend", None) and held.backend.observer is seen):
+            compiled = Starter(program.function, Options(backend, self._dynamic, None, reuse_layers), seen.starts)
+            with state.fixed_floats():
+                seen.outcomes = list(program.run(compiled))
+        return seen
+
+
+def _call_stored(loaded: warm.Loaded, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return loaded.call(model, args, kwargs)

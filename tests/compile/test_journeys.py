@@ -1,0 +1,88 @@
+"""Whole journeys with `fg.compile(model)` and no options."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import fxgraft as fg
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "eos_token_id": None}
+
+
+def build(family="llama", **more):
+    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SIZES, **more))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "cache"),
+    [("llama", {}, "static"), ("llama", {}, "dynamic"), ("mistral", {"sliding_window": 6}, None)],
+)
+def test_generation_over_several_lengths_and_batches(family, config, cache):
+    model = build(family, **config).eval()
+    fast = fg.compile(model)
+    options = {
+        "max_new_tokens": 3,
+        "cache_implementation": cache,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    for batch, length in [(1, 3), (1, 9), (2, 5)]:
+        ids = torch.randint(1, 64, (batch, length))
+        ids[1:, :2] = 0
+        got, want = (side.generate(ids, attention_mask=ids != 0, **options).logits for side in (fast, model))
+        torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-3)
+
+
+def test_training_over_two_lengths():
+    model, batches = build(), [torch.randint(1, 64, (2, length)) for length in (6, 6, 9)]
+    losses = [[], []]
+    for side, seen in zip([copy.deepcopy(model), fg.compile(model)], losses, strict=True):
+        optimiser = torch.optim.SGD(side.parameters(), lr=0.1)
+        for ids in batches:
+            optimiser.zero_grad()
+            seen.append(side(ids, labels=ids).loss)
+            seen[-1].backward()
+            optimiser.step()
+    torch.testing.assert_close(*losses, atol=1e-4, rtol=1e-4)
+
+
+def test_a_module_that_is_called_after_a_function_mode():
+    class Plain(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}))
+
+    layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+
+    def program(x):
+        with Plain():
+            ones = torch.ones(4)
+        return layers(x + ones)
+
+    fast, x = fg.compile(program), torch.randn(4)
+    torch.testing.assert_close(fast(x), program(x))
+    assert fg.starts(fast)[0].layers["Linear"].reused == 1
+
+
+SCRIPT = """
+import sys, torch, transformers, fxgraft as fg
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+fast, ids = fg.compile(model), torch.arange(3, 8)[None]
+assert torch.equal(*(side.generate(ids, max_new_tokens=3, cache_implementation="static") for side in (fast, model)))
+print({start.warm for start in fg.starts(fast)})
+"""
+
+
+def test_a_second_process_generates_from_the_cache(tiny_llama, tmp_path):
+    environment = os.environ | {"FXGRAFT_CACHE_DIR": str(tmp_path)}
+    for expected in ("{False}", "{True}"):
+        done = subprocess.run(
+            [sys.executable, "-c", SCRIPT, tiny_llama], env=environment, capture_output=True, text=True
+        )
+        assert done.stdout.strip() == expected, done.stderr
