@@ -89,7 +89,7 @@ def build(steps, edits):
     return scope["model"]
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("GENERATED_SEEDS", 12))))
+@pytest.mark.parametrize("seed", range(12))
 @torch.no_grad()
 def test_no_shortcut_changes_the_graph(seed, tmp_path):
     chance, x = random.Random(seed), torch.randn(3, 4)

@@ -67,7 +67,7 @@ def test_a_module_that_is_called_after_a_function_mode():
 
     fast, x = fg.compile(program), torch.randn(4)
     torch.testing.assert_close(fast(x), program(x))
-    assert fg.starts(fast)[0].layers["Linear"].reused == 1
+    assert fg.starts(fast)[0].no_shortcuts is None
 
 
 SCRIPT = """
@@ -76,6 +76,7 @@ model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 fast, ids = fg.compile(model), torch.arange(3, 8)[None]
 assert torch.equal(*(side.generate(ids, max_new_tokens=3, cache_implementation="static") for side in (fast, model)))
 print({start.warm for start in fg.starts(fast)})
+print(*fg.starts(fast), file=sys.stderr)
 """
 
 

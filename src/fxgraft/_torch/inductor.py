@@ -131,6 +131,7 @@ def compile_piece(
         entries = {**entries, "fx_graph_cache": False, "fx_graph_remote_cache": False}
     if _is_for_cpu(module) and setting(builds.SCHEDULER_HOOK, entries) is None:
         entries = {**entries, builds.SCHEDULER_HOOK: builds.scheduler_hook()}
+    entries = {**entries, POST_GRAD_HOOK: _keeping_strides(module, entries[POST_GRAD_HOOK])}
     direct = []
 
     def inner(graph: fx.GraphModule, graph_inputs: Sequence[Any], **options: Any) -> Any:
@@ -155,6 +156,24 @@ def compile_piece(
     ):
         wrapped: Any = compile_fx(module, inputs, inner_compile=inner, config_patches=dict(entries))
     return direct[0] if len(direct) == 1 else wrapped
+
+
+def _keeping_strides(module: fx.GraphModule, before: Any) -> Any:
+    """Return a hook that holds the outputs to the strides in `module`, for which later pieces are compiled.
+
+    Inductor would keep those of its own trace, where a decomposition may have changed them.
+    """
+    outputs: Any = module.graph.output_node().args[0]
+    values = [node.meta.get("val") for node in outputs]
+    strides = [value.stride() if getattr(value, "layout", None) == torch.strided else None for value in values]
+
+    def run(graph: fx.Graph) -> None:
+        before(graph)
+        meta = graph.output_node().meta
+        if recorded := meta.get("original_output_strides"):  # A subgraph has none.
+            recorded[len(recorded) - len(strides) :] = strides
+
+    return hook(run, before.uuid)
 
 
 def _is_for_cpu(module: fx.GraphModule) -> bool:

@@ -62,6 +62,11 @@ def torch_function_name(function: object) -> str | None:
     return None
 
 
+def is_numpy_call(target: object) -> bool:
+    """Return whether a captured call's target is Dynamo's wrapper around torch's version of a NumPy function."""
+    return type(target).__module__ == "torch._dynamo.utils" and type(target).__name__.startswith("numpy_")
+
+
 @functools.cache
 def takes_numbers_as_tensors(name: str) -> bool:
     """Whether the Python function for this ATen op hands a number to its Tensor overload, as `x + 1` does."""

@@ -87,7 +87,10 @@ def _is_edited(path: str, compiled: str | None, is_main: bool) -> bool:
 
 
 def _record_files() -> list[Path]:
-    return [record for folder in dict.fromkeys(sys.path) for record in Path(folder).glob("*.dist-info/RECORD")]
+    """Leave out what a package vendors, which setuptools adds to the path as Inductor imports it."""
+    found = {Path(folder).absolute(): None for folder in sys.path}
+    records = {folder: list(folder.glob("*.dist-info/RECORD")) for folder in found}
+    return [record for folder in found if not any(map(records.get, folder.parents)) for record in records[folder]]
 
 
 @functools.cache

@@ -95,6 +95,8 @@ def changes_metadata(node: Node) -> bool:
 
 def is_importable(target: Any) -> bool:
     """Return whether a function is one of torch's or Python's, found under its own name and so closed over nothing."""
+    if operators.is_numpy_call(target):
+        return True
     if (owner := getattr(target, "__objclass__", None)) is not None:
         return owner.__module__.partition(".")[0] in _KNOWN_HOMES
     home, name = str(getattr(target, "__module__", None) or "torch"), getattr(target, "__name__", "")

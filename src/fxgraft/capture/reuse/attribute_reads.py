@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
+from torch._dynamo.variables.base import AttributeMutationNew
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
@@ -22,7 +23,13 @@ from fxgraft._torch.layer_calls import is_constant
 _ACCESSES = [
     dis.opmap[name] for name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR") if name in dis.opmap
 ]
-_INLINED = (BaseUserFunctionVariable, variables.UnspecializedNNModuleVariable, variables.FunctoolsPartialVariable)
+_INLINED = (
+    BaseUserFunctionVariable,
+    variables.UnspecializedNNModuleVariable,
+    variables.UserDefinedClassVariable,
+    variables.FunctoolsPartialVariable,
+    variables.PolyfilledFunctionVariable,
+)
 _READ_NO_ATTRIBUTE = (isinstance, type, super, callable, len, iter, enumerate, zip, reversed, list, tuple)
 _PLAIN_DUNDERS = ("__class__", "__call__")
 
@@ -79,13 +86,14 @@ class AttributeReads:
 
     def _call(self, tx: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         callee = _realized(function)
-        target = vars(callee).get("fn", vars(callee).get("value"))
+        is_builtin = type(callee).__name__.endswith("BuiltinVariable")  # Many have a class of their own.
+        target = callee.as_python_constant() if is_builtin else None
         try:
             type(tx).call_function(tx, function, args, kwargs)
         finally:
             if (target is getattr or target is hasattr) and len(args) > 1 and is_constant(args[1].unwrap()):
                 self._note(args[0], args[1].value, None)
-            elif not isinstance(callee, _INLINED) and not any(target is known for known in _READ_NO_ATTRIBUTE):
+            elif not (isinstance(callee, _INLINED) or target in _READ_NO_ATTRIBUTE or _only_holds(callee)):
                 self._read_whole.update(map(type, _modules_in([*args, *kwargs.values()])))
         if target is getattr and _is_tensor(args[0]):
             self._require_layout_attribute(tx, args[1].as_python_constant())
@@ -117,6 +125,14 @@ def _is_tensor(variable: Any) -> bool:
     return issubclass(type(variable.unwrap()), variables.TensorVariable)
 
 
+def _only_holds(callee: Any) -> bool:
+    """Return whether it is `object.__new__`, or a method of a list, a dict or a set."""
+    owner = vars(callee).get("obj")
+    if owner is None:
+        return False
+    return vars(callee).get("name") == "__new__" or _realized(owner).python_type_name() in ("list", "dict", "set")
+
+
 def _tensor_query(callee: Any, args: Sequence[Any]) -> str | None:
     """Return the name of a tensor's method, or of a function of torch's that is given a tensor."""
     if isinstance(callee, variables.TorchInGraphFunctionVariable):
@@ -133,7 +149,8 @@ def _modules_in(values: Sequence[Any], nested: bool = True) -> Iterator[torch.nn
         elif isinstance(variable, variables.SuperVariable) and variable.objvar is not None:
             held = next(_modules_in([variable.objvar]), None)
         else:
-            held = vars(variable).get("value")
+            is_new = isinstance(variable.mutation_type, AttributeMutationNew)  # Such as a slice of a ModuleList.
+            held = None if is_new else vars(variable).get("value")
             if nested and isinstance(variable, variables.BaseListVariable):
                 yield from _modules_in(variable.items)
         if isinstance(held, torch.nn.Module):
