@@ -20,6 +20,8 @@ from fxgraft.graph.identity import constant_name, tensor_digest
 from fxgraft.graph.names import op_name
 from fxgraft.graph.values import attribute, is_number, value_of
 
+_IDENTITIES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+
 
 def input_names(captured: fx.Graph) -> list[str]:
     """Return the expression by which the frame reaches each input of a captured graph."""
@@ -35,6 +37,9 @@ class Listing:
         self.is_static = not any(fakes.symbols_in(value_of(node)) for node in module.graph.find_nodes(op="placeholder"))
         unnamed = itertools.count()
         for node in module.graph.nodes:
+            if node.target in _IDENTITIES:
+                self._digests[node] = self._text(node.args[0])
+                continue
             if is_number(node):
                 text = self._text(value_of(node))
             elif node.op == "placeholder":
