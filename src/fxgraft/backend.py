@@ -136,7 +136,7 @@ class _Compile:
         split.mark(module.graph.nodes, backend.split_at)
         self._observer.lowered(module, joint)
         passes = {
-            name: each
+            name: each.for_delegates() if isinstance(each, DefaultRule) and backend.offload else each
             for name, each in backend.passes.items()
             if not (isinstance(each, DefaultRule) and backend.lowering.opens(each.op))
         }

@@ -18,7 +18,7 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxgraft._torch import fakes
+from fxgraft._torch import fakes, sdpa
 from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.operators import OpOverload
 
@@ -55,6 +55,12 @@ class StandIns:
     def __init__(self, whole: frozenset[OpOverload]) -> None:
         self._whole = frozenset(filter(can_stay_whole, whole))
         self._calls: dict[int, Hidden] = {}
+        self._backends = sdpa.enabled_backends()
+
+    def chosen_backends(self) -> sdpa.Backends | None:
+        """Return the attention backends that the code being traced has chosen by now, if it has."""
+        backends = sdpa.enabled_backends()
+        return None if backends == self._backends else backends
 
     def call(self, hidden: Hidden, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> list[torch.Tensor]:
         key = next(_keys)
@@ -97,6 +103,7 @@ class StandIns:
         sizes = [i for i, each in enumerate(leaves) if isinstance(each, torch.SymInt)]
         constants = [None if i in tensors + sizes else each for i, each in enumerate(leaves)]
         single = [str(each.type) for each in op._schema.returns] == ["Tensor"]
+        chosen = self.chosen_backends()
 
         def arguments(values: list[Any]) -> Any:
             given = dict(zip(tensors + sizes, values, strict=True))
@@ -110,6 +117,8 @@ class StandIns:
             values = stand_in.meta["val"]
             call = stand_in.graph.call_function(op, *arguments(tensors + sizes))
             call.meta = stand_in.meta | {"val": values[0] if single else tuple(values), "original_aten": op}
+            if chosen is not None:
+                call.meta[sdpa.CHOSEN_BACKENDS] = chosen
             if single:
                 return [call]
             items = [stand_in.graph.call_function(operator.getitem, (call, i)) for i in range(len(values))]

@@ -112,8 +112,13 @@ def _scale(query: Tensor, scale: float | None) -> float:
 
 
 def repeat_heads(x: Tensor, query: Tensor) -> Tensor:
-    """A key or value with a head for each of the query's, or one for them all."""
-    if x.dim() < 3 or query.dim() < 3 or sizes(x.shape)[-3] in (1, sizes(query.shape)[-3]):
+    """Give a key or value a head for each of the query's, unless it has one for them all."""
+    return x if x.dim() >= 3 and sizes(x.shape)[-3] == 1 else expand_heads(x, query)
+
+
+def expand_heads(x: Tensor, query: Tensor) -> Tensor:
+    """Give a key or value a head for each of the query's, each of its own serving a run of those."""
+    if x.dim() < 3 or query.dim() < 3 or sizes(query.shape)[-3] in (1, sizes(x.shape)[-3]):
         return x
     *batch, heads, length, width = x.shape
     return x.unsqueeze(-3).expand(*batch, heads, query.shape[-3] // heads, length, width).flatten(-4, -3)

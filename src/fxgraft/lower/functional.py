@@ -14,6 +14,7 @@ from fxgraft._torch.operators import packet_name
 from fxgraft._torch.stand_ins import StandIns
 from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import op_name
+from fxgraft.lower.chosen_backends import open_to_chosen_backends
 from fxgraft.lower.dialects import set_dialects, with_opened
 from fxgraft.lower.floats import note_floats, open_floats
 from fxgraft.lower.layers import lower_layers_once
@@ -55,6 +56,7 @@ def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, lat
             mark_backward(module.graph, forward_outputs)
         set_dialects(module, [dialect] if forward_outputs is None else with_opened(dialect))
         later.rewrite(module, joint=forward_outputs is not None)
+        open_to_chosen_backends(module)
 
     def build(module: fx.GraphModule, role: Role) -> aot.Run:
         if role == "inference":

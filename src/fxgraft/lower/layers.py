@@ -14,6 +14,7 @@ from torch import fx
 
 from fxgraft._torch import aot, fakes
 from fxgraft._torch.effects import CONTEXTS, SET_GRAD_MODE
+from fxgraft._torch.sdpa import SET_BACKENDS
 from fxgraft._torch.stand_ins import Hidden, StandIns
 from fxgraft._torch.tracing import Dialect, trace
 from fxgraft.graph import edit, effects
@@ -24,7 +25,7 @@ from fxgraft.split import is_outside
 
 log = logging.getLogger(__name__)
 
-_MODES = (SET_GRAD_MODE, *CONTEXTS, *CONTEXTS.values())
+_MODES = (SET_GRAD_MODE, *CONTEXTS, *CONTEXTS.values(), SET_BACKENDS)
 _SHORTEST_PART = 6
 
 
@@ -116,7 +117,7 @@ class _Layer:
     def call(self, *args: Any) -> Any:
         tensors = [each for each in args if isinstance(each, torch.Tensor)]
         as_lowered = signature(args) == signature(self._inputs) and all(map(aot.is_plain, tensors))
-        if not as_lowered or aot.autocast_is_on() or aot.needs_gradient(tensors):
+        if not as_lowered or aot.autocast_is_on() or aot.needs_gradient(tensors) or self._stand_ins.chosen_backends():
             return fx.Interpreter(self._captured).run(*args)
         sizes = [each for each in args if not isinstance(each, torch.Tensor)]
         return self._stand_ins.call(Hidden(self._results, self._emit), tensors, sizes)

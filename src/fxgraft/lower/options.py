@@ -54,7 +54,7 @@ class Lowering:
         if self.decompose:
             self._open_calls(module)
         if self.fp32_accumulate:
-            for graph in _graphs(module):
+            for graph in graphs_of(module):
                 widen_products(graph)
         if self.preserve:
             preserved = with_kin(self.preserve)
@@ -63,7 +63,7 @@ class Lowering:
 
     def _open_calls(self, module: fx.GraphModule) -> None:
         decomposer = Decomposer(accepts=lambda node: not self._is_opened(node))
-        for graph in _graphs(module):
+        for graph in graphs_of(module):
             for node in [each for each in graph.nodes if self._is_opened(each) and not is_outside(each)]:
                 if (body := decomposer.body(node)) is None:
                     raise ValueError(
@@ -85,7 +85,7 @@ def is_preserved(node: fx.Node) -> bool:
     return _PRESERVED in node.meta.get("custom", ())
 
 
-def _graphs(module: fx.GraphModule) -> Iterator[fx.Graph]:
+def graphs_of(module: fx.GraphModule) -> Iterator[fx.Graph]:
     """The module's graph and those of its branches and loops, to edit."""
     for each in list(module.modules()):
         if isinstance(each, fx.GraphModule):

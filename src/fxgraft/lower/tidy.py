@@ -33,11 +33,16 @@ _PLAIN_VIEWS = frozenset(
 _CANDIDATES = _COPIES | _SCALINGS | _PLAIN_VIEWS | {aten.cat.default, operator.getitem}
 
 
+def drop_metadata_assertions(graph: fx.Graph) -> None:
+    """Remove the checks of dtype and device that `torch.export` puts before each cast. Tracing has made them."""
+    for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
+        graph.erase_node(node)
+
+
 def drop_dead(graph: fx.Graph) -> None:
+    drop_metadata_assertions(graph)
     for node in reversed(graph.nodes):
-        if node.users or node.op in ("placeholder", "output"):
-            continue
-        if node.target is aten._assert_tensor_metadata.default or not effects.has_effect(node):
+        if not node.users and node.op not in ("placeholder", "output") and not effects.has_effect(node):
             graph.erase_node(node)
 
 

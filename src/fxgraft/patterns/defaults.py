@@ -12,12 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxgraft import patterns
-from fxgraft.graph.values import sizes
+from fxgraft.graph.values import sizes, widened
+from fxgraft.lower.attention import expand_heads
+from fxgraft.patterns.folding import is_coarse, score_bound
 from fxgraft.rewrite import Pattern, Rule
 
 aten = torch.ops.aten
 
-_WIDEST_VECTOR = 16
+_NEXT_TO_NOTHING = torch.finfo(torch.float16).tiny
 
 
 class DefaultRule(Rule):
@@ -26,6 +28,12 @@ class DefaultRule(Rule):
     def __init__(self, pattern: Pattern, replacement: Callable[..., Any], op: Any) -> None:
         super().__init__(pattern, replacement)
         self.op = op
+
+    def for_delegates(self) -> DefaultRule:
+        """Return a copy that brings in only torch's own ops, so that it cuts no offloaded block in two."""
+        rule = DefaultRule(self.pattern, self.replacement, self.op)
+        rule.aten_only = True
+        return rule
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _default_rule, (self.name,)
@@ -46,50 +54,76 @@ def _default_rule(name: str) -> Rule:
 
 
 def _is_one_row(x: Tensor, *parameters: Tensor | None) -> bool:
-    return all(each is None or sizes(each.shape) == sizes(x.shape)[-1:] for each in parameters)
+    return all(parameter is None or sizes(parameter.shape) == sizes(x.shape)[-1:] for parameter in parameters)
+
+
+def _common_dtype(*tensors: Tensor | None) -> torch.dtype:
+    return functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors if tensor is not None))
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.to(_common_dtype(x, weight))
     if not _is_one_row(x, weight):
-        return F.rms_norm(x, x.shape[-1:], None, eps) * weight
-    dtype = torch.promote_types(x.dtype, weight.dtype)
-    return F.rms_norm(x.to(dtype), x.shape[-1:], weight.to(dtype), eps)
+        return F.rms_norm(widened(x), x.shape[-1:], None, eps) * weight
+    return F.rms_norm(x, x.shape[-1:], weight.to(x.dtype), eps)
 
 
 def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    x = x.to(_common_dtype(x, weight, bias))
     if not _is_one_row(x, weight, bias):
-        scaled = F.layer_norm(x, x.shape[-1:], None, None, eps) * weight
+        scaled = F.layer_norm(widened(x), x.shape[-1:], None, None, eps) * weight
         return scaled if bias is None else scaled + bias
-    dtype = torch.promote_types(x.dtype, weight.dtype)
-    return F.layer_norm(x.to(dtype), x.shape[-1:], weight.to(dtype), None if bias is None else bias.to(dtype), eps)
+    return F.layer_norm(x, x.shape[-1:], weight.to(x.dtype), None if bias is None else bias.to(x.dtype), eps)
 
 
 def _gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x.to(torch.result_type(x, 0.5)), approximate="tanh")
+    return F.gelu(x, approximate="tanh")
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    rank = max(each.dim() for each in (query, key, value, mask) if each is not None)
-    # The fused kernels take four dimensions and one dtype.
-    dtype = functools.reduce(torch.promote_types, (query.dtype, key.dtype, value.dtype))
-    query, key, value = (each.to(dtype)[(None,) * (max(rank, 4) - each.dim())] for each in (query, key, value))
-    grouped = sizes(key.shape)[-3] != sizes(query.shape)[-3] != 1
+    rank = max(tensor.dim() for tensor in (query, key, value, mask) if tensor is not None)
+    # The fused kernels take four dimensions and one dtype. cuDNN would misread a mask of another.
+    dtype = _common_dtype(query, key, value, mask)
+    query, key, value = (_with_rank(tensor.to(dtype), max(rank, 4)) for tensor in (query, key, value))
     if isinstance(scale, torch.SymFloat):  # The fused op would fix the size that it comes from.
-        query, scale = query * scale, 1.0
-    if mask is None:
-        length = sizes(key.shape)[-2]
-        # With no mask and fewer keys than a vector holds, the CPU's kernel turns a row of NaN into zeros.
-        short = query.is_cpu and not (isinstance(length, int) and length >= _WIDEST_VECTOR)
-        mask = query.new_zeros(1, key.shape[-2]) if short else None
-        result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=grouped)
-        return result[(0,) * (4 - rank)]
-    mask = mask[(None,) * (query.dim() - mask.dim())]
-    highest = mask.amax(-1, keepdim=True)
-    if mask.dtype.itemsize == 2:
-        # In half precision a large mask swallows the scores of a row that it covers wholly. The fused op adds in
-        # float32, where it would not.
-        query = torch.where(highest > -32 / torch.finfo(mask.dtype).eps, query, 0)
-    mask = mask if mask.dtype == torch.float32 and query.dtype != torch.float64 else mask.to(query.dtype)
+        query, key, value, scale = widened(query) * scale, widened(key), widened(value), 1.0
+    elif scale <= 0:  # Some kernels find a row's highest score before they scale it.
+        query, scale = (-query, -scale) if scale else (query * 0, 1.0)
+    reach, top = score_bound(query, key, scale), None
+    if mask is not None:
+        mask = _with_rank(mask, query.dim())
+        top = mask.amax(-1, keepdim=True)
+        query, mask = _round_scores_away(query, mask, top, reach)
+        reach, mask = reach + top.abs(), mask.to(query.dtype)
+    if not _can_share_heads(query, mask):
+        key, value = expand_heads(key, query), expand_heads(value, query)
+    grouped = sizes(key.shape)[-3] != sizes(query.shape)[-3] != 1
     result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=grouped)
-    # For a row that is masked wholly with -inf, the fused op gives 0 and the spelled-out form NaN.
-    return torch.where(highest == -math.inf, math.nan, result)[(0,) * (4 - rank)]
+    # Where a row's highest score is infinite a softmax gives NaN, and the fused kernels may give zeros.
+    lost = ~((reach < math.inf) | (result.abs() > 0).any(-1, keepdim=True))
+    result = torch.where(lost if top is None else lost | ~(top.abs() < math.inf), math.nan, result)
+    return result.squeeze(tuple(range(4 - rank))) if rank < 4 else result
+
+
+def _with_rank(x: Tensor, rank: int) -> Tensor:
+    return x if x.dim() >= rank else _with_rank(x.unsqueeze(0), rank)
+
+
+def _round_scores_away(query: Tensor, mask: Tensor, top: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+    """Lose the scores of each row that a large mask covers wholly, as the model's sum does.
+
+    The fused kernels add in float32, which keeps what half precision loses. A GPU's also multiply the sum by log2(e),
+    which turns a row of the dtype's minimum into a row of `-inf`. `top` and `reach` bound each row's mask and scores.
+    """
+    if mask.dtype.itemsize > 2 and query.is_cpu:
+        return query, mask
+    # The bound is some ten times the largest score, and a sum loses what is below half a unit in its last place.
+    covered = is_coarse(top) & (reach.nan_to_num(posinf=0) < widened(top).abs() * (4 * torch.finfo(mask.dtype).eps))
+    # What is left of the query keeps its signs, which decide the score of an infinite key.
+    query = torch.where(covered & (query.abs() < math.inf), query.clamp(-_NEXT_TO_NOTHING, _NEXT_TO_NOTHING), query)
+    return query, mask if query.is_cpu else torch.where(covered, mask - top, mask)
+
+
+def _can_share_heads(query: Tensor, mask: Tensor | None) -> bool:
+    """Tell whether a fused kernel takes `enable_gqa`. On a GPU that needs half precision and no mask."""
+    return query.is_cpu or (mask is None and query.dtype.itemsize == 2)

@@ -13,7 +13,6 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -24,14 +23,15 @@ from torch import Tensor, fx
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
 from fxgraft.graph.values import sizes
-from fxgraft.lower.attention import repeat_heads
+from fxgraft.lower.attention import expand_heads, repeat_heads
+from fxgraft.patterns.folding import Folded, as_the_model_computes, zero_masked_rows
 from fxgraft.patterns.library import LibraryPattern
-from fxgraft.patterns.recipes import FLOORS, Recipe, obstacle, recipes
-from fxgraft.rewrite.forms import MATMUL, kinds_of
+from fxgraft.patterns.recipes import SOFTMAXES, is_repeated, obstacle, recipes, scores_of
+from fxgraft.patterns.steps import FILLS, FLOORS, SUMS, TENSOR_FILLS, TENSOR_SCALINGS, Recipe
+from fxgraft.rewrite.forms import MATMUL, SAFE_SOFTMAX, kinds_of
 from fxgraft.rewrite.pattern import Spelling, example_tensor
 from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import readers
-from fxgraft.rewrite.terms import Ref
 
 QUERY, KEY, GROUPED_KEY = example_tensor(2, 4, 3, 8), example_tensor(2, 4, 5, 8), example_tensor(2, 2, 5, 8)
 TURNED_KEY = example_tensor(2, 4, 8, 5)
@@ -40,34 +40,13 @@ MASK, FLAGS = example_tensor(2, 1, 3, 5), example_tensor(2, 1, 3, 5, dtype=torch
 _STEP_EXAMPLES: dict[str, tuple[Any, ...]] = {
     "times": (0.25,),
     "over": (4.0,),
-    "stretched": (example_tensor(),),
-    "shrunk": (example_tensor(),),
-    "plus": (MASK,),
-    "minus": (MASK,),
-    "filled": (FLAGS, -math.inf),
-    "kept": (FLAGS, -math.inf),
-    "dropped": (FLAGS, -math.inf),
     "shifted": (0.5,),
-    "floored": (-1e30,),
-    "clamped": (-1e30,),
-    "clamped from below": (-1e30,),
+    **dict.fromkeys(TENSOR_SCALINGS, (example_tensor(),)),
+    **dict.fromkeys(SUMS, (MASK,)),
+    **dict.fromkeys(FILLS, (FLAGS, -256.0)),
+    **dict.fromkeys(TENSOR_FILLS, (FLAGS, example_tensor())),
+    **dict.fromkeys(FLOORS, (-256.0,)),
 }
-_STEPS: dict[str, Callable[..., Tensor]] = {
-    "times": operator.mul,
-    "over": operator.truediv,
-    "stretched": operator.mul,
-    "shrunk": operator.truediv,
-    "plus": operator.add,
-    "minus": operator.sub,
-    "filled": Tensor.masked_fill,
-    "kept": lambda scores, flags, fill: torch.where(flags, scores, fill),
-    "dropped": lambda scores, flags, fill: torch.where(flags, fill, scores),
-    "shifted": operator.add,
-    "floored": lambda x, floor: torch.maximum(x, torch.full((), floor, dtype=x.dtype, device=x.device)),
-    "clamped": lambda scores, floor: scores.clamp(min=floor),
-    "clamped from below": Tensor.clamp_min,
-}
-_SWALLOWS_ANY_SCORE = -1e30
 _FUSED_KINDS = ("aten::scaled_dot_product_attention", "aten::_scaled_dot_product_flash_attention_for_cpu")
 """The public op, and what autograd turns it into on a CPU."""
 
@@ -77,38 +56,6 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, s
     scores = scores if mask is None else scores + mask
     wide = torch.promote_types(scores.dtype, torch.float32)
     return scores.softmax(-1, dtype=wide).to(value.dtype) @ repeat_heads(value, query)
-
-
-def _apply(steps: Sequence[str], tensor: Tensor, given: Iterator[Any]) -> Tensor:
-    for step in steps:
-        tensor = _STEPS[step](tensor, *(next(given) for _ in _STEP_EXAMPLES[step]))
-    return tensor
-
-
-def _scale_and_mask(recipe: Recipe, query: Tensor, given: Iterator[Any]) -> tuple[Tensor, Tensor | None, Any]:
-    """The query, and one mask and one scale that do what the recipe's steps do."""
-    scale: Any = 1.0
-    mask, overwritten = None, []
-    for step in (*recipe.query, *recipe.key, *recipe.scores):
-        *flags, last = (next(given) for _ in _STEP_EXAMPLES[step])
-        if step in ("times", "over"):
-            scale = _STEPS[step](scale, last)
-        elif step in ("stretched", "shrunk"):
-            query = _STEPS[step](query, last)
-        if step in ("plus", "minus"):
-            term = last.to(recipe.adds_in) if step == "plus" else -last.to(recipe.adds_in)
-            mask = term if mask is None else mask + term
-        elif flags:
-            where = ~flags[0] if step == "kept" else flags[0]
-            mask = torch.where(where, last, query.new_zeros((), dtype=recipe.adds_in) if mask is None else mask)
-            overwritten += [where] * (fakes.hint(last) > _SWALLOWS_ANY_SCORE)
-        elif mask is not None:
-            if step in FLOORS.values() and fakes.hint(last) > _SWALLOWS_ANY_SCORE:
-                overwritten.append(mask < last)
-            mask = _STEPS[step](mask, last)
-    if overwritten:  # In a row that is overwritten wholly, no score may show through the mask.
-        query = torch.where(functools.reduce(operator.or_, overwritten).all(-1, keepdim=True), 0, query)
-    return query, mask, scale
 
 
 def _unfolded(*args: Any) -> list[Any]:
@@ -136,40 +83,37 @@ def _with_parameters(function: Callable[..., Any], count: int) -> Callable[..., 
 
 
 @functools.cache
-def _spelling(recipe: Recipe) -> Spelling:
-    steps = (*recipe.query, *recipe.key, *recipe.scores)
-    example = [each for step in steps for each in _STEP_EXAMPLES[step]]
+def _spelling(recipe: Recipe, fused: bool) -> Spelling:
+    example = [operand for step in recipe.steps for operand in _STEP_EXAMPLES[step.name]]
 
     def function(*args: Any) -> Tensor:
-        query, key, value, *rest = _unfolded(*args)
-        given = iter(rest)
-        if recipe.grouped:
-            key, value = repeat_heads(key, query), repeat_heads(value, query)
-        query = _apply(recipe.query, query, given)
-        key = _apply(recipe.key, key.mT if recipe.key_turns == "before its scale" else key, given)
-        turned = key.mT if recipe.key_turns == "after its scale" else key
-        return _apply(recipe.scores, query @ turned.to(query.dtype), given).softmax(-1).to(value.dtype) @ value
+        return recipe.run(*_unfolded(*args))
 
     def arguments(*args: Any) -> tuple[Any, ...]:
-        query, key, value, *rest = _unfolded(*args)
-        query, mask, scale = _scale_and_mask(recipe, query, iter(rest))
-        return query, key.mT if recipe.key_turns == "outside" else key, value, mask, scale
+        return Folded.of(recipe, *_unfolded(*args)).arguments()
+
+    def finish(result: Tensor, *args: Any) -> Tensor:
+        return as_the_model_computes(recipe, result, _unfolded(*args))
 
     def applies(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
         return min(query.dim(), key.dim(), value.dim()) >= 2
 
     value = GROUPED_KEY if recipe.grouped else KEY
     inputs = QUERY, TURNED_KEY if recipe.key_turns == "outside" else value, value, *example
-    return Spelling(_with_parameters(function, len(example)), inputs, arguments, applies=applies)
+    return Spelling(_with_parameters(function, len(example)), inputs, arguments, finish, applies, fused)
 
 
 @functools.cache
-def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool) -> Spelling:
+def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool, repeated: bool) -> Spelling:
+    """Spell a call of torch's op, whose heads are `grouped` by `enable_gqa` or `repeated` by the model before it."""
+
     def unpack(rest: Sequence[Any]) -> tuple[Any, Any]:
         return rest[0] if masked else None, rest[-1] if scaled else None
 
     def function(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
         mask, scale = unpack(rest)
+        if repeated:
+            key, value = (expand_heads(heads, query) for heads in (key, value))
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=grouped
         )
@@ -182,43 +126,48 @@ def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool) -> Spelling:
             mask = torch.where(mask, query.new_zeros(()), -math.inf)
         return query, key, value, mask, query.shape[-1] ** -0.5 if scale is None else scale
 
-    def zero_masked_rows(
-        result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
-    ) -> Tensor:
-        return result.masked_fill(mask.amax(-1, keepdim=True) == -math.inf, 0)
+    def finish(result: Tensor, *args: Any) -> Tensor:
+        return zero_masked_rows(result, arguments(*args)[3]) if masked else result
 
-    key = GROUPED_KEY if grouped else KEY
+    key = GROUPED_KEY if grouped or repeated else KEY
     example = (QUERY, key, key, *[MASK] * masked, *[0.25] * scaled)
-    finish = zero_masked_rows if masked else None
     return Spelling(_with_parameters(function, len(example) - 3), example, arguments, finish, fused=True)
 
 
 class _Attention(LibraryPattern):
     def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
-        found: list[Spelling] = []
-        for node in scene.nodes("aten::_softmax"):
-            found += map(_spelling, recipes(scene, _scores(scene, node)))
-        for node in (each for kind in _FUSED_KINDS for each in scene.nodes(kind)):
+        found = [spelling for node in _softmaxes(scene) for spelling in _spellings_at(scene, node)]
+        for node in (call for kind in _FUSED_KINDS for call in scene.nodes(kind)):
             form = scene.forms(scene.ref(node).term)[0]
-            query, key, _, *mask = form.operands
+            query, key, value, *mask = form.operands
             grouped = form.options.get("enable_gqa", query.shape[-3:-2] != key.shape[-3:-2])
-            found.append(_fused(bool(mask), form.options["is_causal"], form.options["scale"] is not None, grouped))
+            call = bool(mask), form.options["is_causal"], form.options["scale"] is not None, grouped
+            if is_repeated(key) and is_repeated(value):
+                found.insert(0, _fused(*call, True))
+            found.append(_fused(*call, False))
         return list(dict.fromkeys(found))
 
     def admits(self, spelling: Spelling, scene: Scene, nodes: Iterable[fx.Node]) -> bool:
         """Another softmax may have the same steps, but other numbers or dtypes in them."""
-        softmaxes = [node for node in nodes if "aten::_softmax" in kinds_of(node.target)]
-        return all(spelling in map(_spelling, recipes(scene, _scores(scene, node))) for node in softmaxes)
+        softmaxes = [node for node in nodes if not kinds_of(node.target).isdisjoint(SOFTMAXES)]
+        return all(spelling in _spellings_at(scene, node) for node in softmaxes)
 
     def near_misses(self, scene: Scene) -> Iterator[tuple[fx.Node, str]]:
-        for node in scene.nodes("aten::_softmax"):
-            from_product, reason = obstacle(scene, _scores(scene, node))
-            if from_product and reason and any(MATMUL in kinds_of(each.target) for each in readers(node)):
+        for node in _softmaxes(scene):
+            from_product, reason = obstacle(scene, scores_of(scene, node))
+            if from_product and reason and any(MATMUL in kinds_of(reader.target) for reader in readers(node)):
                 yield node, reason
 
 
-def _scores(scene: Scene, softmax: fx.Node) -> Ref:
-    return scene.forms(scene.ref(softmax).term)[0].operands[0]
+def _softmaxes(scene: Scene) -> list[fx.Node]:
+    return [node for kind in SOFTMAXES for node in scene.nodes(kind)]
+
+
+def _spellings_at(scene: Scene, softmax: fx.Node) -> Iterator[Spelling]:
+    """A `_safe_softmax` that the model did not call itself is the math backend of torch's own attention."""
+    calls = softmax.meta.get("source_fn_stack")
+    fused = SAFE_SOFTMAX in kinds_of(softmax.target) and bool(calls) and "softmax" not in str(calls[-1][1])  # type: ignore[index]
+    return (_spelling(recipe, fused) for recipe in recipes(scene, softmax))
 
 
 attention = _Attention("attention", [_attention], (QUERY, KEY, KEY, MASK, 0.25))

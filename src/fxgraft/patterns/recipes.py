@@ -4,108 +4,131 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
-from fxgraft.rewrite.forms import MATMUL
+from fxgraft.graph.values import dtype_name
+from fxgraft.patterns.steps import FILLS, FLOORS, Recipe, Step
+from fxgraft.rewrite.forms import MATMUL, SAFE_SOFTMAX, kinds_of
 from fxgraft.rewrite.numbers import is_float_input, number_in
 from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.search import readers
 from fxgraft.rewrite.terms import Form, Ref
 
+SOFTMAXES = ("aten::_softmax", SAFE_SOFTMAX)
 _SCALINGS = {"aten::mul": "times", "aten::div": "over"}
-FLOORS = {"aten::maximum": "floored", "aten::clamp": "clamped", "aten::clamp_min": "clamped from below"}
-_FILLS = ("filled", "kept", "dropped")
+_FLOORS = dict(zip(("aten::maximum", "aten::clamp", "aten::clamp_min"), FLOORS, strict=True))
 _MOST_STEPS = 32
 _MILDEST_FILL = -1e9
 
 
-class Recipe(NamedTuple):
-    query: tuple[str, ...]
-    key: tuple[str, ...]
-    scores: tuple[str, ...]
-    key_turns: str
-    """Where the key is transposed. "outside" is for a model with no plain transpose, as with an `einsum`."""
-    grouped: bool
-    adds_in: torch.dtype | None
-    """The dtype that the scores are rounded to once the last mask has met them."""
+def recipes(scene: Scene, softmax: fx.Node) -> Iterator[Recipe]:
+    """Yield the recipes that may lead to a softmax. Those that take in most come first."""
+    weights = scene.ref(softmax)
+    if SAFE_SOFTMAX in kinds_of(softmax.target):
+        name = "safe softmax"
+    else:
+        zeroed = any("aten::where" in kinds_of(reader.target) for reader in readers(softmax))
+        name = "decomposed safe softmax" if zeroed else "softmax"
+    return _recipes(scene, scores_of(scene, softmax), (), _step(name, weights))
 
 
-def recipes(
-    scene: Scene, scores: Any, later: tuple[str, ...] = (), adds_in: torch.dtype | None = None
-) -> Iterator[Recipe]:
-    """The recipes that may lead to `scores`, and on through the `later` steps. Those that take in most come first."""
+def scores_of(scene: Scene, softmax: fx.Node) -> Ref:
+    return scene.forms(scene.ref(softmax).term)[0].operands[0]
+
+
+def _recipes(scene: Scene, scores: Any, later: tuple[Step, ...], softmax: Step) -> Iterator[Recipe]:
     for form in scene.forms(scores.term)[:1] if isinstance(scores, Ref) and len(later) < _MOST_STEPS else ():
+        if _not_real(scores):
+            continue
         if form.kind == MATMUL:
             for (query, key), turns, grouped in _products(scene, form):
-                yield Recipe(query, key, later, turns, grouped, adds_in)
+                yield Recipe(query, key, _step("product", scores), later, softmax, turns, grouped)
             continue
-        for step, inner, number in _steps(scene, scores, form):
-            if _flaw(step, number, scores) is None:
-                masks = step in ("plus", "minus", *_FILLS)
-                yield from recipes(scene, inner, (step, *later), adds_in or (_narrowest(scores) if masks else None))
+        for name, inner, number in _steps(scene, scores, form):
+            if _flaw(name, number, scores, is_last=not later) is None:
+                yield from _recipes(scene, inner, (_step(name, scores), *later), softmax)
 
 
 def obstacle(scene: Scene, scores: Any, depth: int = 0) -> tuple[bool, str | None]:
-    """Whether `scores` come from a product, element by element, and what on the way attention has no place for."""
+    """Tell whether `scores` come from a product, element by element, and what attention has no place for on the way."""
     for form in scene.forms(scores.term)[:1] if isinstance(scores, Ref) and depth < _MOST_STEPS else ():
         if form.kind == MATMUL:
-            return True, None
-        steps = [(inner, _flaw(step, number, scores)) for step, inner, number in _steps(scene, scores, form)]
+            return True, _not_real(scores)
+        steps = [(inner, _flaw(name, number, scores, not depth)) for name, inner, number in _steps(scene, scores, form)]
         if not steps and form.style == "pointwise":
             reason = f"its scores pass through {form.kind}, which is neither a scale nor a mask"
-            steps = [(each, reason) for each in form.operands if _is_as_large(each, scores)]
+            steps = [(operand, reason) for operand in form.operands if _is_as_large(operand, scores)]
         for inner, flaw in steps[:1]:
             found, earlier = obstacle(scene, inner, depth + 1)
-            return found, earlier or flaw
+            return found, earlier or _not_real(scores) or flaw
     return False, None
 
 
+def _step(name: str, result: Ref) -> Step:
+    return Step(name, (result.chain()[-1].value.dtype, *result.roundings))
+
+
 def _steps(scene: Scene, scores: Ref, form: Form) -> Iterator[tuple[str, Any, Any]]:
-    """Each way to read the op that made `scores` as a step: its name, the scores before it, and its number."""
+    """Yield each way to read the op that made `scores` as a step: its name, the scores before it, and its number."""
     operands, numbers = form.operands, list(map(number_in, form.operands))
     if (scaled := _scaling(scene, scores))[0]:
-        yield scaled[0][0], scaled[1], None
+        yield scaled[0][0].name, scaled[1], None
     elif form.kind in _SCALINGS:  # By a tensor of one element, as a number that depends on a dynamic size is.
         for inner, factor in form.orders():
-            if _is_as_large(inner, scores) and isinstance(factor, Ref) and not factor.shape:
-                yield "stretched" if form.kind == "aten::mul" else "shrunk", inner, None
+            if _is_as_large(inner, scores) and _is_scalar(factor):
+                yield f"{_SCALINGS[form.kind]} a tensor", inner, None
     elif form.kind == "aten::add":
         for inner, other in form.orders():
             if _is_as_large(inner, scores):  # A mask that many layers share may have a long history.
                 yield ("plus", inner, None) if isinstance(other, Ref) else ("shifted", inner, other)
-    elif form.kind == "aten::sub" and isinstance(operands[1], Ref):
+    elif form.kind == "aten::sub" and isinstance(operands[1], Ref) and _is_as_large(operands[0], scores):
         yield "minus", operands[0], None
     elif form.kind == "aten::masked_fill":
-        yield "filled", operands[0], numbers[2]
+        yield _fill("filled with", operands[0], operands[2])
     elif form.kind == "aten::where":
-        yield ("kept", operands[1], numbers[2]) if numbers[2] is not None else ("dropped", operands[2], numbers[1])
-    elif form.kind in FLOORS and all(each is None for each in operands[2:]):
+        kept = numbers[2] is not None or _is_scalar(operands[2])
+        yield _fill("kept or", operands[1], operands[2]) if kept else _fill("dropped for", operands[2], operands[1])
+    elif form.kind in _FLOORS and all(operand is None for operand in operands[2:]):
         inner = int(numbers[0] is not None)
-        yield FLOORS[form.kind], operands[inner], numbers[1 - inner]
+        yield _FLOORS[form.kind], operands[inner], numbers[1 - inner]
 
 
-def _flaw(step: str, number: Any, scores: Ref) -> str | None:
-    """A score that is overwritten counts as masked only by a number that would swallow it if added."""
+def _fill(name: str, inner: Any, fill: Any) -> tuple[str, Any, Any]:
+    number = number_in(fill)
+    return f"{name} a tensor" if number is None and _is_scalar(fill) else name, inner, number
+
+
+def _flaw(name: str, number: Any, scores: Ref, is_last: bool) -> str | None:
+    """Say why a step is no part of attention. A score that is overwritten is masked only by a very low number."""
     value = fakes.hint(number)
-    if step == "shifted" and value != 0:
+    if name == "shifted" and value != 0:
         return f"it adds the number {value} to its scores"
-    if step in (*_FILLS, *FLOORS.values()):
+    if name in (*FILLS, *FLOORS):
         dtype = _narrowest(scores)
-        if value is None or not dtype.is_floating_point or value > max(_MILDEST_FILL, torch.finfo(dtype).min):
+        if value is None or not dtype.is_floating_point or not value <= max(_MILDEST_FILL, torch.finfo(dtype).min):
             shown = "a tensor" if value is None else value
             return f"it sets scores to {shown}, and only -1e9 or less, or the dtype's minimum, is a mask"
+    if name in FLOORS and not is_last:
+        return "it goes on to change its scores after it has clamped them"
     return None
 
 
+def _not_real(scores: Ref) -> str | None:
+    dtype = next((ref.dtype for ref in scores.chain() if not ref.value.is_floating_point()), None)
+    return None if dtype is None else f"its scores are {dtype_name(dtype)}, and attention is for real floating point"
+
+
 def _products(scene: Scene, form: Form) -> Iterator[tuple[Any, str, bool]]:
-    """The scalings of query and key, where the key turns, and whether its heads are grouped."""
+    """Yield the scalings of query and key, where the key turns, and whether its heads are grouped."""
     operands = form.operands
-    query, key = (_scaling(scene, each) for each in operands)
+    query, key = (_scaling(scene, operand) for operand in operands)
     for steps in itertools.product(dict.fromkeys([query[0], ()]), dict.fromkeys([key[0], ()])):
-        repeats = any(_repeats(each) for each in (key[1] if steps[1] else operands[1]).chain())
+        repeats = is_repeated(key[1] if steps[1] else operands[1])
         places = ["after its scale", "before its scale"][: 1 + bool(steps[1])]
         for grouped, place in itertools.product([True, False][not repeats :], places):
             yield steps, place, grouped
@@ -113,13 +136,17 @@ def _products(scene: Scene, form: Form) -> Iterator[tuple[Any, str, bool]]:
             yield steps, "outside", False
 
 
-def _scaling(scene: Scene, value: Ref) -> tuple[tuple[str, ...], Ref]:
-    """The step that scaled a value by a number, if one did, and the value before it."""
+def _scaling(scene: Scene, value: Ref) -> tuple[tuple[Step, ...], Ref]:
+    """Give the step that scaled a value by a number, if one did, and the value before it."""
     for form in scene.forms(value.term)[:1]:
-        for inner, number in form.orders() if form.kind in _SCALINGS else ():
+        for inner, number in form.orders() if form.kind in _SCALINGS and not _not_real(value) else ():
             if isinstance(inner, Ref) and _is_plain_number(number):
-                return (_SCALINGS[form.kind],), inner
+                return (_step(_SCALINGS[form.kind], value),), inner
     return (), value
+
+
+def _is_scalar(operand: Any) -> bool:
+    return isinstance(operand, Ref) and not operand.shape
 
 
 def _is_plain_number(operand: Any) -> bool:
@@ -143,6 +170,11 @@ def _swaps_last_two(ref: Ref) -> bool:
     return layout.order_of(ref.node, rank) == [*range(rank - 2), rank - 1, rank - 2]
 
 
-def _repeats(ref: Ref) -> bool:
-    expands = ref.node is not None and ref.node.target is torch.ops.aten.expand.default
-    return expands and ref.parent is not None and ref.layout != ref.parent.layout
+def is_repeated(heads: Ref) -> bool:
+    """Tell whether some view on the way to a key or value repeats its elements."""
+    return any(
+        ref.parent is not None
+        and getattr(ref.node, "target", None) is torch.ops.aten.expand.default
+        and ref.layout != ref.parent.layout
+        for ref in heads.chain()
+    )

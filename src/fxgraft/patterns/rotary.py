@@ -74,7 +74,7 @@ def _from_complex(x: Tensor, turns: Tensor) -> tuple[Tensor, ...]:
     return x, _alternating(cos, cos), _alternating(sin, sin)
 
 
-def _rounded(result: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rounded(result: Tensor, x: Tensor, turns: Tensor) -> Tensor:
     return result.to(x.dtype)
 
 

@@ -17,10 +17,11 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
 from fxgraft.rewrite.numbers import is_float_input
+from fxgraft.rewrite.precision import dtypes_made
 from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import Candidate, Use
 from fxgraft.rewrite.skeleton import Skeleton, read_slot
-from fxgraft.rewrite.terms import Ref, holds, looks_at
+from fxgraft.rewrite.terms import Ref, holds
 
 _GUESSES = 16
 
@@ -50,26 +51,10 @@ def guesses(candidate: Candidate, scene: Scene) -> Iterator[dict[int, Ref]]:
     uses: dict[int, list[Use]] = {}
     for use in candidate.uses:
         uses.setdefault(use.parameter, []).append(use)
-    rounded_to = _dtypes_made(candidate, scene)
+    rounded_to = dtypes_made(candidate, scene)
     options = [_options(each, candidate, rounded_to) for each in uses.values()]
     for choice in itertools.islice(_cheapest_first([[cost for cost, _ in each] for each in options]), _GUESSES):
         yield {position: each[index][1] for position, each, index in zip(uses, options, choice, strict=True)}
-
-
-def _dtypes_made(candidate: Candidate, scene: Scene) -> set[torch.dtype | None]:
-    """The dtypes that the site computes in or rounds to."""
-    parameters = {id(use.theirs) for use in candidate.uses}
-    refs = [
-        ref
-        for each in candidate.pairings
-        for ref in each.operands
-        if isinstance(ref, Ref) and id(ref) not in parameters
-    ]
-    ends = [each.theirs.node for each in candidate.pairings]
-    for node in ends:
-        if len(node.users) == 1:
-            ends.extend(looks_at(node))
-    return {step.dtype for ref in refs for step in ref.chain()} | {scene.ref(node).dtype for node in ends}
 
 
 def _options(uses: Sequence[Use], candidate: Candidate, rounded_to: set[Any]) -> list[tuple[float, Ref]]:

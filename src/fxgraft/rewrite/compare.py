@@ -136,7 +136,11 @@ class Comparison:
             mine, other = (" and ".join(map(dtype_name, each.roundings)) or "nothing" for each in (own, theirs))
             raise self._miss(node, f"the {op} reads a value cast to {other}, the pattern's reads one cast to {mine}")
         # An op that promotes its operands to the type of its result does not care who widened them.
-        if (form.style == "other" or dtype == torch.bool) and not self._same_dtype(own.dtype, theirs.dtype):
+        # Any other may, and `rms_norm` takes another default `eps` in float64.
+        same = self._same_dtype(own.dtype, theirs.dtype) and (own.dtype == torch.float64) == (
+            theirs.dtype == torch.float64
+        )
+        if (form.style == "other" or dtype == torch.bool) and not same:
             raise self._miss(
                 node, f"the {op} reads {dtype_name(theirs.dtype)}, the pattern's reads {dtype_name(own.dtype)}"
             )

@@ -11,6 +11,7 @@ from torch import fx
 
 from fxgraft.graph.source import ORIGIN, where
 from fxgraft.lower.dialects import dialects_of
+from fxgraft.lower.tidy import drop_metadata_assertions
 from fxgraft.observer import Observer
 from fxgraft.rewrite.compare import Miss
 from fxgraft.rewrite.graft import graft
@@ -52,6 +53,7 @@ class Driver:
     """Applies rules to one graph, which nothing else edits meanwhile."""
 
     def __init__(self, graph: fx.Graph, rules: Mapping[str, Rule], observer: Observer, post_grad: bool) -> None:
+        drop_metadata_assertions(graph)
         self._scene, self._tracer = Scene(graph), Tracer(graph)
         self._rules, self._observer, self._post_grad = rules, observer, post_grad
         self._dialects = dialects_of(graph)

@@ -18,7 +18,7 @@ from fxgraft.lower.training import BACKWARD
 from fxgraft.lower.updates import is_wrapped_write
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.scene import Scene
-from fxgraft.rewrite.terms import Ref, looks_at, seen_through
+from fxgraft.rewrite.terms import Ref, holds, looks_at, seen_through
 
 aten = torch.ops.aten
 
@@ -47,14 +47,19 @@ def places(scene: Scene, start: fx.Node, comparison: Comparison) -> list[Ref]:
     return [scene.ref(node) for node in dict.fromkeys(path + others)]
 
 
-def choose(start: fx.Node, options: Sequence[Ref], wanted: torch.Tensor, value: Any, may_cast: bool) -> fx.Node:
-    """The node to replace with `value`, among those that hold the pattern's result `wanted`."""
+def choose(start: fx.Node, options: Sequence[Ref], wanted: torch.Tensor, value: Any, may_round: bool) -> fx.Node:
+    """The node to replace with `value`, among those that hold the pattern's result `wanted`.
+
+    With `may_round`, the node may be narrower than `value`. It is never wider, as the lost digits would not come back.
+    """
     if not options:
         raise Miss(
             start, f"its result is not viewed or cast as the pattern's is, to {describe(wanted)}", Miss.UNSOUND - 1
         )
     if isinstance(value, torch.Tensor) and always_equal(value.shape, wanted.shape) and value.device == wanted.device:
-        fitting = [ref for ref in options if ref.dtype == value.dtype] or (list(options[:1]) if may_cast else [])
+        fitting = [ref for ref in options if ref.dtype == value.dtype]
+        if not fitting and may_round:
+            fitting = [ref for ref in options if holds(value.dtype, ref.value.dtype)][:1]
         # A view further on is of use only if nothing else reads the value before it.
         direct = [ref for ref in fitting if ref.shape == sizes(value.shape) and _is_only_way(fitting[0], ref)]
         if fitting:

@@ -19,6 +19,7 @@ from fxgraft.rewrite.terms import Form, Ref, Term
 Read = Callable[[fx.Node], Ref]
 
 MATMUL, ITEM, EMPTY = "aten::matmul", "item", "aten::empty"
+SAFE_SOFTMAX = "aten::_safe_softmax"
 _ADD, _MUL, _POW = "aten::add", "aten::mul", "aten::pow"
 _ROOTS = {-0.5: "aten::rsqrt", 0.5: "aten::sqrt", -1: "aten::reciprocal"}
 
@@ -30,7 +31,9 @@ def _aten(names: str) -> frozenset[str]:
 _COMMUTATIVE = _aten(
     "add mul maximum minimum eq ne logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"
 )
-_REDUCTIONS = _aten("sum mean amax amin var std var_mean logsumexp linalg_vector_norm _softmax _log_softmax cumsum")
+_REDUCTIONS = _aten(
+    "sum mean amax amin var std var_mean logsumexp linalg_vector_norm _softmax _safe_softmax _log_softmax cumsum"
+)
 _PRODUCTS = _aten("mm bmm mv dot")
 _EMPTIES = _aten("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 _SAID_BY_THE_RESULT = {"dtype", "layout", "device", "pin_memory", "memory_format", "half_to_float", "keepdim"}
@@ -91,9 +94,8 @@ def _name(op: Any) -> str:
 @functools.cache
 def _is_pointwise(op: OpOverload) -> bool:
     schema = operators.schema_of(op)
-    return (
-        torch.Tag.pointwise in op.tags and op.namespace == "aten" and not schema.is_mutable and len(schema.returns) == 1
-    )
+    tagged = torch.Tag.pointwise in op.tags or op is torch.ops.aten.masked_fill.Tensor
+    return tagged and op.namespace == "aten" and not schema.is_mutable and len(schema.returns) == 1
 
 
 @functools.cache

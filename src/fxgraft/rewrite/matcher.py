@@ -13,11 +13,12 @@ from fxgraft._torch import fakes
 from fxgraft._torch.new_guards import GuardNeeded, guards_forbidden
 from fxgraft._torch.tracing import Dialect, Trace, trace
 from fxgraft.errors import headline
-from fxgraft.graph import layout, output
+from fxgraft.graph import effects, layout, op_name, output
 from fxgraft.graph.values import describe, dtype_name, mode_of, signature, value_of
 from fxgraft.rewrite import bindings, fitting, soundness
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.forms import ITEM
+from fxgraft.rewrite.precision import Precision, check_real
 from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import Candidate
 from fxgraft.rewrite.signatures import by_position
@@ -116,9 +117,13 @@ class Matcher:
                 raise Miss(anchor, f"the pattern computes nothing on {_list(args)}", Miss.DIFFERS)
             comparison.terms(mine, candidate.pairing(root).theirs)  # type: ignore[union-attr]
 
-        self._ask_when(anchor, args)
-        replacement = self._replacement(anchor, args, pattern)
-        results = self._results(pattern, replacement, own, comparison)
+        if self._rule.pattern.built_in:
+            check_real(candidate)
+        precision = Precision.of(candidate, self._scene) if self._rule.pattern.any_rounding else Precision()
+        self._ask_when(anchor, args, precision)
+        replacement = self._replacement(anchor, args, pattern, precision)
+        may_round = self._rule.built_in or precision.widens(args)
+        results = self._results(pattern, replacement, own, comparison, may_round)
         inputs = list(guess.values())
         outputs = [each.node for each in results]
         nodes = _nodes(comparison, inputs, [self._scene.ref(node) for node in outputs])
@@ -132,17 +137,17 @@ class Matcher:
         soundness.check_site(site, self._scene)
         return site
 
-    def _pattern_arguments(self, args: Sequence[Any]) -> Sequence[Any]:
-        return self._spelling.arguments(*args) if self._spelling.arguments else args
+    def _pattern_arguments(self, args: Sequence[Any], precision: Precision) -> Sequence[Any]:
+        return precision.widen(self._spelling.arguments(*args) if self._spelling.arguments else args)
 
-    def _ask_when(self, anchor: fx.Node, args: list[Any]) -> None:
+    def _ask_when(self, anchor: fx.Node, args: list[Any], precision: Precision) -> None:
         when, mode = self._rule.when, self._tracer.mode
         if when is None:
             return
 
         def ask() -> bool:
             with fakes.running_fake(mode), guards_forbidden(mode):
-                return bool(by_position(when)(*self._pattern_arguments(args)))
+                return bool(by_position(when)(*self._pattern_arguments(args, precision)))
 
         try:
             answer = ask()
@@ -152,18 +157,19 @@ class Matcher:
         if not answer:
             raise Miss(anchor, f"`when` said no for {_list(args)}", Miss.DECLINED)
 
-    def _replacement(self, anchor: fx.Node, args: list[Any], pattern: Trace) -> Trace:
+    def _replacement(self, anchor: fx.Node, args: list[Any], pattern: Trace, precision: Precision) -> Trace:
         replace, finish = by_position(self._rule.replacement), self._spelling.finish
 
         def function(*values: Any, dense: Collection[int] = ()) -> Any:
             args = [each.contiguous() if i in dense else each for i, each in enumerate(values)]
-            given = self._pattern_arguments(args)
-            return finish(replace(*given), *given) if finish else replace(*given)
+            result = replace(*self._pattern_arguments(args, precision))
+            return finish(result, *args) if finish else result
 
-        traced = self._tracer.replacement((self._rule, self._spelling), function, args, self._dialect)
+        key = self._rule, self._spelling, precision
+        traced = self._tracer.replacement(key, function, args, self._dialect)
         if isinstance(traced, Trace) and (dense := [i for i in traced.written if layout.is_expanded(args[i])]):
             on_copies = functools.partial(function, dense=dense)
-            traced = self._tracer.replacement((self._rule, self._spelling, *dense), on_copies, args, self._dialect)
+            traced = self._tracer.replacement((*key, *dense), on_copies, args, self._dialect)
         if isinstance(traced, GuardNeeded):
             raise Miss(
                 anchor,
@@ -176,9 +182,13 @@ class Matcher:
             raise Miss(
                 anchor, f"the replacement gives {traced.results} values, the pattern {pattern.results}", Miss.UNSOUND
             )
+        if self._rule.aten_only and (call := next(filter(effects.is_custom, traced.module.graph.nodes), None)):
+            raise Miss(anchor, f"it would need {op_name(call)}, and a delegate gets only torch's ops", Miss.DECLINED)
         return traced
 
-    def _results(self, pattern: Trace, replacement: Trace, own: Scene, comparison: Comparison) -> list[Result]:
+    def _results(
+        self, pattern: Trace, replacement: Trace, own: Scene, comparison: Comparison, may_round: bool
+    ) -> list[Result]:
         """Pair each value of the replacement with the node that has that value in the graph, where one has."""
         indices = {index: index for index in range(pattern.results)} | {
             pattern.results + place: replacement.results + replacement.written.index(position)
@@ -195,7 +205,7 @@ class Matcher:
             options = [
                 ref for ref in fitting.places(self._scene, start, comparison) if comparison.same_value(wanted, ref)
             ]
-            node = fitting.choose(start, options, wanted.value, value, self._rule.built_in)
+            node = fitting.choose(start, options, wanted.value, value, may_round)
             shared = fitting.is_shared(replacement, index, [each.index for each in results.values()])
             if node not in results:
                 results[node] = Result(node, index, self._adjustment(value, node, shared))

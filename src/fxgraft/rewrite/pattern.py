@@ -27,7 +27,7 @@ class Spelling:
     arguments: Callable[..., tuple[Any, ...]] | None = None
     """From this spelling's arguments to the pattern's, where they differ."""
     finish: Callable[..., Any] | None = None
-    """From the pattern's result, and its arguments, to this spelling's result, where they differ."""
+    """From the pattern's result, and this spelling's arguments, to this spelling's result, where they differ."""
     applies: Callable[..., bool] | None = None
     """Whether these arguments make it the pattern at all. If not, there is no site and no near miss."""
     fused: bool = False

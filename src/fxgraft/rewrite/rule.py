@@ -24,6 +24,8 @@ class Rule:
 
     built_in = False
     """Whether it is one of the default rules, which are tested already and leave torch's fused ops alone."""
+    aten_only = False
+    """Whether it refuses each site where its replacement would call an op that is not torch's own."""
 
     def __init__(
         self,
