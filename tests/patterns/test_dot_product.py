@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from rewriting import rewritten
 from watching import agrees, barrier, tensors
 
 import fxgraft as fg
@@ -202,3 +203,72 @@ def test_wide_queries_and_keys_are_not_rounded_to_the_values_dtype():
     args = q, k + 100, v.bfloat16(), None
     watch = agrees(lambda q, k, v, m: (q @ k.mT).softmax(-1).to(v.dtype) @ v, args, passes=None, tolerance=2e-2)
     assert watch.count == 1
+
+
+def scalar(value, like):
+    return torch.full((), value, dtype=like.dtype)
+
+
+def safely(scores):
+    return torch.ops.aten._safe_softmax(scores, -1)
+
+
+WEIGHTS = {
+    "filled with a constant tensor": lambda q, k, m: (
+        (q @ k.mT / 3).masked_fill((m[:, :, :1] > 1).expand(2, 4, 5, 5), scalar(-math.inf, q)).softmax(-1)
+    ),
+    "filled with an input": lambda q, k, m: torch.where(FUTURE, m[0, 0, 0, 0] - 1e4, q @ k.mT).softmax(-1),
+    "divided by a constant tensor": lambda q, k, m: (
+        torch.where(~FUTURE, q @ k.mT / scalar(3, q), scalar(torch.finfo(q.dtype).min, q)) + m
+    ).softmax(-1),
+    "divided before, idle dropout": lambda q, k, m: torch.dropout((q / 3 @ k.mT).float().softmax(-1), 0.0, True),
+    "rounded after the mask": lambda q, k, m: (q @ k.mT + m.float()).type_as(q).float().softmax(-1),
+    "safe softmax": lambda q, k, m: safely((q * 0.6) @ (k.mT * 0.6)),
+    "safe softmax with a mask": lambda q, k, m: safely((q * 0.6) @ (k.mT * 0.6) + m),
+    "negative scale": lambda q, k, m: (q @ k.mT * -0.3 + m).softmax(-1),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_the_steps_that_inductor_knows(name):
+    def program(q, k, v, m):
+        return WEIGHTS[name](q, k, m).to(v.dtype) @ v
+
+    args = inputs(torch.float16)
+    fused, watch = rewritten(program, args, fg.default_rules())
+    assert watch.count == len(watch.calls(F.scaled_dot_product_attention)) == 1, watch.reasons
+    torch.testing.assert_close(fused(*args), program(*args), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_heads_that_are_repeated_for_the_fused_op_arrive_unrepeated(trained):
+    heads = set()
+
+    def when(query, key, value, mask, scale):
+        heads.add((key.shape[1], value.shape[1]))
+        return True
+
+    def program(q, k, v, m):
+        return F.scaled_dot_product_attention(q, repeated(k), repeated(v), m)
+
+    rule = fg.Rule(fg.patterns.attention, MINE.replacement, when=when)
+    heads.clear()
+    q, *rest = inputs()
+    assert agrees(program, (q.requires_grad_(trained), *rest), passes=[rule]).count == 1
+    assert heads == {(2, 2)}
+
+
+def test_a_fill_cuts_no_offloaded_block():
+    class Aten:
+        def supports(self, node):
+            return getattr(node.target, "namespace", None) == "aten"
+
+        def compile(self, graph_module, example_inputs):
+            return graph_module
+
+    def program(q, k, v, m):
+        return SPELLED["filled"](q.sin(), k, v, m).cos()
+
+    watch = agrees(program, inputs(), passes=None, offload=fg.Offload(Aten(), min_block_size=1))
+    assert len(watch.blocks) == 1
+    assert "a delegate gets only torch's ops" in watch.reasons

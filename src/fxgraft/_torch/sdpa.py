@@ -17,6 +17,8 @@ CHOSEN_BACKENDS = "fxgraft_chosen_backends"
 SET_BACKENDS = attention._sdpa_kernel
 """The call that opens and closes a `with sdpa_kernel(...)` block in a captured graph."""
 
+PUBLIC = torch.ops.aten.scaled_dot_product_attention.default
+
 SAFE_SOFTMAX = torch.ops.aten._safe_softmax.default
 """The math backend's softmax, which gives zeros for a row of `-inf`."""
 

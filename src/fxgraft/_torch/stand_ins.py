@@ -111,7 +111,8 @@ class StandIns:
 
         def run(tensors: list[Any], sizes: list[Any]) -> list[torch.Tensor]:
             args, kwargs = arguments(tensors + sizes)
-            return fakes.tree_leaves(op(*args, **kwargs))
+            # The cache of fake results would give attention the strides of whichever backend it saw first.
+            return fakes.tree_leaves((op.decompose if op is sdpa.PUBLIC else op)(*args, **kwargs))
 
         def emit(stand_in: fx.Node, tensors: list[Any], sizes: list[Any]) -> list[fx.Node]:
             values = stand_in.meta["val"]

@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxgraft._torch.operators import OpOverload, find_packet
+from fxgraft._torch.sdpa import PUBLIC
 from fxgraft.graph.values import sizes, widened
-
-PUBLIC = torch.ops.aten.scaled_dot_product_attention.default
 
 
 def attention(

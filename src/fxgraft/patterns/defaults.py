@@ -100,8 +100,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, s
     grouped = sizes(key.shape)[-3] != sizes(query.shape)[-3] != 1
     result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=grouped)
     # Where a row's highest score is infinite a softmax gives NaN, and the fused kernels may give zeros.
-    lost = ~((reach < math.inf) | (result.abs() > 0).any(-1, keepdim=True))
-    result = torch.where(lost if top is None else lost | ~(top.abs() < math.inf), math.nan, result)
+    sound = (reach < math.inf) | (result.abs() > 0).any(-1, keepdim=True)
+    result = torch.where(sound if top is None else sound & (top.abs() < math.inf), result, math.nan)
     return result.squeeze(tuple(range(4 - rank))) if rank < 4 else result
 
 

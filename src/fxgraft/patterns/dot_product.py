@@ -22,7 +22,7 @@ from torch import Tensor, fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
-from fxgraft.graph.values import sizes
+from fxgraft.graph.values import sizes, widened
 from fxgraft.lower.attention import expand_heads, repeat_heads
 from fxgraft.patterns.folding import Folded, as_the_model_computes, zero_masked_rows
 from fxgraft.patterns.library import LibraryPattern
@@ -52,10 +52,9 @@ _FUSED_KINDS = ("aten::scaled_dot_product_attention", "aten::_scaled_dot_product
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    scores = query @ repeat_heads(key, query).mT * scale
+    scores = (widened(query) @ widened(repeat_heads(key, query)).mT * scale).to(query.dtype)
     scores = scores if mask is None else scores + mask
-    wide = torch.promote_types(scores.dtype, torch.float32)
-    return scores.softmax(-1, dtype=wide).to(value.dtype) @ repeat_heads(value, query)
+    return widened(scores).softmax(-1).to(value.dtype) @ repeat_heads(value, query)
 
 
 def _unfolded(*args: Any) -> list[Any]:
@@ -85,6 +84,8 @@ def _with_parameters(function: Callable[..., Any], count: int) -> Callable[..., 
 @functools.cache
 def _spelling(recipe: Recipe, fused: bool) -> Spelling:
     example = [operand for step in recipe.steps for operand in _STEP_EXAMPLES[step.name]]
+    # Equal constants would be traced as one, and could not each capture their own.
+    example = [operand * count if isinstance(operand, float) else operand for count, operand in enumerate(example, 1)]
 
     def function(*args: Any) -> Tensor:
         return recipe.run(*_unfolded(*args))

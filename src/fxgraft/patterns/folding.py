@@ -78,7 +78,7 @@ class Folded:
             # Either one kind of score has no weight at all, or the kept ones are lost in rounding as the others are.
             apart = (top_kept - top_overwritten).abs() > 2 * bound + _UNDERFLOW
             lost = bound < top.abs() * (torch.finfo(self.mask.dtype).eps / 8)
-            kept_as_they_are = apart & (lost | ~is_coarse(top.to(self.mask.dtype)))
+            kept_as_they_are = apart & (lost | is_coarse(top.to(self.mask.dtype)).logical_not())
             exact = exact & torch.where(covered, apart | lost, kept_as_they_are)
         return exact.all()
 
@@ -86,10 +86,8 @@ class Folded:
         """Give each row's highest mask among the scores that are kept, and among those that are overwritten."""
         assert self.mask is not None and self.overwritten is not None
         mask = widened(self.mask)
-        kept, overwritten = (
-            torch.where(flags, -math.inf, mask).amax(-1, keepdim=True)
-            for flags in (self.overwritten, ~self.overwritten)
-        )
+        kept = torch.where(self.overwritten, -math.inf, mask).amax(-1, keepdim=True)
+        overwritten = torch.where(self.overwritten, mask, -math.inf).amax(-1, keepdim=True)
         return kept, overwritten.clamp_min(self.floor)
 
     def _add(self, step: Step, *operands: Any) -> None:
@@ -105,8 +103,8 @@ class Folded:
             if mask is None:
                 mask = torch.zeros((1, 1), dtype=step.dtypes[0], device=self.query.device)
             if step.is_fill:
-                flags = operands[0].bool()
-                self._overwrite(~flags if step.name.startswith("kept") else flags)
+                flags = operands[0].to(torch.bool)
+                self._overwrite(flags.logical_not() if step.name.startswith("kept") else flags)
                 mask = torch.broadcast_tensors(mask, flags)[0]
             elif step.name in FLOORS:
                 self._overwrite(mask <= operand)

@@ -23,7 +23,8 @@ SOFTMAXES = ("aten::_softmax", SAFE_SOFTMAX)
 _SCALINGS = {"aten::mul": "times", "aten::div": "over"}
 _FLOORS = dict(zip(("aten::maximum", "aten::clamp", "aten::clamp_min"), FLOORS, strict=True))
 _MOST_STEPS = 32
-_MILDEST_FILL = -1e9
+_MILDEST_FILL = -998244352.0
+"""-1e9, as bfloat16 has it."""
 
 
 def recipes(scene: Scene, softmax: fx.Node) -> Iterator[Recipe]:
@@ -126,7 +127,7 @@ def _not_real(scores: Ref) -> str | None:
 def _products(scene: Scene, form: Form) -> Iterator[tuple[Any, str, bool]]:
     """Yield the scalings of query and key, where the key turns, and whether its heads are grouped."""
     operands = form.operands
-    query, key = (_scaling(scene, operand) for operand in operands)
+    query, key = (_scaling(scene, operand, before_product=True) for operand in operands)
     for steps in itertools.product(dict.fromkeys([query[0], ()]), dict.fromkeys([key[0], ()])):
         repeats = is_repeated(key[1] if steps[1] else operands[1])
         places = ["after its scale", "before its scale"][: 1 + bool(steps[1])]
@@ -136,13 +137,19 @@ def _products(scene: Scene, form: Form) -> Iterator[tuple[Any, str, bool]]:
             yield steps, "outside", False
 
 
-def _scaling(scene: Scene, value: Ref) -> tuple[tuple[Step, ...], Ref]:
+def _scaling(scene: Scene, value: Ref, before_product: bool = False) -> tuple[tuple[Step, ...], Ref]:
     """Give the step that scaled a value by a number, if one did, and the value before it."""
     for form in scene.forms(value.term)[:1]:
         for inner, number in form.orders() if form.kind in _SCALINGS and not _not_real(value) else ():
-            if isinstance(inner, Ref) and _is_plain_number(number):
+            if isinstance(inner, Ref) and _is_plain_number(number) and not (before_product and _is_extreme(number)):
                 return (_step(_SCALINGS[form.kind], value),), inner
     return (), value
+
+
+def _is_extreme(factor: Any) -> bool:
+    """Tell whether a scale may be there to keep the product in range, so that it must stay ahead of it."""
+    size = fakes.hint(number_in(factor))
+    return size is None or not 2.0**-16 <= abs(size) <= 2.0**16
 
 
 def _is_scalar(operand: Any) -> bool:
