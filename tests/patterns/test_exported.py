@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 from watching import agrees, tensors
 
+import fxgraft as fg
+
 
 class Block(nn.Module):
     def __init__(self):
@@ -24,3 +26,17 @@ def test_rules_fire_in_an_exported_program(decomposed):
     module = (program.run_decompositions() if decomposed else program).module()
     watch = agrees(module, args, passes=None, tolerance=0.05)
     assert watch.sites == {"rms_norm": 1, "attention": 1 + decomposed}, watch.reasons
+
+
+def test_with_default_settings_at_two_sizes():
+    class Norm(nn.Module):
+        def forward(self, x, weight):
+            wide = x.to(torch.float32)
+            return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+    args = tensors((3, 8), (8,))
+    module = torch.export.export(Norm(), args, dynamic_shapes=({0: torch.export.Dim("rows")}, None)).module()
+    compiled = fg.compile(module)
+    for call in (args, tensors((5, 8), (8,))):
+        torch.testing.assert_close(compiled(*call), module(*call))
+    assert fg.check(module, args).matches["rms_norm"] == 1

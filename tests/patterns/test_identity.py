@@ -260,7 +260,7 @@ class Hard(torch.nn.Module):
         half = (v * 1000).half().float() @ (v * 1e-5).half().float().mT / temperature
         return (
             added(future, scores, -INF).softmax(-1) @ v,
-            half.softmax(-1) @ v,
+            (half.softmax(-1) @ v.half().float()).half(),
             layer_norm(v + 1e6, self.weight, self.bias, float64).float(),
             rms_norm(v.bfloat16(), self.weight.expand(2, 1, 8), None, float32),
             gelu_tanh(torch.complex(v, v / 2) / 8, None, None, complex64),
@@ -274,4 +274,5 @@ def test_with_default_settings_at_several_sizes():
     for length, garbage in [(6, 1.0), (9, 1.0), (20, NAN)]:
         q, k, v = (random(1, 2, length, 8, dtype=float32, size=3) for _ in range(3))
         args = q, changed(k, (..., 0, 0), garbage), v, torch.arange(length) < 3, torch.tensor(0.01)
-        assert_same(compiled(*args), model(*args), float32, f"length {length}")
+        for index, (got, want) in enumerate(zip(compiled(*args), model(*args), strict=True)):
+            assert_same(got, want, want.dtype, f"output {index} at length {length}")

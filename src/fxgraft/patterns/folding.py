@@ -141,7 +141,7 @@ def as_the_model_computes(recipe: Recipe, result: Tensor, args: Sequence[Any]) -
     ]
     numbers = [None if isinstance(arg, Tensor) else arg for arg in args]
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    return attention_fallback(result, exact, tensors, json.dumps(numbers), recipe.to_json())
+    return exact_or_recomputed(result, exact, tensors, json.dumps(numbers), recipe.to_json())
 
 
 def zero_masked_rows(result: Tensor, mask: Tensor) -> Tensor:
@@ -149,8 +149,8 @@ def zero_masked_rows(result: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask.amax(-1, keepdim=True) == -math.inf, 0, result)
 
 
-@op("fxgraft::attention_fallback", fake=lambda result, exact, tensors, numbers, recipe: torch.empty_like(result))
-def attention_fallback(result: Tensor, exact: Tensor, tensors: list[Tensor], numbers: str, recipe: str) -> Tensor:
+@op("fxgraft::exact_or_recomputed", fake=lambda result, exact, tensors, numbers, recipe: torch.empty_like(result))
+def exact_or_recomputed(result: Tensor, exact: Tensor, tensors: list[Tensor], numbers: str, recipe: str) -> Tensor:
     """Return a copy of `result` if it is `exact`, and otherwise run the model's own attention ops.
 
     `numbers` lists the recipe's arguments as JSON, with a null for each of the `tensors`.
