@@ -11,6 +11,8 @@ import torch
 from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo import eval_frame
 
+from fxgraft._torch import sdpa
+
 _SET_BY_DYNAMIC = ("automatic_dynamic_shapes", "assume_static_by_default")
 
 
@@ -78,11 +80,7 @@ def settings() -> list[Any]:
     ]
     backends = torch.backends
     kernels = [backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()]
-    attention = [
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_math_sdp_enabled(),
-        torch._C._get_sdp_priority_order(),
-    ]
+    attention = sdpa.enabled_backends()
     products: Any = backends, backends.cuda.matmul, backends.cudnn, backends.mkldnn, backends.mkldnn.matmul  # type: ignore[attr-defined]
     return [entries, kernels, attention, [each.fp32_precision for each in products]]
 

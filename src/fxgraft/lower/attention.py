@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxgraft._torch.operators import OpOverload, find_packet
+from fxgraft._torch.sdpa import PUBLIC
 from fxgraft.graph.values import sizes, widened
-
-PUBLIC = torch.ops.aten.scaled_dot_product_attention.default
 
 
 def attention(
@@ -112,8 +111,13 @@ def _scale(query: Tensor, scale: float | None) -> float:
 
 
 def repeat_heads(x: Tensor, query: Tensor) -> Tensor:
-    """A key or value with a head for each of the query's, or one for them all."""
-    if x.dim() < 3 or query.dim() < 3 or sizes(x.shape)[-3] in (1, sizes(query.shape)[-3]):
+    """Give a key or value a head for each of the query's, unless it has one for them all."""
+    return x if x.dim() >= 3 and sizes(x.shape)[-3] == 1 else expand_heads(x, query)
+
+
+def expand_heads(x: Tensor, query: Tensor) -> Tensor:
+    """Give a key or value a head for each of the query's, each of its own serving a run of those."""
+    if x.dim() < 3 or query.dim() < 3 or sizes(query.shape)[-3] in (1, sizes(x.shape)[-3]):
         return x
     *batch, heads, length, width = x.shape
     return x.unsqueeze(-3).expand(*batch, heads, query.shape[-3] // heads, length, width).flatten(-4, -3)

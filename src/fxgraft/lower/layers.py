@@ -116,7 +116,7 @@ class _Layer:
     def call(self, *args: Any) -> Any:
         tensors = [each for each in args if isinstance(each, torch.Tensor)]
         as_lowered = signature(args) == signature(self._inputs) and all(map(aot.is_plain, tensors))
-        if not as_lowered or aot.autocast_is_on() or aot.needs_gradient(tensors):
+        if not as_lowered or aot.autocast_is_on() or aot.needs_gradient(tensors) or self._stand_ins.chosen_backends():
             return fx.Interpreter(self._captured).run(*args)
         sizes = [each for each in args if not isinstance(each, torch.Tensor)]
         return self._stand_ins.call(Hidden(self._results, self._emit), tensors, sizes)
