@@ -6,10 +6,14 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pytest
+
+_VARIABLE = "FXGRAFT_CACHE_DIR"
+_own_folders: set[str] = set()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -21,14 +25,24 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, None]:
     """Otherwise tests of one function share its compiled code, the sizes it has seen, and its recompile limit."""
     is_wanted = item.config.getini("fxgraft_isolate")
-    if is_wanted and "fxgraft" in sys.modules and not os.environ.get("FXGRAFT_CACHE_DIR"):
-        with tempfile.TemporaryDirectory(prefix="fxgraft-") as folder, pytest.MonkeyPatch.context() as patch:
-            patch.setenv("FXGRAFT_CACHE_DIR", folder)
-            yield
-    else:
+    with _empty_cache_folder() if is_wanted and "fxgraft" in sys.modules else nullcontext():
         yield
     if is_wanted and not sys.modules.keys().isdisjoint(("fxgraft.backend", "fxgraft.inductor")):
         sys.modules["torch"].compiler.reset()
+
+
+@contextmanager
+def _empty_cache_folder() -> Iterator[None]:
+    """Name an empty folder unless the user has named one, and leave alone any that a fixture names meanwhile."""
+    if os.environ.get(_VARIABLE):
+        yield
+    else:
+        with tempfile.TemporaryDirectory(prefix="fxgraft-") as folder:
+            os.environ[_VARIABLE] = folder
+            _own_folders.add(folder)
+            yield
+    if os.environ.get(_VARIABLE) in _own_folders:  # This test's, or an earlier one's that a fixture has put back.
+        del os.environ[_VARIABLE]
 
 
 @pytest.hookimpl(hookwrapper=True)

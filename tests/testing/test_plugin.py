@@ -29,6 +29,32 @@ def test_idle():
     report = check(fg.Rule(program, program, when=lambda x: False, name="shy"))
     assert report.matches["shy"]
 """
+WITH_FIXTURES = """
+import os, pytest
+import fxgraft
+
+class TestClass:
+    @pytest.fixture(scope="class", autouse=True)
+    def named(self):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FXGRAFT_CACHE_DIR", "of the class")
+            yield
+
+    @pytest.mark.parametrize("round", range(2))
+    def test_class(self, round):
+        assert os.environ["FXGRAFT_CACHE_DIR"] == "of the class"
+
+def test_between():
+    assert os.listdir(os.environ["FXGRAFT_CACHE_DIR"]) == []
+
+@pytest.fixture(scope="session")
+def session():
+    os.environ["FXGRAFT_CACHE_DIR"] = "of the session"
+
+@pytest.mark.parametrize("round", range(2))
+def test_session(session, round):
+    assert os.environ["FXGRAFT_CACHE_DIR"] == "of the session"
+"""
 WITHOUT = """
 import os, sys
 
@@ -62,3 +88,8 @@ def test_other_projects_notice_nothing(tmp_path):
     output = run_pytest(tmp_path, WITHOUT)
     assert "1 failed, 1 passed" in output and "FAILED test_it.py::test_failing" in output, output
     assert "fxgraft:" not in output
+
+
+def test_a_folder_that_a_wider_fixture_names_lasts_as_long_as_the_fixture(tmp_path):
+    output = run_pytest(tmp_path, WITH_FIXTURES)
+    assert "5 passed" in output, output
