@@ -13,7 +13,6 @@ import re
 import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,7 +60,7 @@ class Build:
     def __init__(self, stock: Any, binaries: Sequence[bytes] | None = None) -> None:
         self._stock, self.binaries = stock, binaries
         self._kernels: list[Kernel] = []
-        self._started: list[Callable[[], types.ModuleType]] = []
+        self._started: list[Callable[[], bytes]] = []
         self._unbound: dict[str, int] = {}
         self._lock = threading.Lock()
 
@@ -90,7 +89,7 @@ class Build:
             if hasattr(self, "_functions"):
                 return
             if self.binaries is None:
-                self.binaries = [Path(str(each().__file__)).read_bytes() for each in self._started]
+                self.binaries = [wait() for wait in self._started]
             counts = [min(_MOST_KERNELS, len(self._kernels) - at) for at in range(0, len(self._kernels), _MOST_KERNELS)]
             self._functions = [
                 function
@@ -108,7 +107,7 @@ def _entry(index: int) -> str:
     return f"kernel_{index}" if index else "kernel"
 
 
-def _start(kernels: Sequence[Kernel], submit: Callable[..., Any]) -> Callable[[], types.ModuleType]:
+def _start(kernels: Sequence[Kernel], submit: Callable[..., Any]) -> Callable[[], bytes]:
     """Each kernel gets Inductor's own bindings, in a namespace of its own."""
     from torch._inductor.async_compile import get_compile_threads
     from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
@@ -128,7 +127,7 @@ def _start(kernels: Sequence[Kernel], submit: Callable[..., Any]) -> Callable[[]
     includes = "\n".join(dict.fromkeys(each.strip() for each in _INCLUDE.findall(text)))
     # With one thread, `submit` would run the build at once, and that waits for a lock which its caller holds.
     in_background = submit if get_compile_threads() > 1 else None
-    return Bindings.load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=in_background)
+    return native.giving_bytes(Bindings).load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=in_background)
 
 
 def _functions_in(count: int, path: str) -> list[Callable[..., Any]]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from fxgraft._torch import toolchain
 
@@ -24,7 +26,7 @@ def build(source: str, flags: tuple[str, ...] = ()) -> Callable[[], bytes]:
 
     def work() -> bytes:
         toolchain.wait()
-        return Path(CppCodeCache.load(source, extra_flags=flags)._name).read_bytes()
+        return giving_bytes(CppCodeCache).load(source, extra_flags=flags)
 
     toolchain.prepare(header=False)
     pool = ThreadPoolExecutor(1)
@@ -33,9 +35,27 @@ def build(source: str, flags: tuple[str, ...] = ()) -> Callable[[], bytes]:
     return built.result
 
 
+@functools.cache
+def giving_bytes(code_cache: type) -> Any:
+    """A code cache of Inductor's that gives a built library's bytes, and does not open it in the temp folder."""
+
+    class GivingBytes(code_cache):
+        cache: ClassVar[dict[str, Any]] = {}
+
+        @classmethod
+        def _load_library(cls, path: str, key: str) -> bytes:
+            return Path(path).read_bytes()
+
+    return GivingBytes
+
+
 def load(binary: bytes, opener: Callable[[str], Library]) -> Library:
-    """Opens a shared library from its bytes."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder) / "library.so"
+    """Open a shared library from its bytes. On Linux they stay in memory, as any folder may be mounted noexec."""
+    with ExitStack() as stack:
+        # The loader knows a library by its path, so each needs a new one, even where that is only a link.
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))) / "library.so"
+        if hasattr(os, "memfd_create"):
+            memory = stack.enter_context(open(os.memfd_create("fxgraft"), "wb"))
+            path.symlink_to(f"/proc/self/fd/{memory.fileno()}")
         path.write_bytes(binary)
         return opener(str(path))
