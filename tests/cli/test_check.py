@@ -117,3 +117,36 @@ def test_help_imports_no_torch():
     calls = "[app(each, standalone_mode=False) for each in (['--help'], ['check', '--help'])]"
     ended = in_new_process(f"import sys; from fxgraft.cli import app; {calls}; sys.exit('torch' in sys.modules)")
     assert ended.returncode == 0 and "Usage" in ended.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "cause"),
+    [
+        (["check", "--length", "9" * 23], {}, "--length"),
+        (["check", "--compiler", "eager", "--length", str(2**24), "--batch", str(2**24)], {}, "--batch"),
+        (["check", "--dtype", "int3"], {}, "--dtype"),
+        (["check", "--rtol", "nan"], {}, "--rtol"),
+        (["check", "--no-such-option"], {}, "--no-such-option"),
+        (["--no-such-option"], {}, "--no-such-option"),
+        (["no-such-command"], {}, "no-such-command"),
+        (["bench", "--rounds", "0"], {}, "--rounds"),
+        (["cache", "no-such-action"], {}, "no-such-action"),
+        (["check", *TINY], {"FXGRAFT_CACHE_MAX_MB": "2GB"}, "FXGRAFT_CACHE_MAX_MB"),
+        (["bench", *TINY], {"FXGRAFT_CACHE_MAX_MB": "2GB"}, "FXGRAFT_CACHE_MAX_MB"),
+        (["check", *TINY, "--html", "n" * 300], {}, "name too long"),
+    ],
+)
+def test_any_bad_input_is_one_line_that_names_the_cause(arguments, environment, cause):
+    result = CliRunner().invoke(app, arguments, env=environment, catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert result.stderr.startswith("error: ") and result.stderr.count("\n") == 1 and cause in result.stderr
+
+
+def test_a_variable_that_torch_cannot_read_is_named():
+    done = in_new_process("from fxgraft.cli import app; app(['check'])", TORCH_LOGS="no_such_log")
+    assert done.returncode == 2 and done.stderr.count("\n") == 1 and "TORCH_LOGS=no_such_log" in done.stderr
+
+
+def test_the_traceback_can_be_asked_for():
+    result = CliRunner().invoke(app, ["check", "--html", "n" * 300], env={"FXGRAFT_TRACEBACK": "1"})
+    assert result.exit_code == 2 and "Traceback" in result.stderr

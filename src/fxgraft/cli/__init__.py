@@ -3,8 +3,10 @@
 import typer
 
 from fxgraft.cli import bench, cache, check
+from fxgraft.cli.errors import Commands
 
 app = typer.Typer(
+    cls=Commands,
     help="Graft kernels into models under torch.compile, and check that they are right.",
     no_args_is_help=True,
     add_completion=False,

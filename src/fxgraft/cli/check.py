@@ -2,6 +2,7 @@
 
 import enum
 import importlib.util
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,13 @@ from typer import Option
 import fxgraft as fg
 from fxgraft.cli import files
 from fxgraft.cli import options as shared
-from fxgraft.cli.errors import UsageError, at_users_line, require_cpp_compiler, require_recent_torch, usage_errors
+from fxgraft.cli.errors import (
+    UsageError,
+    at_users_line,
+    require_cache_settings,
+    require_cpp_compiler,
+    require_recent_torch,
+)
 from fxgraft.cli.options import Compiler, ModelOptions
 from fxgraft.cli.progress import progress
 from fxgraft.errors import headline
@@ -27,6 +34,15 @@ class Runtime(str, enum.Enum):
     onnxruntime = "onnxruntime"
 
 
+_DERIVED = "Default: from eager's own rounding error."
+
+
+def _tolerance(value: float | None) -> float | None:
+    if value is not None and not 0 <= value < math.inf:
+        raise typer.BadParameter(f"{value} is not a finite number from 0 on.")
+    return value
+
+
 def check(
     model: shared.ModelArgument = None,
     rules: shared.RulesOption = None,
@@ -37,8 +53,8 @@ def check(
     offload: Annotated[Runtime | None, Option(help="Run what this runtime supports on it.")] = None,
     dynamic: Annotated[bool, Option("--dynamic", help="Compile for any input sizes.")] = False,
     grad: Annotated[bool, Option("--grad", help="Compare gradients too.")] = False,
-    rtol: Annotated[float | None, Option(min=0, help="Default: from eager's own rounding error.")] = None,
-    atol: Annotated[float | None, Option(min=0, help="Default: from eager's own rounding error.")] = None,
+    rtol: Annotated[float | None, Option(callback=_tolerance, help=_DERIVED)] = None,
+    atol: Annotated[float | None, Option(callback=_tolerance, help=_DERIVED)] = None,
     dtype: shared.DtypeOption = None,
     device: shared.DeviceOption = None,
     batch: shared.BatchOption = None,
@@ -49,7 +65,7 @@ def check(
 ) -> None:
     """Apply rules to a model, compile it, and compare it with eager. Exit 0: right; 1: a finding; 2: bad usage."""
     options = ModelOptions(dtype, device, batch, length, random_weights, trust_remote_code, attention)
-    with usage_errors(), progress() as step:
+    with progress() as step:
         for path in filter(None, (html, repro)):
             _require_writable(path)
         backend = _backend(rules, compiler, offload, device)
@@ -60,9 +76,9 @@ def check(
         report = _run(loaded, backend, step, dynamic=dynamic or None, grad=grad, rtol=rtol, atol=atol)
         _add_idle_rules(report, backend)
         if html is not None:
-            report.to_html(html)
-        if repro is not None and report.blame is not None:
-            repro.write_text(report.blame.repro, encoding="utf-8")
+            _write(html, report.to_html)
+        if repro is not None and (blame := report.blame) is not None:
+            _write(repro, lambda path: path.write_text(blame.repro, encoding="utf-8"))
     _show(report, as_json)
     raise typer.Exit(0 if report.ok else 1)
 
@@ -74,7 +90,15 @@ def _require_writable(path: Path) -> None:
         raise UsageError(f"Cannot write {path}: " + ("it is a folder" if path.is_dir() else "permission denied"))
 
 
+def _write(path: Path, writer: Callable[[Path], object]) -> None:
+    try:
+        writer(path)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}") from error
+
+
 def _backend(rules: Path | None, compiler: Compiler, offload: Runtime | None, device: str | None) -> "fg.Backend":
+    require_cache_settings()
     require_recent_torch()
     passes = None if rules is None else files.load_rules(rules)
     if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):

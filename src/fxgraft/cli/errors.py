@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import os
+import re
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from fxgraft.errors import headline
+from fxgraft.runtime.cache import Cache
+
+_SETTINGS = ("TORCH", "PYTORCH", "TRITON")
+"""How the environment variables begin that torch reads. Its errors quote a bad value, but not the variable."""
 
 
 class UsageError(Exception):
@@ -18,12 +26,49 @@ class UsageError(Exception):
 
 @contextmanager
 def usage_errors() -> Iterator[None]:
-    """End the command with status 2 on a `UsageError`."""
+    """End the command with one line and status 2 on any error. Status 1 is kept for findings."""
     try:
         yield
-    except UsageError as error:
-        typer.echo(f"error: {' '.join(str(error).split())}", err=True)
+    except (typer.Exit, typer.Abort, BrokenPipeError):
+        raise
+    except Exception as error:
+        if os.environ.get("FXGRAFT_TRACEBACK") == "1":
+            traceback.print_exc()
+        typer.echo(f"error: {' '.join(_cause(error).split())}", err=True)
         raise typer.Exit(2) from None
+
+
+class Commands(TyperGroup):
+    """The group of all commands, with `usage_errors` around the parsing of options and around each command."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with usage_errors() if args else nullcontext():  # With no arguments, the help is shown by way of an error.
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with usage_errors():
+            return super().invoke(ctx)
+
+
+def _cause(error: Exception) -> str:
+    if hasattr(error, "format_message"):  # Typer's own, whose class has moved between its releases.
+        return error.format_message()
+    if isinstance(error, UsageError):
+        return str(error)
+    quoted = [
+        f"{name}={value}: "
+        for name, value in os.environ.items()
+        if name.startswith(_SETTINGS) and value and re.search(rf"(?<![\w.]){re.escape(value)}(?!\w)", headline(error))
+    ]
+    return f"{''.join(quoted)}{headline(error)} (FXGRAFT_TRACEBACK=1 shows where)"
+
+
+def require_cache_settings() -> None:
+    """Refuse a bad value in the cache's environment variables."""
+    try:
+        Cache.of(True)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def require_recent_torch() -> None:

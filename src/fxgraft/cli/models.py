@@ -41,6 +41,15 @@ def load_model(name: str | None, options: ModelOptions) -> Loaded:
     """
     _check_device(options.device)
     torch.manual_seed(0)
+    try:
+        return _load(name, options)
+    except RuntimeError as error:
+        sizes = " ".join(f"--{option} {size}" for option in ("batch", "length") if (size := getattr(options, option)))
+        subject = (name or "The built-in transformer") + (sizes and f" with {sizes}")
+        raise UsageError(f"{subject} cannot be loaded: {headline(error)}") from error
+
+
+def _load(name: str | None, options: ModelOptions) -> Loaded:
     if name is None:
         _refuse(options, ("trust_remote_code", "attention"), "the built-in transformer")
         built = builtin.build(options.batch or 1, options.length or 32)

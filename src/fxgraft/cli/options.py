@@ -10,6 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 _PANEL = "Model"
+_LARGEST_SIZE = 2**24
 
 
 class Dtype(str, enum.Enum):
@@ -53,9 +54,12 @@ DtypeOption = Annotated[
     Dtype | None, Option("--dtype", help="Default: float32, or a file's own.", rich_help_panel=_PANEL)
 ]
 DeviceOption = Annotated[str | None, Option("--device", help="Such as cpu or cuda:0.", rich_help_panel=_PANEL)]
-BatchOption = Annotated[int | None, Option("--batch", min=1, help="Default: 1.", rich_help_panel=_PANEL)]
+BatchOption = Annotated[
+    int | None, Option("--batch", min=1, max=_LARGEST_SIZE, help="Default: 1.", rich_help_panel=_PANEL)
+]
 LengthOption = Annotated[
-    int | None, Option("--length", min=1, help="Tokens or audio frames. Default: 32.", rich_help_panel=_PANEL)
+    int | None,
+    Option("--length", min=1, max=_LARGEST_SIZE, help="Tokens or audio frames. Default: 32.", rich_help_panel=_PANEL),
 ]
 RandomWeightsOption = Annotated[
     bool, Option("--random-weights", help="Build the model from its config alone.", rich_help_panel=_PANEL)

@@ -11,7 +11,7 @@ from typer import Option
 from fxgraft.cli import options as shared
 from fxgraft.cli.bench import runs, tables
 from fxgraft.cli.bench.job import Job, Peer
-from fxgraft.cli.errors import UsageError, usage_errors
+from fxgraft.cli.errors import UsageError, require_cache_settings
 from fxgraft.cli.options import Compiler, ModelOptions
 from fxgraft.cli.progress import progress
 
@@ -40,7 +40,8 @@ def bench(
     """Time the cold start, the warm start and a call, and measure peak memory, beside eager and stock torch.compile."""
     options = ModelOptions(dtype, device, batch, length, random_weights, trust_remote_code, attention)
     job = Job(model, options, rules, compiler, (tokens or 32) if generate else None)
-    with usage_errors(), progress() as step:
+    with progress() as step:
+        require_cache_settings()
         if tokens and not generate:
             raise UsageError("--tokens needs --generate; --length sets the tokens of a plain call")
         if compiler is Compiler.eager and against is None:
