@@ -16,7 +16,7 @@ from torch import fx
 from fxgraft import share, split
 from fxgraft._torch import aot, inductor, toolchain
 from fxgraft.graph import OpSet
-from fxgraft.graph.effects import holds_collective, keeps_random_state
+from fxgraft.graph.effects import holds_collective, must_draw_outside_compiler
 from fxgraft.graph.names import OpName
 from fxgraft.lower.aliasing import Apart
 from fxgraft.lower.functional import lower
@@ -24,6 +24,7 @@ from fxgraft.lower.in_place import put_writes_in_place
 from fxgraft.lower.options import Lowering
 from fxgraft.lower.regions import inline_regions
 from fxgraft.lower.shared_heads import share_heads
+from fxgraft.lower.written_views import absolute_offset_readers
 from fxgraft.observer import Observer, Role
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.rewrite import Pass, name_passes, run_passes
@@ -158,7 +159,8 @@ class _Compile:
             with observer.stage("offload"):
                 module = backend.offload.apply(module, weights, observer, role, backend.cache)
         with observer.stage("share"):
-            split.mark(filter(keeps_random_state, module.graph.nodes))  # Inductor cannot trace them again.
+            split.mark(filter(must_draw_outside_compiler, module.graph.nodes))
+            split.mark(absolute_offset_readers(module.graph))
             outer, pieces = share.cut_into_pieces(module, share=not backend.post_grad_passes)
         observer.shared(pieces, role)
         codes = self._compile_all(pieces)

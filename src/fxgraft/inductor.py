@@ -14,6 +14,7 @@ from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.lower.dialects import set_dialects
+from fxgraft.lower.in_place import unwrap_calls_without_writes
 from fxgraft.lower.old_values import keep_arguments_apart, read_before_writing
 from fxgraft.observer import Observer
 from fxgraft.rewrite import Pass, name_passes, run_passes
@@ -60,6 +61,7 @@ def post_grad_hook(
         run_passes(passes, graph, observer, post_grad=True)
         if last is not None:
             last(graph)
+        unwrap_calls_without_writes(graph)
         read_before_writing(graph)
         keep_arguments_apart(graph)
 

@@ -91,3 +91,34 @@ def test_a_part_with_gaps(program, backend):
     ours, eagers = torch.arange(64.0).view(8, 8), torch.arange(64.0).view(8, 8)
     assert torch.equal(torch.compile(program, backend=backend())(ours[2:6, 2:6]), program(eagers[2:6, 2:6]))
     assert torch.equal(ours, eagers)
+
+
+def at_a_row(x, index):
+    bump_(x.select(0, index.item()))
+    return x + 1
+
+
+def at_a_slice(x, index):
+    torch._check((start := index.item()) >= 0)
+    torch._check(start < 4)
+    bump_(x.narrow(0, start, 1))
+    return x + 1
+
+
+def beside_the_models_own_strides(x, index):
+    bump_(x.select(0, index.item()))
+    return x.as_strided((2, 3), (8, 1), 17) + (x * 2).as_strided((2, 3), (8, 1), 3)
+
+
+@pytest.mark.parametrize("backend", [None, fg.Backend(compiler="eager")], ids=["default", "eager"])
+@pytest.mark.parametrize("program", [at_a_row, at_a_slice, beside_the_models_own_strides])
+def test_a_view_at_an_index_that_depends_on_data(program, backend):
+    if program is at_a_slice and backend is None and torch.__version__ < "2.13":
+        pytest.skip("Older Inductors raise for a write to a slice whose bounds depend on data")
+    compiled = fg.compile(program, backend)
+    for start, rows, index in (2, 4, 1), (1, 4, 3), (3, 5, 2):
+        ours, eagers, index = torch.arange(64.0).view(8, 8), torch.arange(64.0).view(8, 8), torch.tensor(index)
+        with torch._dynamo.config.patch(capture_scalar_outputs=True):
+            result = compiled(ours[start : start + rows], index)
+        assert torch.equal(result, program(eagers[start : start + rows], index))
+        assert torch.equal(ours, eagers)

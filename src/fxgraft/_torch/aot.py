@@ -12,7 +12,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from fxgraft._torch import effects, fakes, replay, versions
+from fxgraft._torch import fakes, versions
 
 versions.require_recent()
 
@@ -50,15 +50,12 @@ def autograd(
 
     def partition(module: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         joint(module, num_fwd_outputs)
-        # It merges equal calls, and knows only ATen's own random ops.
-        targets = {node.target for node in module.graph.nodes}
-        draws = any(replay.is_custom(each) and effects.is_random(each) for each in targets)
-        with functorch_config.patch(cse=functorch_config.cse and not draws):
+        with functorch_config.patch(cse=False):  # That is left to `joint`, which knows what may be merged.
             return min_cut_rematerialization_partition(module, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options)
 
     # A donated buffer is one that the backward's compiler may overwrite. No piece does, and donating would forbid
     # `retain_graph=True`.
-    with functorch_config.patch(donated_buffer=False):
+    with functorch_config.patch(donated_buffer=False, backward_pass_autocast=_backward_autocast()):
         return aot_autograd(
             inference_compiler=compiler(inference),
             fw_compiler=compiler(forward),
@@ -66,6 +63,24 @@ def autograd(
             partition_fn=partition,
             keep_inference_input_mutations=True,
         )(captured, inputs)
+
+
+def _backward_autocast() -> Any:
+    """Trace the backward pass outside autocast, where `backward()` is meant to be called, unless the user chose a mode.
+
+    Under the forward's autocast, the gradient of a region that has switched it off would be computed in half precision.
+    """
+    chosen = functorch_config.backward_pass_autocast
+    return "off" if chosen == "same_as_forward" else chosen
+
+
+def eliminate_common_subexpressions(joint: fx.GraphModule) -> None:
+    """Merge equal calls, as the partitioner does when left to itself."""
+    from torch._functorch.compile_utils import fx_graph_cse
+
+    if functorch_config.cse:
+        joint.graph.eliminate_dead_code()
+        joint.graph = fx_graph_cse(joint.graph)
 
 
 def boxed(module: fx.GraphModule) -> Run:

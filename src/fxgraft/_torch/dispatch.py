@@ -34,8 +34,13 @@ class Behaviour(Protocol):
 
     def fake(self, *args: Any, **kwargs: Any) -> Any: ...
 
-    def with_gradient(self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call that autograd must record. `below` runs the op without autograd."""
+    def with_gradient(
+        self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_tangent: bool
+    ) -> Any:
+        """A call that autograd must record, or follow in forward mode. `below` runs the op without autograd."""
+
+    def run_body(self, in_place_of: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call that a transform follows through the op's body."""
 
     def with_autocast(self, dtype: torch.dtype, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call under autocast, which is already switched off."""
@@ -49,6 +54,8 @@ class Registration:
         self.name, self.schema, self.tags = name, schema, tuple(tags)
         self.alive = True
         self._behaviour = behaviour
+        self._has_met_tangent = False
+        """A captured graph enters forward mode in C++ alone, which shows only on the tensors. Capture itself shows."""
         self._keys: set[str] = set()
         self._runners: dict[str | int, Callable[..., Any]] = {}  # By a key's name, and by a key set's bits.
         self._short_ways: dict[int, Callable[..., Any]] = {}
@@ -61,6 +68,8 @@ class Registration:
         for device, key in _AUTOCAST_KEYS.items():
             if torch._C._parse_dispatch_key(key) is not None:
                 self._library.impl(self._base, functools.partial(self._autocast, device), key)
+        if not _vmap_can_loop(self.overload._schema):  # A rule from `register_vmap` comes before this key's.
+            self._library.impl(self._base, self._batched, "FuncTorchBatchedDecomposition")
         torch.library.register_fake(name, self._fake, lib=self._library)
 
     def update(self, behaviour: Behaviour) -> None:
@@ -100,6 +109,9 @@ class Registration:
 
     def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._behaviour.fake(*args, **kwargs)
+
+    def _batched(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._behaviour.run_body("batching rule", args, kwargs)
 
     def _runner(self, key: str) -> Callable[..., Any]:
         if key not in self._runners:
@@ -144,14 +156,16 @@ class Registration:
 
         def general(keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
             below = short_ways.get(bits(keyset)) or short_ways.setdefault(bits(keyset), self._below_autograd(keyset))
-            dual = forward_ad._current_level >= 0 and has_tangent((args, kwargs))
+            dual = (forward_ad._current_level >= 0 or self._has_met_tangent) and _has_tangent((args, kwargs))
+            self._has_met_tangent |= dual
             if dual or (grad_enabled() and any_requires_grad(*args, **kwargs)):
-                return self._behaviour.with_gradient(below, args, kwargs)
+                return self._behaviour.with_gradient(below, args, kwargs, dual)
             return below(*args, **kwargs)
 
         def positional(keyset: Any, /, *args: Any) -> Any:
             below = short_ways.get(bits(keyset))
-            if below is None or forward_ad._current_level >= 0 or (grad_enabled() and any_requires_grad(*args)):
+            may_be_dual = forward_ad._current_level >= 0 or self._has_met_tangent
+            if below is None or may_be_dual or (grad_enabled() and any_requires_grad(*args)):
                 return general(keyset, *args)
             return below(*args)
 
@@ -195,16 +209,19 @@ def key_of_tensors(tensors: Sequence[torch.Tensor]) -> str:
     return key if not layouts else f"Sparse{key}" if torch.sparse_coo in layouts else f"SparseCsr{key}"
 
 
-def has_tangent(values: Any) -> bool:
+def _has_tangent(values: Any) -> bool:
     """Whether forward-mode differentiation follows any tensor in `values`."""
-    return forward_ad._current_level >= 0 and any(
-        isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None
-        for each in tree_leaves(values)
-    )
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+    return any(forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors)  # Levels do not nest.
 
 
 def in_functional_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is a module's parameter, or a view of one."""
+    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
 
 
 def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -224,6 +241,13 @@ def recording_gradients() -> Iterator[None]:
 
 def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
     return any(isinstance(each, torch.Tensor) and each.requires_grad for each in tree_leaves((args, kwargs)))
+
+
+def _vmap_can_loop(schema: torch.FunctionSchema) -> bool:
+    """Whether torch's fallback for `vmap`, which calls the op once for each sample, takes this schema."""
+    types = [str(argument.type) for argument in schema.arguments]
+    gives_tensors = bool(schema.returns) and all(str(result.type) == "Tensor" for result in schema.returns)
+    return gives_tensors and not schema.is_mutable and not any("List" in kind and "Tensor" in kind for kind in types)
 
 
 def _find_overload(name: str) -> OpOverload:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch._higher_order_ops.effects import with_effects
 
-from fxgraft._torch.operators import HigherOrderOperator, OpOverload
+from fxgraft._torch.operators import OpOverload
+from fxgraft._torch.rng import is_random
 
 aten = torch.ops.aten
 
@@ -67,9 +68,3 @@ def is_ordered(op: Any) -> bool:
 
 def is_collective(op: Any) -> bool:
     return isinstance(op, OpOverload) and op.namespace in _COLLECTIVES
-
-
-def is_random(op: Any) -> bool:
-    if isinstance(op, HigherOrderOperator):
-        return "rng_state" in op.name()
-    return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags

@@ -14,6 +14,22 @@ __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
 _FUNCTION_HOMES = ("torch", "torch.nn.functional", "torch.functional", "torch._tensor")
 _BUILTIN_HOMES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+_TORCH_NAMESPACES = (
+    "aten",
+    "prims",
+    "prim",
+    "mkldnn",
+    "mkl",
+    "_c10d_functional",
+    "c10d_functional",
+    "c10d",
+    "inductor",
+)
+
+
+def is_custom(op: Any) -> bool:
+    """Whether `op` is a dispatcher op that is not torch's own."""
+    return isinstance(op, OpOverload) and op.namespace not in _TORCH_NAMESPACES
 
 
 def schema_of(overload: OpOverload) -> torch.FunctionSchema:
@@ -43,6 +59,13 @@ def find_packet(name: str) -> OpOverloadPacket | HigherOrderOperator | None:
 
 def overloads_of(packet: OpOverloadPacket) -> list[OpOverload]:
     return [getattr(packet, name) for name in packet.overloads()]
+
+
+def overloads_behind(target: Any) -> list[OpOverload]:
+    """The overloads that a call of `target` may run; none if it is no dispatcher op."""
+    if isinstance(target, OpOverloadPacket):
+        return overloads_of(target)
+    return [target] if isinstance(target, OpOverload) else []
 
 
 def all_op_names() -> list[str]:
@@ -90,3 +113,10 @@ def bind(overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         else:
             return None
     return None if given else bound
+
+
+def unbind(overload: OpOverload, bound: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Split arguments by schema name into the positional and the keyword-only ones."""
+    arguments = overload._schema.arguments
+    args = tuple(bound[argument.name] for argument in arguments if not argument.kwarg_only)
+    return args, {argument.name: bound[argument.name] for argument in arguments if argument.kwarg_only}

@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fxgraft._torch import effects, fakes, replay
 from fxgraft._torch.operators import OpOverload
 
+autocast_off = torch._C._DisableAutocast
+
 NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _DRAWN_BY_DTYPE = {
     getattr(torch.ops.aten, name + suffix)

@@ -13,13 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fxgraft._torch import dispatch
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload
 
-_TORCH_NAMESPACES = ("aten", "prims", "mkldnn", "mkl", "_c10d_functional", "c10d_functional", "c10d", "inductor")
-
 Listener = Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any]
-
-
-def is_custom(op: Any) -> bool:
-    return isinstance(op, OpOverload) and op.namespace not in _TORCH_NAMESPACES
 
 
 def custom_op_kernel(op: OpOverload, device: str) -> Callable[..., Any] | None:

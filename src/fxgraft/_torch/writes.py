@@ -30,6 +30,25 @@ def bases(node: Node) -> dict[tuple[int, ...], Node]:
     return found
 
 
+def makes_its_outputs(node: Node) -> bool:
+    """Whether a wrapper allocates the tensors that its op writes, as it does for an op tagged `out`."""
+    return any(f"_{written.name}_dtype" in node.kwargs for written in operators.written_arguments(node.args[0]))  # type: ignore[arg-type]
+
+
+def unwrap_traced_arguments(node: Node) -> None:
+    """Turn the traced arguments of a wrapper that writes nothing into its op's. Inductor restores their strides."""
+    if "eager_input_vals" in node.meta:
+        traced = node.meta["eager_input_vals"][1]
+        given = {name: traced.get(name, value) for name, value in wrappers.inner_call(node)[1].items()}
+        node.meta["eager_input_vals"] = operators.unbind(wrappers.wrapped_op(node), given)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that a wrapper would copy and write for this one, while AOTAutograd traces."""
+    base = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
+    return tensor if base is None else base
+
+
 def set_base(node: Node, path: tuple[int, ...], base: Node) -> None:
     kwargs: Any = node.kwargs
     op = wrappers.wrapped_op(node)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import effects, operators, replay
+from fxgraft._torch import effects, operators, rng
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph.names import called_op
 from fxgraft.graph.queries import arguments
+from fxgraft.graph.source import ORIGIN
 
 _HOLDS_COLLECTIVE = "fxgraft_holds_collective"
 
@@ -65,12 +66,27 @@ def written(node: fx.Node) -> list[fx.Node]:
 def is_random(node: fx.Node) -> bool:
     """Whether the node draws random numbers."""
     op = called_op(node)
-    return effects.is_random(op) and not (isinstance(op, OpOverload) and arguments(node).get("dropout_p") == 0)
+    return rng.is_random(op) and not (isinstance(op, OpOverload) and rng.is_switched_off(arguments(node)))
+
+
+def may_draw(node: fx.Node) -> bool:
+    """Whether the node draws random numbers, or is the model's own call of a custom op that could."""
+    return is_random(node) or (rng.is_opaque(called_op(node)) and ORIGIN not in node.meta)
+
+
+def may_differ_from_twin(node: fx.Node) -> bool:
+    """Whether an equal call could give another result. Any custom op may have a generator or a counter of its own."""
+    return is_random(node) or (is_custom(node) and ORIGIN not in node.meta)
 
 
 def keeps_random_state(node: fx.Node) -> bool:
     """Whether the node saves or restores the generator, so that a checkpoint draws the same numbers twice."""
-    return not isinstance(node.target, OpOverload) and effects.is_random(node.target)
+    return not isinstance(node.target, OpOverload) and rng.is_random(node.target)
+
+
+def must_draw_outside_compiler(node: fx.Node) -> bool:
+    """Whether the node is a draw that Inductor could not trace again or, as a custom op, would reorder or drop."""
+    return keeps_random_state(node) or (is_custom(node) and is_random(node))
 
 
 def is_ordered(node: fx.Node) -> bool:
@@ -91,7 +107,7 @@ def holds_collective(node: fx.Node) -> bool:
 
 def is_custom(node: fx.Node) -> bool:
     """Whether the node calls an op that is not torch's own, and so may do more than its schema says."""
-    return replay.is_custom(called_op(node))
+    return operators.is_custom(called_op(node))
 
 
 def has_other_ranks() -> bool:

@@ -14,11 +14,12 @@ from fxgraft._torch.operators import packet_name
 from fxgraft._torch.stand_ins import StandIns
 from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import op_name
+from fxgraft.lower import rng
 from fxgraft.lower.dialects import set_dialects, with_opened
 from fxgraft.lower.floats import note_floats, open_floats
 from fxgraft.lower.layers import lower_layers_once
-from fxgraft.lower.training import describe_saved_draws, mark_backward
-from fxgraft.lower.written_views import correct_slices
+from fxgraft.lower.training import mark_backward
+from fxgraft.lower.written_views import correct_slices, write_data_dependent_slices_as_copies
 from fxgraft.observer import Role
 
 
@@ -41,7 +42,9 @@ def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, lat
         if aot.is_weight(node, value)
     }
     floats = open_floats(captured.graph)
+    rng.keep_unused_draws(captured)
     _keep_whole(captured, dialect, stand_ins, lower_layers_once(captured, dialect, stand_ins))
+    write_data_dependent_slices_as_copies(captured)
 
     def rewrite(module: fx.GraphModule, forward_outputs: int | None) -> None:
         stand_ins.expand(module)
@@ -56,10 +59,18 @@ def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, lat
         set_dialects(module, [dialect] if forward_outputs is None else with_opened(dialect))
         later.rewrite(module, joint=forward_outputs is not None)
 
+    def before_partition(joint: fx.GraphModule, forward_outputs: int) -> None:
+        rewrite(joint, forward_outputs)
+        with rng.calls_made_distinct(joint):
+            aot.eliminate_common_subexpressions(joint)
+        rng.save_draws(joint.graph)
+
     def build(module: fx.GraphModule, role: Role) -> aot.Run:
         if role == "inference":
             rewrite(module, None)
-        describe_saved_draws(module.graph)
+        elif role == "backward":
+            rng.drop_forward_draws(module.graph)
+        rng.describe_replayed_draws(module.graph)
         positions = {node: aot.input_position(node) for node in module.graph.find_nodes(op="placeholder")}
         # Nothing compiled may keep the weights alive, or the backward graph take the forward's positions for its own.
         found = {} if role == "backward" else {node: weights[i] for node, i in positions.items() if i in weights}
@@ -70,7 +81,7 @@ def lower(captured: fx.GraphModule, inputs: Sequence[Any], dialect: Dialect, lat
         captured,
         inputs,
         inference=lambda module: build(module, "inference"),
-        joint=rewrite,
+        joint=before_partition,
         forward=lambda module: build(module, "forward"),
         backward=lambda module: build(module, "backward"),
     )

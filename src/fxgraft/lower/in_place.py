@@ -30,6 +30,7 @@ def put_writes_in_place(graph: fx.Graph, rebuilt_outputs: Collection[int], copie
     """`rebuilt_outputs` are the positions of outputs whose values the caller ignores. `copied` gets a rule's name for
     each value that is copied because its replacement writes to it."""
     count_from_bases(graph)
+    unwrap_calls_without_writes(graph)
     outputs: Any = graph.output_node().args[0]
     kept = {node for position, node in enumerate(outputs) if position not in rebuilt_outputs}
     ignorable = {node for node in outputs if node not in kept}
@@ -44,6 +45,13 @@ def put_writes_in_place(graph: fx.Graph, rebuilt_outputs: Collection[int], copie
     graph.eliminate_dead_code(
         lambda node: node.op in ("placeholder", "output") or effects.has_effect(node) or node.is_impure()
     )
+
+
+def unwrap_calls_without_writes(graph: fx.Graph) -> None:
+    """Call an op directly where all its written arguments are left out. Inductor fails on such a call's wrapper."""
+    for node in list(filter(updates.is_wrapped_without_writes, graph.nodes)):
+        writes.unwrap_traced_arguments(node)
+        _call_directly(node)
 
 
 def _write_input(copy: fx.Node, ignorable: set[fx.Node], granted: set[tuple[fx.Node, Any]]) -> None:
@@ -105,16 +113,14 @@ def _unwrap_write(node: fx.Node, granted: set[tuple[fx.Node, Any]], copied: Call
         writes.set_base(node, path, copy)
         if result is not None:
             result.replace_all_uses_with(copy)
-    op = wrappers.wrapped_op(node)
+    _call_directly(node)
+
+
+def _call_directly(node: fx.Node) -> None:
+    graph, op = node.graph, wrappers.wrapped_op(node)
     with graph.inserting_before(node):
         given = {name: _with_views(node, each) for name, each in arguments(node).items()}
-        parameters = operators.schema_of(op).arguments
-        args = tuple(given[each.name] for each in parameters if not each.kwarg_only)
-        _finish(
-            node,
-            graph.call_function(op, args, {each.name: given[each.name] for each in parameters if each.kwarg_only}),
-            0,
-        )
+        _finish(node, graph.call_function(op, *operators.unbind(op, given)), 0)
 
 
 def _takes_views(node: fx.Node) -> bool:

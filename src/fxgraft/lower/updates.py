@@ -64,7 +64,16 @@ def update_behind(node: fx.Node) -> Update | None:
 
 
 def is_wrapped_write(node: fx.Node) -> bool:
-    return wrappers.has_functional_writes(node) and isinstance(node.args[0], OpOverload) and bool(writes.bases(node))
+    return _wraps_writing_op(node) and bool(writes.bases(node))
+
+
+def is_wrapped_without_writes(node: fx.Node) -> bool:
+    """Whether the node wraps a call that gives None, or an empty list, for each argument that its op may write."""
+    return _wraps_writing_op(node) and not writes.bases(node) and not writes.makes_its_outputs(node)
+
+
+def _wraps_writing_op(node: fx.Node) -> bool:
+    return wrappers.has_functional_writes(node) and isinstance(node.args[0], OpOverload)
 
 
 def chain_to(value: fx.Node, origin: fx.Node) -> list[Update] | None:

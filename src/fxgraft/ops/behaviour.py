@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fxgraft._torch import dispatch, shape_rules
+from fxgraft._torch import dispatch, rng, shape_rules
 from fxgraft.errors import headline
 from fxgraft.ops.gradient import Gradient
 from fxgraft.ops.kernels import Kernel, first_that_applies, key_of_call
@@ -53,16 +53,21 @@ class Behaviour:
         shape_rules.add_to_cache_key(lambda: self._describe(result))
         return result
 
-    def with_gradient(self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def with_gradient(
+        self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_tangent: bool
+    ) -> Any:
+        if has_tangent or dispatch.in_functional_transform():
+            return self.run_body("gradient in forward mode or under torch.func", args, kwargs)
         values = self.schema.values(args, kwargs)
-        if not dispatch.in_functional_transform() and not dispatch.has_tangent(values):
-            return Gradient(self.name, self.schema, self.reference).record(below, self.backward, values)
+        return Gradient(self.name, self.schema, self.reference).record(below, self.backward, values)
+
+    def run_body(self, in_place_of: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.shape_rule is not None or not self.runs_anywhere:
             raise NotImplementedError(
-                f"{self.name} has no gradient in forward mode or under torch.func: "
+                f"{self.name} has no {in_place_of}: "
                 "only an op whose body is plain PyTorch, with no fake= or device=, has one"
             )
-        return self.schema.call(self.reference, values)
+        return self.schema.call(self.reference, self.schema.values(args, kwargs))
 
     def with_autocast(self, dtype: torch.dtype, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.autocast:
@@ -103,9 +108,10 @@ class Behaviour:
 
     def _body_on_fakes(self, values: list[Any]) -> Any:
         try:
-            return shape_rules.run_body_as_shape_rule(
-                lambda: self.schema.call(self.reference, values), tensors_in(values)
-            )
+            with rng.tracing_body(self.name):
+                return shape_rules.run_body_as_shape_rule(
+                    lambda: self.schema.call(self.reference, values), tensors_in(values)
+                )
         except Exception as error:
             cause = headline(error)
             raise RuntimeError(

@@ -7,14 +7,14 @@ import functools
 import inspect
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.library import Library
 
-from fxgraft._torch import dispatch, shape_rules
+from fxgraft._torch import dispatch, rng, shape_rules
 from fxgraft._torch.dispatch import Registration
 from fxgraft._torch.operators import OpOverload
 from fxgraft.ops.behaviour import Behaviour
@@ -96,6 +96,10 @@ class Op:
         serving = [each for each in reversed(self.kernels) if each.serves(key)]
         return [each for each in serving if each.when is None or self.schema.call(each.when, values)]
 
+    def has_reference_for(self, values: Sequence[Any]) -> bool:
+        """Whether the body can run on these arguments. With `device=`, it is a kernel for that device alone."""
+        return self._behaviour.runs_anywhere or self.kernels[0].serves(key_of_call(values))
+
     def pinned(self, kernel: Kernel) -> OpOverload:
         """A twin op that runs `kernel` wherever its `when` holds, and this op's usual choice elsewhere."""
         if kernel not in self.kernels:
@@ -117,6 +121,7 @@ class Op:
     def _define(self, behaviour: Behaviour, library: Library | None) -> None:
         if hasattr(self, "_behaviour") and self._behaviour.was_traced:
             shape_rules.drop_compiled_functions()
+        rng.forget(self.name)
         for twin, _ in self._twins.values():
             twin.remove()
         self._twins = {}

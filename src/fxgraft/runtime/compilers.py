@@ -11,7 +11,7 @@ from torch import fx
 
 from fxgraft._torch import aot, fakes, inductor, toolchain
 from fxgraft._torch.builds import BuiltPiece
-from fxgraft.graph.identity import identify, reads_offsets
+from fxgraft.graph.identity import identify
 from fxgraft.graph.values import mode_of, value_of
 from fxgraft.inductor import post_grad_hook
 from fxgraft.lower.old_values import note_overlaps
@@ -87,8 +87,8 @@ class PieceCompiler:
 
 def example_inputs(module: fx.GraphModule) -> list[Any]:
     """Fake inputs for a piece. No two share storage, as holds for any that the piece writes."""
-    mode, offsets = mode_of(module.graph), reads_offsets(module)
-    return [fakes.fresh(value_of(node), mode, offset=offsets) for node in module.graph.find_nodes(op="placeholder")]
+    mode = mode_of(module.graph)
+    return [fakes.fresh(value_of(node), mode) for node in module.graph.find_nodes(op="placeholder")]
 
 
 def link(outer: fx.GraphModule, pieces: Sequence[Piece], codes: Sequence[Code], tuner: Tuner | None) -> aot.Run:

@@ -14,7 +14,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from fxgraft._torch import fakes, isolation
+from fxgraft._torch import fakes, isolation, precision
 from fxgraft.testing.calls.reach import reach
 from fxgraft.testing.calls.state import State
 from fxgraft.testing.values import tensors
@@ -83,10 +83,12 @@ class Program:
         Widening each weight for one op takes the least memory, but autograd and a few ops want all of them wide.
         """
         for parameters in [True] if self.grad else [False, True]:
-            with if_possible(), torch.compiler.set_stance("force_eager"):
-                self._state.widen(parameters)
-                return list(self.run(self.function, in_float64))
-            self._state.restore()
+            try:
+                with if_possible(), torch.compiler.set_stance("force_eager"):
+                    self._state.widen(parameters)
+                    return list(self.run(self.function, in_float64))
+            finally:
+                self._state.restore()
         return None
 
     def seconds_a_call(self, compiled: Callable[..., Any]) -> tuple[float, float]:
@@ -147,7 +149,7 @@ class Program:
         frozen = self._frozen(output), self._frozen(state)
         outcome = Outcome(*frozen, _aliases(output, state), tracked, seconds, not generators.is_current())
         if edges and tracked:
-            with around():
+            with around(), precision.autocast_off():  # As `backward()` is meant to be called, and is compiled.
                 outcome.gradients = _gradients([output[path] for path in output if path in tracked], edges)
         return outcome
 

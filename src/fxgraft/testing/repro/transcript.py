@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxgraft._torch import fakes, replay
+from fxgraft._torch import fakes, operators, replay
 from fxgraft._torch.operators import OpOverload, overload_name, packet_name, schema_of
 from fxgraft.ops import lookup
 from fxgraft.ops.kernels import key_of_call
@@ -69,7 +69,7 @@ class _Writer:
         return self._names[id(value)][0] if isinstance(value, Tensor) else literal(value)
 
     def call(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not replay.is_custom(op):
+        if not operators.is_custom(op):
             return self._write(_spelling(op), op, args, kwargs)
         if self._kernels is Kernels.SOURCE:
             kernel, args, kwargs = _kernel_of(op, args, kwargs)
