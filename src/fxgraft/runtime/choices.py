@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -14,8 +15,13 @@ import torch
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.machine import gpus, machine, own_version
 
-Trials = Mapping[str, Callable[[], float]]
-"""For each candidate, a function that calls it and gives the seconds taken. The first runs without tuning."""
+log = logging.getLogger(__name__)
+
+Trials = Mapping[str, Callable[[], float | None]]
+"""For each candidate, a function that calls it and gives the seconds taken, or None if the result was wrong.
+
+The first runs without tuning.
+"""
 
 _CLEAR_WIN = 0.9
 """A kernel takes the first one's place only if it needs at most this share of its time."""
@@ -25,7 +31,7 @@ _ENOUGH_SECONDS = 0.06
 
 @dataclass(frozen=True)
 class Choice:
-    """The kernel picked for one distinct site, with the seconds that a call of each candidate took."""
+    """The kernel picked for one distinct site, with the seconds that a call of each right candidate took."""
 
     site: str
     kernel: str
@@ -64,14 +70,19 @@ def timed(call: Callable[[], Any], gpus: Collection[torch.device] = ()) -> float
 
 def _measure(site: str, trials: Trials) -> Choice:
     """Candidates take turns, so that a change in the machine's load meets them all. Load only ever adds time."""
-    for trial in trials.values():
-        trial()
-    times: dict[str, list[float]] = {name: [] for name in trials}
+    times: dict[str, list[float]] = {name: [] for name, trial in trials.items() if trial() is not None}
     for done in range(_ROUNDS.stop):
         if done in _ROUNDS and done * sum(map(min, times.values())) > _ENOUGH_SECONDS:
             break
-        for name, trial in trials.items():
-            times[name].append(trial())
+        for name in list(times):
+            if (taken := trials[name]()) is None:
+                del times[name]
+            else:
+                times[name].append(taken)
+    if wrong := [name for name in trials if name not in times]:
+        log.warning("Tuning leaves out %s for %s: the result differs from the reference's", ", ".join(wrong), site)
+    if not times:
+        return Choice(site, next(iter(trials)), {})
     seconds = {name: min(each) for name, each in times.items()}
     usual, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
     return Choice(site, best if seconds[best] <= _CLEAR_WIN * seconds[usual] else usual, seconds)

@@ -1,11 +1,12 @@
 """Choosing among the kernels of an op, on the arguments of its first real call.
 
-Nothing is made up, since only the caller knows which indices or lengths a kernel can take.
+A kernel is picked only if its results agree with the reference's.
 """
 
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -15,16 +16,20 @@ import torch
 from torch import fx
 
 from fxgraft import ops
-from fxgraft._torch import fakes
 from fxgraft._torch.operators import OpOverload
+from fxgraft.errors import headline
 from fxgraft.graph import effects
 from fxgraft.graph.values import describe, value_of
 from fxgraft.ops.kernels import key_of_call
+from fxgraft.runtime.bench import Bench
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.choices import Choice, Trials, choose, timed
 from fxgraft.runtime.code_digest import code_digest
 
+log = logging.getLogger(__name__)
+
 NAMESPACE = "fxgraft_tuned"
+_LARGEST_TILE = 64
 
 
 class Watcher:
@@ -35,11 +40,12 @@ class Watcher:
 
 
 class Contest:
-    """A twin of an op that runs the fastest of the kernels that apply, by the rough sizes of its arguments."""
+    """A twin of an op that runs the fastest of the right kernels that apply, by the rough sizes of its arguments."""
 
     def __init__(self, op: ops.Op) -> None:
         self.op, self._reference = op, op.reference
         self._winners: dict[Hashable, ops.Kernel] = {}
+        self._rankings: dict[Hashable, list[ops.Kernel]] = {}
         self._watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
         @functools.wraps(op.reference)
@@ -58,7 +64,7 @@ class Contest:
                 contest = _contests[op.name] = Contest(op)
             if watcher not in contest._watchers:
                 contest._watchers.add(watcher)
-                contest._winners = {}  # The next call looks its choice up again, and so reports it.
+                contest._winners, contest._rankings = {}, {}  # The next call looks its choice up, and reports it.
             return contest
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -71,42 +77,51 @@ class Contest:
         )
         if len(kernels) < 2 or torch.are_deterministic_algorithms_enabled():
             return kernels[0].function(*args, **kwargs) if kernels else self.op.overload(*args, **kwargs)
-        key = kernels, *map(_roughly, values)
+        key = kernels, *map(_kind_of, values)
         winner = self._winners.get(key)
         if winner is None:
             winner = self._winners[key] = self._choose(kernels, values)
         return winner.function(*args, **kwargs)
 
     def _choose(self, kernels: Sequence[ops.Kernel], values: list[Any]) -> ops.Kernel:
-        if effects.has_other_ranks() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        """The fastest kernel for sizes of this magnitude that is right on these values; failing that, the usual one."""
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if effects.has_other_ranks() or is_capturing or not self.op.has_reference_for(values):
             return kernels[0]
-        shown = [describe(each) for each in values if isinstance(each, torch.Tensor)]
+        shown = [describe(value) for value in values if isinstance(value, torch.Tensor)]
         site = f"{self.op.name}({', '.join(shown)})"
-        candidates = str([(each.name, each.device, code_digest(each.function)) for each in kernels])
+        bench = functools.cache(lambda: Bench(self.op, values))
+        try:
+            key = kernels, *map(_roughly, values)
+            if key not in self._rankings:
+                self._rankings[key] = self._time(site, kernels, bench)
+            right = next((kernel for kernel in self._rankings[key] if bench().passes(kernel)), None)
+        except Exception as error:
+            log.warning("%s is not tuned, as its reference raised %s", site, headline(error))
+            return kernels[0]
+        if right is None:
+            log.warning("%s is not tuned, as no kernel agrees with its reference", site)
+        return right or kernels[0]
+
+    def _time(self, site: str, kernels: Sequence[ops.Kernel], bench: Callable[[], Bench]) -> list[ops.Kernel]:
+        """The kernels that were right in every trial: the winner, and then the others from the fastest on."""
+        codes = [(kernel.name, kernel.device, code_digest(kernel.function)) for kernel in kernels]
+        candidates = f"{codes} {code_digest(self._reference)}"
+
+        def trials() -> Trials:
+            return {kernel.name: functools.partial(_trial, bench(), kernel) for kernel in kernels}
+
         with _lock:
             watchers = list(self._watchers) or [Watcher(None, lambda choice: None)]
-        gpus = {each.device for each in values if isinstance(each, torch.Tensor) and each.is_cuda}
-        with torch.random.fork_rng(gpus):
-            for watcher in watchers:
-                choice = choose(site, candidates, lambda: self._trials(kernels, values, gpus), watcher.cache)
-                watcher.report(choice)
-        return next(each for each in kernels if each.name == choice.kernel)
+        for watcher in watchers:
+            choice = choose(site, candidates, trials, watcher.cache)
+            watcher.report(choice)
+        timed_kernels = [kernel for kernel in kernels if kernel.name in choice.seconds]
+        return sorted(timed_kernels, key=lambda kernel: (kernel.name != choice.kernel, choice.seconds[kernel.name]))
 
-    def _trials(self, kernels: Sequence[ops.Kernel], values: list[Any], gpus: set[torch.device]) -> Trials:
-        """What the op writes is a copy, which each trial finds as the caller passed it."""
-        schema = self.op.schema
-        copies = [
-            fakes.tree_map_only(torch.Tensor, _copy, value) if each.written else value
-            for each, value in zip(schema.parameters, values, strict=True)
-        ]
-        pairs = list(zip(schema.written(copies), schema.written(values), strict=True))
 
-        def trial(kernel: ops.Kernel) -> float:
-            for copy, original in pairs:
-                copy.copy_(original)
-            return timed(lambda: schema.call(kernel.function, copies), gpus)
-
-        return {each.name: functools.partial(trial, each) for each in kernels}
+def _trial(bench: Bench, kernel: ops.Kernel) -> float | None:
+    return bench.measure(kernel, lambda call: timed(call, bench.gpus))
 
 
 _contests: dict[str, Contest] = {}
@@ -136,5 +151,12 @@ def _roughly(value: Any) -> Hashable:
     return (value.dtype, *map(int.bit_length, value.shape)) if isinstance(value, torch.Tensor) else None
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+def _kind_of(value: Any) -> Hashable:
+    """What a kernel's bugs tend to go by: flags, layouts, and how a size divides into tiles. It has few values."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.layout is torch.strided and value.is_contiguous(), *map(_kind_of, value.shape)
+    if isinstance(value, int):
+        return value.bit_length(), value % _LARGEST_TILE
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_kind_of, value))
+    return (value == 0, value == 1) if isinstance(value, (float, complex)) else value

@@ -13,6 +13,7 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft.graph import arguments, edit, effects, layout
 from fxgraft.graph.values import dtype_name, sizes, strides, value_of
+from fxgraft.ops.comparing import agree, perturb_
 from fxgraft.runtime.cache import Cache
 from fxgraft.runtime.choices import Choice, Trials, choose, timed
 from fxgraft.runtime.kernels import few_rows
@@ -105,13 +106,20 @@ class LinearSite:
         """A call of each kernel on made-up values. A very large layer is tried in part."""
         dtype, (inner, outer) = value_of(self.node).dtype, sizes(value_of(self.turned_weight).shape)
         x = torch.ones(min(rows, _TRIAL_ROWS), inner, dtype=dtype, device="cpu")
+        perturb_(x)
         most = min(_TRIAL_BYTES // (inner * dtype.itemsize), _TRIAL_PRODUCTS // x.numel())
         outer = min(outer, max(most // 64, 4) * 64)
         bias = None if self.bias is None else x.new_ones(outer)
 
-        def trial(name: str) -> float:
-            weight = weights.take(inner, outer, dtype).t() if self._depth_first else weights.take(outer, inner, dtype)
-            return timed(lambda: KERNELS[name](x, weight, bias))
+        def weight() -> torch.Tensor:
+            return weights.take(inner, outer, dtype).t() if self._depth_first else weights.take(outer, inner, dtype)
+
+        expected = torch.nn.functional.linear(x, weight(), bias)  # All the weights are equal.
+
+        def trial(name: str) -> float | None:
+            cold, results = weight(), []
+            seconds = timed(lambda: results.append(KERNELS[name](x, cold, bias)))
+            return seconds if agree(results[0], expected) else None
 
         return {name: functools.partial(trial, name) for name in names}
 
