@@ -53,7 +53,7 @@ def test_the_values_of_a_site_are_not_kept():
     @watched.kernel("cpu")
     def _(gate, up):
         seen.append(weakref.ref(gate))
-        alive.append(sum(each() is not None for each in seen))
+        alive.append(len({id(tensor) for reference in seen if (tensor := reference()) is not None}))
         return F.silu(gate) * up
 
     report = check(*build(layers=8), fg.Rule(fg.patterns.swiglu, watched))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +17,12 @@ from fxgraft.errors import headline
 from fxgraft.ops import Kernel, Op, lookup
 from fxgraft.ops.kernels import key_of_call
 from fxgraft.ops.schema import map_tensors, tensors_in
+from fxgraft.testing.trials.stress import Lapse, stress
 from fxgraft.testing.values.float64 import if_possible, in_float64
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies, has_storage, same_bytes, storage_key, unlike_fake, whole
 from fxgraft.testing.values.tolerance import Tolerance
+from fxgraft.testing.values.uninitialized import Uninitialized
 from fxgraft.testing.verdict import Verdict
 
 _PYTHON_TYPES: dict[str, Any] = {"SymInt": int, "float": (int, float), "bool": bool, "Scalar": (int, float, complex)}
@@ -40,8 +42,26 @@ def check_op(op: Op, *examples: tuple[Any, ...], rtol: float | None = None, atol
     failures = []
     for number, example in enumerate(examples, 1):
         values = _values(found, example)
-        failures += [f"{found.name}, example {number}: {each.rstrip('.')}." for each in check.example(values)]
+        faults = list(check.example(values))
+        faults = faults or [f"{who} {lapse.sentence}" for who, lapse in stress_kernels(found, values, check.tolerance)]
+        failures += [f"{found.name}, example {number}: {fault.rstrip('.')}." for fault in faults]
     return Verdict(failures or [f"{found.name}: {each}." for each in check.unseen()])
+
+
+def stress_kernels(op: Op, values: list[Any], tolerance: Tolerance) -> Iterator[tuple[str, Lapse]]:
+    """Each kernel that applies to these arguments and has a fault that one call does not show, with that fault."""
+
+    def results(function: Callable[..., Any], arguments: Sequence[Any]) -> dict[str, Any]:
+        pairs = zip(op.schema.parameters, arguments, strict=True)
+        given = [copies([value])[0] if parameter.written else value for parameter, value in pairs]
+        with torch.no_grad(), seeded(0):
+            return _effects(op, _Run(op.schema.call(function, given), given))
+
+    for kernel in op.schema.call(op.applicable, values):
+        if kernel.function is not op.reference and op.has_reference_for(values):
+            runs = functools.partial(results, kernel.function), functools.partial(results, op.reference)
+            if lapse := stress(*runs, values, tolerance):
+                yield f"kernel {kernel.name}", lapse
 
 
 @dataclass
@@ -70,7 +90,7 @@ class _Check:
             return
         self.kernels_run.update(kernels)
         functions = {f"kernel {each.name}": each.function for each in kernels if each.function is not op.reference}
-        if all(each.serves(key) for each in op.kernels[:1] if each.function is op.reference):
+        if op.has_reference_for(values):
             functions = {"the body": op.reference, **functions}
         if not functions:
             yield f"no kernel takes it on {key}"
@@ -150,27 +170,20 @@ class _Check:
         @functools.cache
         def precise() -> dict[str, Any]:
             with if_possible(), in_float64():
-                return self._effects(self._run(self.op.reference, map_tensors(widen, values)))
+                return _effects(self.op, self._run(self.op.reference, map_tensors(widen, values)))
             return {}
 
-        actual, expected, before = self._effects(run), self._effects(reference), self._effects(_Run(None, values))
+        actual, expected, before = (_effects(self.op, call) for call in (run, reference, _Run(None, values)))
+        defined = Uninitialized(lambda: _effects(self.op, self._run(self.op.reference, values)), self.tolerance)
         if actual.keys() != expected.keys():
             yield f"gives {', '.join(actual)}, but the body gives {', '.join(expected)}"
             return
         for path, want in expected.items():
-            measure = self.tolerance.judge(path, actual[path], want, lambda: precise().get(path))  # noqa: B023
+            measure = defined.judge(path, path, actual[path], want, lambda: precise().get(path))  # noqa: B023
             if measure.fault and path in before and _identical(before[path], actual[path]):
                 yield f"loses the write to {path}: the body changes it, and the kernel does not"
             elif measure.fault:
                 yield f"differs from the body: {measure}"
-
-    def _effects(self, run: _Run) -> dict[str, Any]:
-        """The outputs and written arguments, by path."""
-        effects = _outputs(run.result)
-        for each, value in zip(self.op.schema.parameters, run.values, strict=True):
-            if each.written:
-                effects |= _leaves(value, each.name)
-        return effects
 
     def _shape_rule(self, values: list[Any], runs: dict[str, _Run]) -> Iterator[str]:
         if not runs:
@@ -190,6 +203,15 @@ class _Check:
                 if isinstance(output, Tensor) and (fault := unlike_fake(output, fakes[path])):
                     name, real_value, promised = fault
                     yield f"the fake gives {path} the {name} {promised}, but {who} gives it {real_value}"
+
+
+def _effects(op: Op, run: _Run) -> dict[str, Any]:
+    """The outputs and written arguments, by path."""
+    effects = _outputs(run.result)
+    for parameter, value in zip(op.schema.parameters, run.values, strict=True):
+        if parameter.written:
+            effects |= _leaves(value, parameter.name)
+    return effects
 
 
 def _values(op: Op, example: Any) -> list[Any]:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fxgraft._torch import isolation
 from fxgraft.backend import Backend
-from fxgraft.errors import headline
+from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.graph.source import Where
 from fxgraft.rewrite import PassError
@@ -24,6 +24,7 @@ from fxgraft.testing.expectations import Expectations
 from fxgraft.testing.report import Report
 from fxgraft.testing.trials.evaluate import may_communicate
 from fxgraft.testing.values import chance
+from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tolerance import Measure, Tolerance, worst
 from fxgraft.testing.watch.inspector import Inspector
 from fxgraft.testing.watch.recorder import Recorder
@@ -44,6 +45,7 @@ _CULPRITS = {"lowering": "Capture or lowering", "compiler": "The compiler", "del
 _NOT_COMPILED = "Nothing was compiled for {}: compilation is disabled, or the function has no tensor op to capture"
 _AT_LIMIT = "Dynamo reached its recompile limit"
 _HIDDEN_STATE = "Two eager runs differ, so the function has state that a check cannot put back, such as an iterator"
+_NO_MEMORY = "The check ran out of memory, so there is no verdict; use smaller inputs, or give rtol and atol ({})"
 _MOST_DIFFERENCES = 3
 
 
@@ -69,8 +71,9 @@ class Session:
             report = summarise(self._recorder, self._backend)
             nodes, in_blocks = nodes_after_last_pass(self._recorder), offloaded_nodes(self._recorder)
             self._progress("Comparing with eager")
-            self._compare(report)
-            self._find_cause(compiled, report)
+            with self._unless_out_of_memory():
+                self._compare(report)
+                self._find_cause(compiled, report)
             if timed and not (self._problems or self._error):
                 self._progress("Timing calls")
                 self._recorder.before_run = None
@@ -80,6 +83,7 @@ class Session:
             report.missing += missing
             report.forbidden += forbidden
             report.failures += unmet if report.graphs or self._error is None else []
+        report.notes += self._tolerance.notes
         report.blame = self._findings.blame()
         return report
 
@@ -114,7 +118,7 @@ class Session:
         measures = [
             (at, measure)
             for at, (got, want) in enumerate(zip(self._actual, self._expected, strict=False))
-            for measure in compare(got, want, self._tolerance, functools.partial(self._precise, at))
+            for measure in self._compare_call(at, got, want)
         ]
         self._differences = [(at, each) for at, each in measures if each.fault]
         report.error = worst([each for _, each in measures]) if measures else None
@@ -126,11 +130,29 @@ class Session:
         if self._program.grad and not any(g is not None for each in self._expected for g in each.gradients.values()):
             self._problems.append("No gradient was compared: no output depends on anything that requires one")
 
+    def _compare_call(self, at: int, got: Outcome, want: Outcome) -> list[Measure]:
+        def again() -> Outcome:
+            return want if has_other_ranks() else self._program.eager()[at]  # The others would not make the call.
+
+        return compare(got, want, self._tolerance, functools.partial(self._precise, at), again)
+
+    @contextlib.contextmanager
+    def _unless_out_of_memory(self) -> Iterator[None]:
+        """Make a lack of memory a failure of the check, for which nothing is blamed."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._problems.append(_NO_MEMORY.format(headline(error)))
+
     def _precise(self, at: int) -> Outcome | None:
         return self._program.precise[at] if self._program.precise else None
 
     def _find_cause(self, compiled: Callable[..., Any], report: Report) -> None:
         error = self._error
+        if error is not None and is_out_of_memory(error):
+            raise error
         if isinstance(error, PassError) and error.name in self._recorder.passes and self._recorder.latest:
             broken.raised(error, self._recorder.passes[error.name], self._recorder.latest, self._findings)
             return
@@ -147,7 +169,7 @@ class Session:
             self._differences = []
             return
         self._recorder.before_run = Diagnosis(self._inspector, self._backend, self._spies)
-        with contextlib.suppress(Exception):  # It raises as it did the first time.
+        with if_possible():  # It raises as it did the first time.
             list(self._program.run(compiled))
         self._spies.listener = None
         if not self._findings:
@@ -157,7 +179,7 @@ class Session:
 
     def _eager_repeats(self) -> bool:
         pairs = enumerate(zip(self._program.eager(), self._expected, strict=True))
-        measures = (compare(*pair, self._tolerance, functools.partial(self._precise, at)) for at, pair in pairs)
+        measures = (self._compare_call(at, *pair) for at, pair in pairs)
         return not any(each.fault for found in measures for each in found)
 
     def _excuse_chance(self, report: Report) -> None:
@@ -181,7 +203,8 @@ class Session:
         if names := list(dict.fromkeys(self._inspector.only_rounds_otherwise)):
             report.notes.append(
                 f"Results differ because {' and '.join(names)} rounds otherwise, and the model blows that up, as a "
-                "choice of experts does. Every site is right, and so is the whole graph in float64."
+                "choice of experts does. Every site is right, and so is the whole graph in float64 or with the same "
+                "choices."
             )
             self._differences = [each for each in self._differences if not 0 < each[1].error < math.inf]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,9 @@ from fxgraft.testing.blame.broken import stand_ins
 from fxgraft.testing.blame.findings import Finding
 from fxgraft.testing.repro.sources import Sources
 from fxgraft.testing.trials.audit import Auditor
+from fxgraft.testing.trials.choices import agrees_given_choices
 from fxgraft.testing.trials.trial import Fault, Trial
+from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tensors import copies
 from fxgraft.testing.watch.inspector import Inspector, each_piece
 from fxgraft.testing.watch.journey import Built, Rewrites
@@ -40,7 +41,7 @@ class Diagnosis:
         self._spies.listener = None
         for stage in (self._passes, self._custom_ops, self._writes, self._pieces, self._capture):
             if not self._findings:
-                with contextlib.suppress(Exception):  # What raises is found where it is run alone.
+                with if_possible():  # What raises is found where it is run alone.
                     stage(built, inputs)
         blocks = itertools.cycle([as_given(each) for each in built.blocks if each.delegate is not None])
         self._spies.listener = lambda code, args: self._block(next(blocks), code, args)
@@ -80,8 +81,9 @@ class Diagnosis:
 
     def _writes(self, built: Built, inputs: Sequence[Any]) -> None:
         if built.role == "inference" and built.rewrites.last is not None:
-            trial = Trial(built.rewrites.last, built.record.final, copies(inputs))
+            trial = Trial(built.rewrites.last, built.record.final, inputs)
             if fault := trial.fault(self._tolerance):
+                trial = trial.on(copies(inputs))
                 finding = Finding("lowering", "Lowering", Where(), f"after the last pass, {fault.sentence}")
                 self._findings.add(self._findings.number(), finding, lambda: self._inspector.writer(trial, fault))
 
@@ -110,6 +112,9 @@ class Diagnosis:
         self, name: str, culprit: str, trial: Trial, build: Build, source: Callable[..., Any] | None = None
     ) -> None:
         if self._findings or not (fault := trial.fault(self._tolerance)):
+            return
+        if agrees_given_choices(trial, fault, self._tolerance, build):
+            self._inspector.only_rounds_otherwise.append(culprit[0].lower() + culprit[1:])
             return
         trial, fault = self._shrunk(trial.on(copies(trial.inputs)), fault, build)
         calls = [node for node in trial.before.graph.nodes if node.op.startswith("call_")]

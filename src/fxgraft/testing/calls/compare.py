@@ -10,12 +10,21 @@ from torch import Tensor
 from fxgraft.testing.calls.program import Outcome
 from fxgraft.testing.values.nested import Container, structure_difference
 from fxgraft.testing.values.tolerance import Measure, Tolerance
+from fxgraft.testing.values.uninitialized import Uninitialized
 
 
 def compare(
-    actual: Outcome, expected: Outcome, tolerance: Tolerance, precise: Callable[[], Outcome | None]
+    actual: Outcome,
+    expected: Outcome,
+    tolerance: Tolerance,
+    precise: Callable[[], Outcome | None],
+    again: Callable[[], Outcome],
 ) -> list[Measure]:
-    """A measure for each value that is not the very same in both, and for each other difference."""
+    """A measure for each value that is not the very same in both, and for each other difference.
+
+    `precise` makes the expected call in float64, and `again` makes it once more as it was.
+    """
+    defined = Uninitialized(lambda: again().values, tolerance)
     if difference := structure_difference(actual.output, expected.output, leaf_types=True):
         return [Measure("the", fault=difference)]
     measures = list(_other_differences(actual, expected))
@@ -29,7 +38,8 @@ def compare(
                 outcome = precise()
                 return outcome and outcome.values.get(path)
 
-            measures.append(tolerance.judge(f"{path} afterwards" if path in expected.state else path, got, want, exact))
+            name = f"{path} afterwards" if path in expected.state else path
+            measures.append(defined.judge(path, name, got, want, exact))
     return measures
 
 

@@ -22,7 +22,10 @@ from fxgraft.testing.values.randomness import RandomState
 
 
 class State:
-    """A copy of all that `roots` reach: tensors, attributes, containers, closures, globals and generators."""
+    """A copy of all that `roots` reach: tensors, attributes, containers, closures, globals and generators.
+
+    The tensors' bytes are kept on the host, so that a model needs no more of its device than it does to run.
+    """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self._bytes: dict[Any, tuple[Tensor, Tensor]] = {}
@@ -85,6 +88,8 @@ class State:
             unchanged = kept.has_its_version() if key is None else tensors.same_bytes(*self._bytes[key])
             if unchanged:
                 return kept.value
+            if key is not None:
+                return _on_host(tensor)  # Where `kept.value` is, with which it may be compared.
         return tensor.detach().clone()
 
     def _keep_tensor(self, path: str, tensor: Tensor) -> None:
@@ -92,7 +97,7 @@ class State:
             raise ValueError(f"{path} has no shape yet: call the model once before checking it")
         key = tensors.storage_key(tensor)
         if key is not None and key not in self._bytes:
-            self._bytes[key] = tensors.whole(tensor), tensors.whole(tensor).clone()
+            self._bytes[key] = tensors.whole(tensor), _on_host(tensors.whole(tensor))
         value = tensor.detach().clone() if key is None else tensors.laid_over(self._bytes[key][1], tensor)
         self._kept[id(tensor)], self.tensors[path] = _KeptTensor(tensor, value), tensor
 
@@ -127,6 +132,10 @@ class _KeptTensor:
                 tensor.requires_grad_(self._requires_grad)
             if tensor.grad is not self._grad:
                 tensor.grad = self._grad
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
 
 
 def _layout(tensor: Tensor) -> Any:

@@ -13,7 +13,7 @@ from fxgraft._torch import fakes, isolation
 from fxgraft._torch.operators import OpOverload
 from fxgraft._torch.precision import widen
 from fxgraft._torch.stand_ins import can_stay_whole
-from fxgraft.errors import headline
+from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph import called_op, effects
 from fxgraft.testing.trials.audit import Auditor, Breach
 from fxgraft.testing.trials.evaluate import call, evaluate, may_communicate, safe_to_write
@@ -21,8 +21,9 @@ from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.values import chance
 from fxgraft.testing.values.float64 import if_possible, in_float64
 from fxgraft.testing.values.randomness import seeded
-from fxgraft.testing.values.tensors import copies, storage_key
+from fxgraft.testing.values.tensors import copies, same_bytes, storage_key, whole
 from fxgraft.testing.values.tolerance import Measure, Tolerance
+from fxgraft.testing.values.uninitialized import Uninitialized
 
 Subject = fx.GraphModule | Callable[..., Sequence[Any]]
 
@@ -56,14 +57,17 @@ class Trial:
 
     def fault(self, tolerance: Tolerance) -> Fault | None:
         """What `after` gets wrong. Inputs on which `before` cannot run prove nothing."""
-        try:
+        expected = None
+        with if_possible():
             expected = self.run(self.before)
-        except Exception:
+        if expected is None:
             return None
         auditor = Auditor(excused={called_op(node) for node in self.before.graph.nodes if node.op == "call_function"})
         try:
             actual = self.run(self.after, auditor)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             sentence = f"it raised {headline(isolation.cause_of(error))}"
             return Fault(auditor.breach.sentence if auditor.breach else sentence, breach=auditor.breach)
         if auditor.breach is not None:
@@ -78,10 +82,29 @@ class Trial:
         with seeded(seed):
             if isinstance(subject, fx.GraphModule):
                 inputs = safe_to_write(subject.graph, self.inputs)
-                return [*evaluate(subject.graph, inputs, caller=auditor or Auditor()), *inputs]
+                return self._with_inputs(evaluate(subject.graph, inputs, caller=auditor or Auditor()), inputs)
             inputs = copies(self.inputs)
             with fakes.as_lowered():
-                return [*fakes.tree_leaves(subject(*inputs)), *inputs]
+                return self._with_inputs(fakes.tree_leaves(subject(*inputs)), inputs)
+
+    def _with_inputs(self, outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
+        """Let go of the copies that were neither written nor returned, which are most of a model's weights."""
+        returned = set(map(storage_key, outputs))
+
+        def afterwards(copy: Any, original: Any) -> Any:
+            if copy is original or storage_key(copy) in returned | {None}:
+                return copy
+            same_layout = (copy.shape, copy.stride()) == (original.shape, original.stride())
+            return original if same_layout and same_bytes(whole(copy), whole(original)) else copy
+
+        return [*outputs, *map(afterwards, inputs, self.inputs)]
+
+    def results(self, subject: Subject, inputs: Sequence[Any]) -> dict[str, Any]:
+        """The outputs on other inputs, and those of the inputs that were written, by name."""
+        values = self.on(inputs).run(subject)
+        outputs = len(values) - len(inputs)
+        given = [None] * outputs + list(inputs)
+        return {_path(at, outputs): value for at, value in enumerate(values) if value is not given[at]}
 
     def on(self, inputs: Sequence[Any]) -> Trial:
         return replace(self, inputs=inputs)
@@ -92,10 +115,11 @@ class Trial:
             precise()  # Every process makes the same calls, whatever its own values need.
         draws = functools.cache(lambda: [self.run(self.before, seed=seed) for seed in chance.SEEDS])
         outputs = len(expected) - len(self.inputs)
+        defined = Uninitialized(
+            lambda: expected if may_communicate(self.before.graph) else self.run(self.before), tolerance
+        )
         for at, (got, want) in enumerate(zip(actual, expected, strict=True)):
-            result = "the result" if outputs == 1 else f"result {at}"
-            path = result if at < outputs else f"input {at - outputs} afterwards"
-            measure = tolerance.judge(path, got, want, lambda at=at: (exact := precise()) and exact[at])  # type: ignore[misc]
+            measure = defined.judge(at, _path(at, outputs), got, want, lambda at=at: (exact := precise()) and exact[at])  # type: ignore[misc]
             if measure.fault and not (self._draws_otherwise() and chance.within_chance(got, [d[at] for d in draws()])):
                 return Fault(str(measure), measure, index=at, values=(got, want))
         return None
@@ -111,7 +135,8 @@ class Trial:
         with if_possible(), seeded(0):
             inputs = safe_to_write(self.before.graph, self.inputs)
             with in_float64():
-                return [*evaluate(self.before.graph, inputs, caller=_call_wide), *inputs]
+                outputs = evaluate(self.before.graph, inputs, caller=_call_wide)
+            return self._with_inputs(outputs, inputs)
         return None
 
     def agrees_in_float64(self, tolerance: Tolerance) -> bool | None:
@@ -131,6 +156,12 @@ class Trial:
         own = _random_ops(self.before)
         is_same = isinstance(self.after, fx.GraphModule) and _random_ops(self.after) == own
         return bool(own) and not is_same and not may_communicate(self.before.graph)
+
+
+def _path(at: int, outputs: int) -> str:
+    if at >= outputs:
+        return f"input {at - outputs} afterwards"
+    return "the result" if outputs == 1 else f"result {at}"
 
 
 def _call_wide(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

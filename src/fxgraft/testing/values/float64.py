@@ -10,6 +10,7 @@ from typing import Any
 
 from fxgraft._torch.operators import OpOverload
 from fxgraft._torch.precision import Widened
+from fxgraft.errors import is_out_of_memory
 from fxgraft.ops.definition import lookup
 
 log = logging.getLogger(__name__)
@@ -21,13 +22,15 @@ def in_float64() -> AbstractContextManager[object]:
 
 @contextmanager
 def if_possible() -> Iterator[None]:
-    """Not every program runs in float64. One that does not ends the block quietly, and tolerances then go by dtype."""
+    """End the block quietly if the program cannot run in this way, as in float64. A lack of memory still raises."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
-    except Exception:
-        log.info("There is no float64 run", exc_info=True)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        log.info("A run for reference is not possible", exc_info=True)
 
 
 def _reference(overload: OpOverload) -> Callable[..., Any] | None:

@@ -11,6 +11,8 @@ from torch import Tensor
 from fxgraft._torch import fakes
 from fxgraft.graph.values import sizes
 
+_TRANSFER_BYTES = 64 << 20
+
 
 def has_storage(value: Any) -> bool:
     """Whether a value is a tensor that is nothing but a view of some bytes."""
@@ -41,7 +43,10 @@ def laid_over(data: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> T
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:
-    """Compare two vectors of bytes, by the word where their length allows."""
+    """Compare two vectors of bytes, by the word where their length allows. `second` may be on another device."""
+    if first.device != second.device and first.numel() == second.numel():
+        parts = zip(first.split(_TRANSFER_BYTES), second.split(_TRANSFER_BYTES), strict=True)
+        return all(same_bytes(part, other.to(part.device)) for part, other in parts)
     if first.numel() == second.numel() and first.numel() and first.numel() % 8 == 0:
         first, second = first.view(torch.int64), second.view(torch.int64)
     return torch.equal(first, second)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
+from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph.values import describe
+from fxgraft.ops.comparing import default_rtol
 
 Precise = Callable[[], Any]
 """Gives the expected value as a float64 run has it, or None. It is called only when the verdict needs it."""
@@ -49,6 +51,8 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
+    notes: list[str] = field(default_factory=list, compare=False, repr=False)
+    """Where a comparison had to do with less than usual."""
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
@@ -60,7 +64,26 @@ class Tolerance:
         return self.rtol is not None or self.atol is not None
 
     def judge(self, path: str, actual: Any, expected: Any, precise: Precise = lambda: None) -> Measure:
-        """Compare two leaves."""
+        """Compare two leaves. If that takes a float64 run for which there is no memory, raise `OutOfMemoryError`."""
+        try:
+            return self._judge(path, actual, expected, precise)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = headline(error)
+        if (measure := self._judge(path, actual, expected, lambda: None)).fault:
+            raise torch.OutOfMemoryError(
+                f"{measure} by its dtype alone, and the float64 run that tells rounding from a fault raised {cause}"
+            )
+        self.note("The float64 run ran out of memory, so tolerances went by dtype.")
+        return measure
+
+    def note(self, sentence: str) -> None:
+        """Keep a remark for the report, once."""
+        if sentence not in self.notes:
+            self.notes.append(sentence)
+
+    def _judge(self, path: str, actual: Any, expected: Any, precise: Precise) -> Measure:
         if actual is expected:
             return Measure(path)
         if not all(isinstance(each, (Tensor, numpy.ndarray)) for each in (actual, expected)):
@@ -98,7 +121,7 @@ class Tolerance:
             passes = False
         else:  # Rounding flips an argmax or a quantised value now and then, in eager too.
             quantised = expected.dtype in (torch.int8, torch.uint8) and gap.max() == 1
-            flips = int((exact != expected).sum())
+            flips = int((exact.to(expected.device) != expected).sum())
             passes = count <= 3 * flips + (wrong.numel() // 2000 + (wrong.numel() >= 64) if quantised else 0)
         return Measure(path, float(gap.max()), float(gap.max()) if passes else 0.0, None if passes else fault)
 
@@ -238,7 +261,7 @@ class _Bounds:
         typical = max(_rms(noise), torch.finfo(dtype).eps / 8 * size)
         # Where a few elements make up the whole of eager's error, it may be small by luck.
         samples = min(_samples(noise), _samples(want))
-        luck = min(60 / samples * typical, max(_default_rtol(dtype) * size, 10 / samples * typical))
+        luck = min(60 / samples * typical, max(default_rtol(dtype) * size, 10 / samples * typical))
         relative = typical / size if size else math.inf
         return _Bounds(
             floor.largest + 5 * float(noise.max()) + luck * math.sqrt(want.numel() / samples),
@@ -248,7 +271,7 @@ class _Bounds:
 
     @staticmethod
     def default(want: Tensor, dtype: torch.dtype) -> _Bounds:
-        rtol, floor = _default_rtol(dtype), _Bounds.of_rounding(want, dtype)
+        rtol, floor = default_rtol(dtype), _Bounds.of_rounding(want, dtype)
         return _Bounds(floor.largest + 2 * rtol * float(want.abs().max()), floor.typical + rtol * _rms(want), math.inf)
 
     def apply(self, path: str, error: Tensor, want: Tensor) -> Measure:
@@ -262,11 +285,6 @@ class _Bounds:
             fault = f"is scaled by {scale:+.2%}, where {self.scale:.2%} is allowed"
             exceeded = "scale", self.scale
         return Measure(path, largest, self.largest, fault, exceeded)
-
-
-def _default_rtol(dtype: torch.dtype) -> float:
-    info = torch.finfo(dtype)
-    return {64: 1e-9, 32: 3e-5, 16: 4 * info.eps}.get(info.bits, info.eps)
 
 
 def _too_far(error: float, allowed: float) -> str:

@@ -10,16 +10,22 @@ from typing import Any
 
 from torch import fx
 
+from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import called_op, effects
-from fxgraft.graph.source import Where
+from fxgraft.graph.source import ORIGIN, Where, where
+from fxgraft.ops import Op, lookup
 from fxgraft.testing import repro
 from fxgraft.testing.blame.findings import Finding, Findings, Writer
+from fxgraft.testing.op_check import stress_kernels
 from fxgraft.testing.records import SiteRecord
 from fxgraft.testing.trials.audit import Auditor
+from fxgraft.testing.trials.choices import agrees_given_choices
 from fxgraft.testing.trials.evaluate import evaluate, may_communicate, safe_to_write, with_tangents
 from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.trials.rivals import rivals
+from fxgraft.testing.trials.stress import Lapse, stress
 from fxgraft.testing.trials.trial import Fault, Trial
+from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies
 from fxgraft.testing.values.tolerance import Tolerance
@@ -31,9 +37,10 @@ class Inspector:
     def __init__(self, tolerance: Tolerance, tune: bool) -> None:
         self.tolerance, self.findings = tolerance, Findings()
         self._rivals = functools.cache(lambda module: list(rivals(module)) if tune else [])
+        self._stressed: set[fx.GraphModule | Op] = set()
         self.seconds = 0.0
         self.only_rounds_otherwise: list[str] = []
-        """The passes whose graph gives other results, though it is right at each edit and as a whole in float64."""
+        """The stages whose results differ, though they agree in float64 or given the same discrete choices."""
 
     def probe(self, site: SiteRecord) -> Callable[..., None]:
         """A function that checks the site, given its inputs."""
@@ -43,16 +50,53 @@ class Inspector:
             for kernel, after in [(None, site.after), *self._rivals(site.after)]:
                 trial = Trial(site.before, after, inputs)
                 if fault := trial.fault(self.tolerance):
-                    reason = (f"with the kernel {kernel}, which tuning may pick, " if kernel else "") + fault.sentence
-                    finding = Finding(site.rule, f"The rule {site.rule}", site.where, reason)
-                    self.findings.add(number, finding, functools.partial(self._writer_on_copies, trial, fault))
-                    return
+                    sentence, writer = fault.sentence, functools.partial(self._writer_on_copies, trial, fault)
+                elif lapse := self._stress_site(site.before, after, inputs):
+                    sentence, writer = f"it {lapse.sentence}", functools.partial(self._writer_for_lapse, lapse)
+                else:
+                    continue
+                reason = (f"with the kernel {kernel}, which tuning may pick, " if kernel else "") + sentence
+                self.findings.add(number, Finding(site.rule, f"The rule {site.rule}", site.where, reason), writer)
+                return
 
         return probe
+
+    def _stress_site(self, before: fx.GraphModule, after: fx.GraphModule, inputs: Sequence[Any]) -> Lapse | None:
+        """Stress a replacement that brings in a custom op, at the first of its equal sites."""
+        if after in self._stressed or not _custom_calls(after) - _custom_calls(before):
+            return None
+        self._stressed.add(after)
+        if may_communicate(after.graph) or any(map(effects.is_random, all_nodes(before.graph))):
+            return None
+        results = Trial(before, after, inputs).results
+        return stress(functools.partial(results, after), functools.partial(results, before), inputs, self.tolerance)
+
+    def _stress_own_ops(self, graph: fx.Graph, inputs: Sequence[Any]) -> None:
+        """Stress the kernels of each op that the model itself calls. Eager runs them too, and so hides their faults."""
+        calls = [node for node in graph.nodes if ORIGIN not in node.meta and not effects.is_random(node)]
+        ops = {node: op for node in calls if isinstance(node.target, OpOverload) and (op := lookup(node.target))}
+        pending = {op for op in ops.values() if op.kernels and op not in self._stressed}
+        if not pending or may_communicate(graph):
+            return
+
+        def caller(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+            if (op := ops.get(node)) is not None and op not in self._stressed:
+                self._stressed.add(op)
+                for who, lapse in stress_kernels(op, op.schema.values(args, kwargs), self.tolerance):
+                    finding = Finding(op.name, f"The op {op.name}", where(node), f"{who} {lapse.sentence}")
+                    self.findings.add(self.findings.number(), finding, functools.partial(self._writer_for_lapse, lapse))
+            return Auditor()(node, args, kwargs)
+
+        with if_possible(), seeded(0):  # What raises here does so in the call too.
+            evaluate(graph, safe_to_write(graph, inputs), caller=caller)
+
+    def _writer_for_lapse(self, lapse: Lapse) -> Writer:
+        return lambda title: repro.for_results(title, *lapse.values, lapse.measure, self.tolerance)
 
     def inspect(self, built: Built, inputs: Sequence[Any]) -> None:
         start = time.perf_counter()
         self._rewrites(built.rewrites, inputs)
+        self._stress_own_ops(built.record.final.graph, inputs)
         if any(each.steps for each in built.post_grad.values()):
             each_piece(built, inputs, lambda at, args: self._rewrites(built.post_grad.get(at, Rewrites()), args))
         self.seconds += time.perf_counter() - start
@@ -79,13 +123,11 @@ class Inspector:
 
     def _is_rounding(self, step: Step, whole: Trial, fault: Fault) -> bool:
         """A float64 run has references in the place of kernels, so it speaks only for a step that adds none."""
-        if (
-            fault.measure is None
-            or _custom_calls(step.after) - _custom_calls(step.before)
-            or may_communicate(step.before.graph)
-        ):
+        if fault.measure is None or may_communicate(step.before.graph):
             return False
-        return whole.agrees_in_float64(self.tolerance) is True
+        if not _custom_calls(step.after) - _custom_calls(step.before) and whole.agrees_in_float64(self.tolerance):
+            return True
+        return agrees_given_choices(whole, fault, self.tolerance)
 
     def writer(self, trial: Trial, fault: Fault) -> Writer:
         if may_communicate(trial.before.graph):

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from fxgraft._torch import fakes
+from fxgraft.errors import is_out_of_memory
 from fxgraft.graph import edit
 from fxgraft.testing.trials.audit import Auditor
 from fxgraft.testing.trials.evaluate import evaluate, safe_to_write
@@ -64,6 +65,8 @@ def _call_if_possible(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, A
         return _UNKNOWN
     try:
         return Auditor()(node, args, kwargs)
-    except Exception:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
         log.info("%s raised, so the sites that read it are not checked", node.name, exc_info=True)
         return _UNKNOWN
