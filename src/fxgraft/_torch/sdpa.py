@@ -14,9 +14,6 @@ Backends = tuple[str, ...]
 CHOSEN_BACKENDS = "fxgraft_chosen_backends"
 """The entry of `node.meta` that holds the `Backends` of a call which was traced under `sdpa_kernel`."""
 
-SET_BACKENDS = attention._sdpa_kernel
-"""The call that opens and closes a `with sdpa_kernel(...)` block in a captured graph."""
-
 PUBLIC = torch.ops.aten.scaled_dot_product_attention.default
 
 SAFE_SOFTMAX = torch.ops.aten._safe_softmax.default

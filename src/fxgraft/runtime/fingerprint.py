@@ -183,7 +183,10 @@ def is_filled(cell: types.CellType) -> bool:
 def _op_parts(overload: OpOverload) -> Iterator[Any]:
     yield str(operators.schema_of(overload)), tuple(overload.tags)
     if own := ops.lookup(overload):
-        if any(not key.startswith("Autocast") for key in custom_ops.traced_keys(overload)):
+        if any(
+            not key.startswith(("Autocast", "FuncTorchBatchedDecomposition"))
+            for key in custom_ops.traced_keys(overload)
+        ):
             raise Unkeyable(f"{overload.name()} has a rule that torch does not show")
         yield own.autocast
         # With a shape rule of its own, the body is no part of compiled code, and is free to call an extension.

@@ -12,7 +12,7 @@ from torch import fx
 
 from fxgraft._torch import isolation, state
 from fxgraft.backend import Backend
-from fxgraft.errors import headline
+from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph import op_name
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.graph.listing import Listing, input_names
@@ -71,6 +71,8 @@ class Oracle:
         try:
             short = self._capture(self._program, bare, reuse_layers=True)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             yield Finding(*_REUSE, Where(), f"fg.compile raised {headline(isolation.cause_of(error))}")
             return
         self.reused = sum(tally.reused for start in short.starts for tally in start.layers.values())
@@ -107,7 +109,7 @@ class Oracle:
 
     def _differences(self, program: Program, at: int, got: Outcome, want: Outcome) -> list[Measure]:
         """Compare what no graph shows too, such as a number that is returned. Compilers draw other random numbers."""
-        measures = compare(got, want, self._tolerance, lambda: program.precise[at] if program.precise else None)
+        measures = compare(program, at, got, want, self._tolerance)
         return [] if want.is_random else [measure for measure in measures if measure.fault]
 
     def _capture(self, program: Program, backend: Backend, reuse_layers: bool) -> _Capture:

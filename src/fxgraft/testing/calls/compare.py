@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from fxgraft.testing.calls.program import Outcome
+from fxgraft.graph.effects import has_other_ranks
+from fxgraft.testing.calls.program import Outcome, Program
 from fxgraft.testing.values.nested import Container, structure_difference
 from fxgraft.testing.values.tolerance import Measure, Tolerance
+from fxgraft.testing.values.uninitialized import Uninitialized
 
 
-def compare(
-    actual: Outcome, expected: Outcome, tolerance: Tolerance, precise: Callable[[], Outcome | None]
-) -> list[Measure]:
-    """A measure for each value that is not the very same in both, and for each other difference."""
+def compare(program: Program, at: int, actual: Outcome, expected: Outcome, tolerance: Tolerance) -> list[Measure]:
+    """Measure each value of the program's call `at` that is not the very same in both, and each other difference."""
+    # Other ranks would not make the call once more.
+    defined = Uninitialized(lambda: (expected if has_other_ranks() else program.eager()[at]).values, tolerance)
     if difference := structure_difference(actual.output, expected.output, leaf_types=True):
         return [Measure("the", fault=difference)]
     measures = list(_other_differences(actual, expected))
@@ -26,10 +28,10 @@ def compare(
                 got, want = (torch.zeros_like(want), want) if got is None else (got, torch.zeros_like(got))
 
             def exact(path: str = path) -> object:
-                outcome = precise()
-                return outcome and outcome.values.get(path)
+                return program.precise[at].values.get(path) if program.precise else None
 
-            measures.append(tolerance.judge(f"{path} afterwards" if path in expected.state else path, got, want, exact))
+            name = f"{path} afterwards" if path in expected.state else path
+            measures.append(defined.judge(path, name, got, want, exact))
     return measures
 
 
