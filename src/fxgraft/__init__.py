@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxgraft import delegates, graph, inductor, patterns, testing
     from fxgraft.backend import Backend
-    from fxgraft.compiled import compile, starts, warm_up
+    from fxgraft.frontend.compile import compile, starts, warm_up
+    from fxgraft.frontend.dims import Dim
+    from fxgraft.kernels.fused import triton_rules
     from fxgraft.lower.options import Lowering
     from fxgraft.offload import Block, Offload
     from fxgraft.ops import Op, op
     from fxgraft.patterns.defaults import default_rules
+    from fxgraft.pieces.split import split_graph
     from fxgraft.rewrite import Pattern, Rule
-    from fxgraft.runtime.dims import Dim
-    from fxgraft.runtime.kernels.fused import triton_rules
-    from fxgraft.split import split_graph
     from fxgraft.testing import Report, Verdict, check, check_op, check_rule
 
 __all__ = [
@@ -55,7 +55,7 @@ IMPORTED_AT = time.time()
 _HOMES = {
     "Backend": "backend",
     "Block": "offload",
-    "Dim": "runtime.dims",
+    "Dim": "frontend.dims",
     "Lowering": "lower.options",
     "Offload": "offload",
     "Op": "ops",
@@ -66,13 +66,13 @@ _HOMES = {
     "check": "testing",
     "check_op": "testing",
     "check_rule": "testing",
-    "compile": "compiled",
+    "compile": "frontend.compile",
     "default_rules": "patterns.defaults",
     "op": "ops",
-    "split_graph": "split",
-    "starts": "compiled",
-    "warm_up": "compiled",
-    "triton_rules": "runtime.kernels.fused",
+    "split_graph": "pieces.split",
+    "starts": "frontend.compile",
+    "warm_up": "frontend.compile",
+    "triton_rules": "kernels.fused",
 }
 _ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")
 

@@ -13,27 +13,28 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from fxgraft import share, split
-from fxgraft._torch import aot, inductor, toolchain
-from fxgraft.graph import OpSet
+from fxgraft._torch import aot, toolchain
+from fxgraft.cache.store import Cache
+from fxgraft.compilers.inductor import driver
+from fxgraft.compilers.piece_compiler import Code, Compiler, PieceCompiler, link
+from fxgraft.graph import OpSet, split_marks
 from fxgraft.graph.effects import holds_collective, must_draw_outside_compiler
 from fxgraft.graph.names import OpName
-from fxgraft.lower.aliasing import Apart
 from fxgraft.lower.functional import lower
-from fxgraft.lower.in_place import put_writes_in_place
 from fxgraft.lower.options import Lowering
 from fxgraft.lower.regions import inline_regions
-from fxgraft.lower.shared_heads import share_heads
 from fxgraft.lower.written_views import absolute_offset_readers
 from fxgraft.observer import Observer, Role
+from fxgraft.passes.in_place import put_writes_in_place
+from fxgraft.passes.shared_heads import share_heads
 from fxgraft.patterns.defaults import DefaultRule, default_rules
+from fxgraft.pieces import share
 from fxgraft.rewrite import Pass, name_passes, run_passes
-from fxgraft.runtime.cache import Cache
+from fxgraft.runtime.alias_guard import Apart
 from fxgraft.runtime.collector import young_collections_only
-from fxgraft.runtime.compilers import Code, Compiler, PieceCompiler, link
 from fxgraft.runtime.cuda_graphs import replayed
 from fxgraft.runtime.sizes import checked, dynamic_size, specialise
-from fxgraft.runtime.tune import Tuner
+from fxgraft.tune.autotuner import Tuner
 
 if TYPE_CHECKING:
     from fxgraft.offload import Offload
@@ -65,7 +66,7 @@ class Backend:
         self.sizes, self.cuda_graphs = checked(sizes), cuda_graphs
         self.split_at = OpSet(split_at)
         self.lowering, self.offload = lowering or Lowering(), offload
-        self.inductor_config = inductor.settings(options=inductor_config)
+        self.inductor_config = driver.settings(options=inductor_config)
         self.observer = Observer()
         self.lowers_layers_once = True
         self.waits_for_builds = True
@@ -94,7 +95,7 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        config = self.inductor_config | inductor.settings(mode, options)
+        config = self.inductor_config | driver.settings(mode, options)
         with young_collections_only():
             compiled = _Compile(self, config, self.observer.captured(graph_module)).run(graph_module, example_inputs)
         return Apart.of(graph_module.graph, example_inputs).guarding(compiled, otherwise=graph_module)
@@ -128,7 +129,7 @@ class _Compile:
             self._lowering.enter_context(self._observer.stage("lower"))
             captured = aot.working_copy(captured)
             inline_regions(captured)
-            split.mark(captured.graph.nodes, backend.split_at)
+            split_marks.mark(captured.graph.nodes, backend.split_at)
             dialect = backend.lowering.dialect()
             dialect = replace(dialect, whole=dialect.whole | backend.split_at.overloads)
             return lower(captured, inputs, dialect, self, backend.lowers_layers_once)
@@ -136,7 +137,7 @@ class _Compile:
     def rewrite(self, module: fx.GraphModule, joint: bool) -> None:
         backend = self._backend
         self._lowering.close()
-        split.mark(module.graph.nodes, backend.split_at)
+        split_marks.mark(module.graph.nodes, backend.split_at)
         self._observer.lowered(module, joint)
         passes = {
             name: each.for_delegates() if isinstance(each, DefaultRule) and backend.offload else each
@@ -148,8 +149,8 @@ class _Compile:
             backend.lowering.after_passes(module)
             if not joint and backend.offload is None and isinstance(backend.compiler, str):
                 share_heads(module.graph)
-            split.mark(filter(holds_collective, module.graph.nodes))  # A compiler would not keep their order.
-            split.mark(module.graph.nodes, backend.split_at)
+            split_marks.mark(filter(holds_collective, module.graph.nodes))  # A compiler would not keep their order.
+            split_marks.mark(module.graph.nodes, backend.split_at)
 
     def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> aot.Run:
         backend, observer = self._backend, self._observer
@@ -161,8 +162,8 @@ class _Compile:
             with observer.stage("offload"):
                 module = backend.offload.apply(module, weights, observer, role, backend.cache)
         with observer.stage("share"):
-            split.mark(filter(must_draw_outside_compiler, module.graph.nodes))
-            split.mark(absolute_offset_readers(module.graph))
+            split_marks.mark(filter(must_draw_outside_compiler, module.graph.nodes))
+            split_marks.mark(absolute_offset_readers(module.graph))
             outer, pieces = share.cut_into_pieces(module, share=not backend.post_grad_passes)
         observer.shared(pieces, role)
         codes = self._compile_all(pieces)

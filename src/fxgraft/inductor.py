@@ -8,21 +8,22 @@ from typing import Any
 
 from torch import fx
 
-from fxgraft._torch import inductor, state
 from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.tracing import Dialect
+from fxgraft.cache.fingerprint import fingerprint
+from fxgraft.capture import global_state
+from fxgraft.compilers.inductor import driver
+from fxgraft.compilers.inductor.old_values import keep_arguments_apart, read_before_writing
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.lower.dialects import set_dialects
-from fxgraft.lower.in_place import unwrap_calls_without_writes
-from fxgraft.lower.old_values import keep_arguments_apart, read_before_writing
 from fxgraft.observer import Observer
+from fxgraft.passes.in_place import unwrap_calls_without_writes
 from fxgraft.rewrite import Pass, name_passes, run_passes
-from fxgraft.runtime.fingerprint import fingerprint
 
 __all__ = ["options", "partition_rules"]
 
-_POST_GRAD = Dialect(decompositions=inductor.decompositions)
+_POST_GRAD = Dialect(decompositions=driver.decompositions)
 
 
 def options(passes: Iterable[Pass] = (), cudagraph_split_at: Iterable[OpName] = ()) -> dict[str, Any]:
@@ -32,14 +33,14 @@ def options(passes: Iterable[Pass] = (), cudagraph_split_at: Iterable[OpName] = 
     """
     found: dict[str, Any] = {}
     if named := name_passes(passes):
-        found[inductor.POST_GRAD_HOOK] = post_grad_hook(named, Observer())
+        found[driver.POST_GRAD_HOOK] = post_grad_hook(named, Observer())
     return found | _partition_entries(cudagraph_split_at)
 
 
 def partition_rules(ops: Iterable[OpName]) -> AbstractContextManager[None]:
     """For a `with` block, have Inductor's scheduler keep `ops` out of CUDA graphs."""
     entries = _partition_entries(ops)
-    return inductor.configured(entries) if entries else nullcontext()
+    return driver.configured(entries) if entries else nullcontext()
 
 
 def post_grad_hook(
@@ -67,9 +68,9 @@ def post_grad_hook(
 
     def key() -> str | None:
         others = [each.uuid() if hasattr(each, "uuid") else None for each in before]
-        return fingerprint([list(passes.values()), others, last is None, state.place()]) if all(others) else None
+        return fingerprint([list(passes.values()), others, last is None, global_state.place()]) if all(others) else None
 
-    return inductor.hook(run, key)
+    return driver.hook(run, key)
 
 
 def _partition_entries(ops: Iterable[OpName]) -> dict[str, Any]:
@@ -79,9 +80,9 @@ def _partition_entries(ops: Iterable[OpName]) -> dict[str, Any]:
     overloads = list(filter(is_dispatched, wanted.overloads))
     if not overloads:
         raise ValueError(f"Inductor can split only at dispatcher ops, not at {', '.join(wanted.names)}")
-    if lowered := sorted(op_name(op) for op in overloads if inductor.is_lowered_by_inductor(op)):
+    if lowered := sorted(op_name(op) for op in overloads if driver.is_lowered_by_inductor(op)):
         raise ValueError(
             f"Inductor lowers {lowered[0]} itself, so it would never split there. "
             "Wrap the call in an op of your own, or use Backend(split_at=...)."
         )
-    return {inductor.PARTITION_OPS: sorted(map(inductor.partition_name, overloads))}
+    return {driver.PARTITION_OPS: sorted(map(driver.partition_name, overloads))}

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 
     from fxgraft._torch.aot import Run
     from fxgraft.offload import Block
+    from fxgraft.pieces.share import Piece
     from fxgraft.rewrite import Refusal, Site
-    from fxgraft.runtime.tune import Choice
-    from fxgraft.share import Piece
+    from fxgraft.tune.autotuner import Choice
 
 Role = Literal["inference", "forward", "backward"]
 Stage = Literal["lower", "rewrite", "offload", "share", "tune", "compile"]

@@ -51,7 +51,7 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, An
     result = (yield).get_result()
     if not (result.failed and call.excinfo and hasattr(result.longrepr, "addsection")):
         return
-    if "fxgraft.testing.report" in sys.modules:
+    if "fxgraft.report.report" in sys.modules:
         from fxgraft.report.failure import sections
         from fxgraft.testing import Report
 

@@ -12,7 +12,7 @@ from torch import nn
 from watching import Watch
 
 import fxgraft as fg
-from fxgraft.runtime.cache import Cache
+from fxgraft.cache.store import Cache
 
 
 def eager_backend(*passes, cache=False):
@@ -155,7 +155,7 @@ def settings():
 
 
 @pytest.mark.parametrize(
-    "place", ["fxgraft._torch.reuse.Template", "fxgraft.backend.link", "fxgraft.runtime.cache._seal"]
+    "place", ["fxgraft.capture.reuse.layer_reuse.Template", "fxgraft.backend.link", "fxgraft.cache.store._seal"]
 )
 @torch.no_grad()
 def test_an_interrupt_leaves_no_broken_cache_and_no_changed_setting(tmp_path, monkeypatch, place):

@@ -107,7 +107,7 @@ def test_reuse_can_be_switched_off():
 @pytest.mark.parametrize("place", ["fit", "_stamp", "__init__"])
 @torch.no_grad()
 def test_an_error_in_a_shortcut_takes_the_long_way_and_says_so(place, monkeypatch):
-    monkeypatch.setattr(f"fxgraft._torch.template.Template.{place}", lambda *args: {}["broken"])
+    monkeypatch.setattr(f"fxgraft.capture.reuse.template.Template.{place}", lambda *args: {}["broken"])
     logged = []
     monkeypatch.setattr(logging.getLogger("fxgraft"), "handlers", [handler := logging.Handler(logging.WARNING)])
     handler.emit = logged.append
@@ -205,7 +205,7 @@ def test_the_check_sees_a_layer_that_is_wrongly_reused(monkeypatch):
     model, x = stack(READS["__dict__"]), torch.randn(2, 4)
     model[2].gain = 3
     assert fg.check(model, (x,), backend=quick()).ok
-    monkeypatch.setattr("fxgraft._torch.template.first_difference", lambda *args: None)
+    monkeypatch.setattr("fxgraft.capture.reuse.template.first_difference", lambda *args: None)
     report = fg.check(model, (x,), backend=quick())
     assert (report.blame.name, report.blame.where.module) == ("layer reuse", "2")
 
@@ -237,7 +237,7 @@ def test_the_check_and_the_command_see_a_stale_capture(tmp_path, monkeypatch):
 
     monkeypatch.setenv("SHORTCUTS_GAIN", "2")
     assert verify() == (0, "No capture can be stored, because the graph calls scaled, which Dynamo has not looked into")
-    monkeypatch.setattr("fxgraft.runtime.storable._is_opaque", lambda node: False)
+    monkeypatch.setattr("fxgraft.frontend.storable._is_opaque", lambda node: False)
     assert verify() == (0, "Verified a new capture, because no capture of this model is stored")
     loaded = load_model(name, ModelOptions())
     fg.compile(loaded.model, backend)(*loaded.args)

@@ -15,8 +15,8 @@ import torch
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fxgraft as fg
-from fxgraft.runtime import machine
-from fxgraft.runtime.cache import Cache
+from fxgraft.cache import machine
+from fxgraft.cache.store import Cache
 
 HELPERS = """
 import functools

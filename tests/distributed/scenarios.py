@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from watching import Watch, agrees, barrier, tensors
 
 import fxgraft as fg
-from fxgraft.runtime.cache import Cache
+from fxgraft.cache.store import Cache
 
 SCENARIOS = {}
 

@@ -14,7 +14,7 @@ from testing.small_model import build, check, innocents, rms_norm
 
 import fxgraft as fg
 from fxgraft.graph.source import Where
-from fxgraft.testing.records import Part
+from fxgraft.report.records import Part
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = """</script></style></pre><img src=x onerror="document.title='run'">{{ 7 * 7 }}"""

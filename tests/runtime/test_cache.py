@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fxgraft.runtime.cache import Cache
+from fxgraft.cache.store import Cache
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxgraft.runtime.kernels import few_rows
+from fxgraft.kernels.linear import few_rows
 
 NARROWER = [("-mno-avx512f",)] if torch.backends.cpu.get_cpu_capability() == "AVX512" else []
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxgraft.runtime.fingerprint import Unkeyable, fingerprint, key_of
+from fxgraft.cache.fingerprint import Unkeyable, fingerprint, key_of
 
 SOURCE = """
 import collections, dataclasses, enum, functools, re, types, torch

@@ -10,11 +10,11 @@ from tiny import Transformer, ids
 from watching import agrees
 
 import fxgraft as fg
-from fxgraft.runtime.kernels import fused
+from fxgraft.kernels import fused
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-kernels = pytest.importorskip("fxgraft.runtime.kernels.triton_kernels", reason="needs the triton extra")
+kernels = pytest.importorskip("fxgraft.kernels.triton_kernels", reason="needs the triton extra")
 
 
 def examples(name, dtype):

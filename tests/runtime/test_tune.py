@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from watching import Watch
 
 import fxgraft as fg
-from fxgraft.runtime import choices, contest, linear
-from fxgraft.runtime.kernels.linear import KERNELS, _read
+from fxgraft.kernels.linear.op import KERNELS, _read
+from fxgraft.tune import choices
 
 
 class Choices(Watch):
@@ -43,7 +43,7 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(choices, "_measured", {})
-    monkeypatch.setattr(linear, "_POOL_BYTES", 1 << 20)
+    monkeypatch.setattr(linear_sites, "_POOL_BYTES", 1 << 20)
     for module in (contest, linear):
         monkeypatch.setattr(module, "timed", clock.timed)
     return clock

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import fxgraft
-from fxgraft.runtime.fingerprint import Unkeyable
-from fxgraft.runtime.libraries import is_pythons_own
+from fxgraft.cache.fingerprint import Unkeyable
+from fxgraft.cache.libraries import is_pythons_own
 
 SourceFiles = Mapping[str, tuple[str, str]]
 """For the name of a module, its path and a digest of its contents."""

@@ -11,11 +11,11 @@ from typing import Annotated
 
 import typer
 
+from fxgraft.cache import outcomes
+from fxgraft.cache.store import Cache
 from fxgraft.cli import options as shared
 from fxgraft.cli.errors import UsageError, usage_errors
 from fxgraft.cli.options import Compiler, ModelOptions
-from fxgraft.runtime import outcomes
-from fxgraft.runtime.cache import Cache
 
 _KINDS = {
     "start": "captures with their guards",

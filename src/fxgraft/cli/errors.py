@@ -13,8 +13,8 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from fxgraft.cache.store import Cache
 from fxgraft.errors import headline
-from fxgraft.runtime.cache import Cache
 
 _SETTINGS = ("TORCH", "PYTORCH", "TRITON")
 """How the environment variables begin that torch reads. Its errors quote a bad value, but not the variable."""
@@ -82,12 +82,12 @@ def require_recent_torch() -> None:
 
 def require_cpp_compiler(device: str | None) -> None:
     """Inductor needs one on a CPU."""
-    from fxgraft._torch import inductor
+    from fxgraft.compilers.inductor import driver
 
     try:
         if (device or "cpu").startswith("cpu"):
-            inductor.require_cpp_compiler()
-    except inductor.MissingCompiler as error:
+            driver.require_cpp_compiler()
+    except driver.MissingCompiler as error:
         raise UsageError(str(error)) from None
 
 

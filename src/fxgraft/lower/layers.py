@@ -19,9 +19,9 @@ from fxgraft.errors import headline
 from fxgraft.graph import edit, effects
 from fxgraft.graph.captured import is_plain_op
 from fxgraft.graph.identity import identify, reads_offsets
+from fxgraft.graph.repeats import find_layers
+from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import signature, value_of
-from fxgraft.share import find_layers
-from fxgraft.split import is_outside
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
+from fxgraft.graph.split_marks import is_outside
 from fxgraft.lower import attention
 from fxgraft.lower.decompose import Decomposer, decomposition_of, splice
 from fxgraft.lower.dialects import DEFAULT
-from fxgraft.lower.kin import with_kin
-from fxgraft.lower.precision import widen_products
-from fxgraft.split import is_outside
+from fxgraft.lower.variants import with_kin
+from fxgraft.passes.fp32_accumulate import widen_products
 
 _PRESERVED = "fxgraft_preserved"
 

@@ -10,8 +10,8 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import edit, effects
+from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import sizes, strides, value_of
-from fxgraft.split import is_outside
 
 aten = torch.ops.aten
 

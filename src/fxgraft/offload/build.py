@@ -12,11 +12,11 @@ from torch import fx
 
 from fxgraft._torch import aot, fakes
 from fxgraft._torch.untraced import untraced
+from fxgraft.cache.store import Cache
 from fxgraft.graph.identity import identify
 from fxgraft.graph.values import mode_of, value_of
 from fxgraft.offload.block import CACHE, WEIGHT
 from fxgraft.offload.extract import Cutout
-from fxgraft.runtime.cache import Cache
 
 log = logging.getLogger(__name__)
 

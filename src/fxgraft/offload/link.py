@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxgraft import split
 from fxgraft._torch import fakes
-from fxgraft.graph import edit
+from fxgraft.graph import edit, split_marks
 from fxgraft.graph.values import value_of
 from fxgraft.offload.build import Code
 from fxgraft.offload.extract import Cutout
@@ -46,7 +45,7 @@ def link(planner: Planner, cutouts: Sequence[Cutout], codes: Mapping[int, Code])
         target = _checked(codes[position], cutout.block.name, [(each.dtype, each.device) for each in values])
         call = graph.call_function(target, (tuple(map(layout, values)), *map(copy, cutout.inputs)))
         call.meta["val"] = values
-        split.mark([call])
+        split_marks.mark([call])
         for index, node in enumerate(cutout.outputs):
             copies[node] = graph.call_function(operator.getitem, (call, index))
             copies[node].meta = edit.provenance(node) | {"val": value_of(node)}

@@ -8,6 +8,7 @@ from typing import Literal
 
 from torch import fx
 
+from fxgraft.cache.store import Cache, CacheOption
 from fxgraft.graph import OpSet, effects, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
@@ -17,7 +18,6 @@ from fxgraft.offload.build import Builder
 from fxgraft.offload.extract import Cutout, cut_out
 from fxgraft.offload.link import link
 from fxgraft.offload.planner import Planner, Refusals
-from fxgraft.runtime.cache import Cache, CacheOption
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from fxgraft._torch import aot
 from fxgraft._torch.decompositions import EXPORT_GUARDS
 from fxgraft.graph.identity import FROM_BASE
 from fxgraft.graph.sizes import SIZE_QUERIES, Sizes
+from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import value_of
 from fxgraft.lower.constants import fold_constants
 from fxgraft.lower.tidy import drop_idle
@@ -22,7 +23,6 @@ from fxgraft.offload.order import Needs, needs_of
 from fxgraft.offload.strategies import Owner, Step, greedily, in_order
 from fxgraft.offload.support import Kept, Support, why_no_delegate
 from fxgraft.offload.writes import separate_arithmetic
-from fxgraft.split import is_outside
 
 if TYPE_CHECKING:
     from fxgraft.offload.options import Offload

@@ -14,12 +14,12 @@ from fxgraft._torch import operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import OpSet, effects, op_name
 from fxgraft.graph.sizes import Sizes
+from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import is_number, value_of
 from fxgraft.lower.decompose import Decomposer
-from fxgraft.lower.kin import with_kin
 from fxgraft.lower.options import is_preserved
+from fxgraft.lower.variants import with_kin
 from fxgraft.offload.block import Delegate, delegate_name
-from fxgraft.split import is_outside
 
 
 class Kept:

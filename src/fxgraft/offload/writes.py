@@ -11,9 +11,9 @@ from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import edit, effects
+from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import signature, value_of
 from fxgraft.offload.kinds import Kind, is_store, kind_of
-from fxgraft.split import is_outside
 
 
 def separate_arithmetic(graph: fx.Graph, wanted: Callable[[fx.Node], bool]) -> None:

@@ -29,8 +29,8 @@ from fxgraft.patterns.library import LibraryPattern
 from fxgraft.patterns.recipes import SOFTMAXES, is_repeated, obstacle, recipes, scores_of
 from fxgraft.patterns.steps import FILLS, FLOORS, SUMS, TENSOR_FILLS, TENSOR_SCALINGS, Recipe
 from fxgraft.rewrite.forms import MATMUL, SAFE_SOFTMAX, kinds_of
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.pattern import Spelling, example_tensor
-from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import readers
 
 QUERY, KEY, GROUPED_KEY = example_tensor(2, 4, 3, 8), example_tensor(2, 4, 5, 8), example_tensor(2, 2, 5, 8)

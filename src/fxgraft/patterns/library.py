@@ -7,8 +7,8 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.pattern import Pattern, Spelling
-from fxgraft.rewrite.scene import Scene
 
 
 class LibraryPattern(Pattern):

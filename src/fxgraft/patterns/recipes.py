@@ -14,8 +14,8 @@ from fxgraft.graph import layout
 from fxgraft.graph.values import dtype_name
 from fxgraft.patterns.steps import FILLS, FLOORS, Recipe, Step
 from fxgraft.rewrite.forms import MATMUL, SAFE_SOFTMAX, kinds_of
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.numbers import is_float_input, number_in
-from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import readers
 from fxgraft.rewrite.terms import Form, Ref
 

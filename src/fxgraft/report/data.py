@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fxgraft.graph import op_name
 
 if TYPE_CHECKING:
-    from fxgraft.testing.report import Report
+    from fxgraft.report.report import Report
     from fxgraft.testing.values.tolerance import Measure
 
 

@@ -9,7 +9,7 @@ from fxgraft.report.listing import changes, lines_of, shortened
 from fxgraft.report.text import nearest_misses
 
 if TYPE_CHECKING:
-    from fxgraft.testing.report import Report
+    from fxgraft.report.report import Report
 
 _MOST_GRAPHS = 4
 _WIDEST = 200

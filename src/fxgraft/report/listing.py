@@ -13,7 +13,7 @@ from fxgraft.graph import op_name
 from fxgraft.graph.values import describe, value_of
 
 if TYPE_CHECKING:
-    from fxgraft.testing.report import Report
+    from fxgraft.report.report import Report
 
 _MOST_LINES = 60
 

@@ -14,8 +14,8 @@ from torch import fx
 from fxgraft.graph.source import where
 
 if TYPE_CHECKING:
-    from fxgraft.testing.records import Part
-    from fxgraft.testing.report import Report
+    from fxgraft.report.records import Part
+    from fxgraft.report.report import Report
 
 _MOST_COLUMNS, _MOST_ROWS, _SHORT_RUN = 40, 12, 6
 

@@ -20,8 +20,8 @@ from fxgraft.report.listing import changes, result_of
 from fxgraft.report.model_map import map_of
 
 if TYPE_CHECKING:
-    from fxgraft.testing.records import SiteRecord
-    from fxgraft.testing.report import Report
+    from fxgraft.report.records import SiteRecord
+    from fxgraft.report.report import Report
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from fxgraft.testing.report import Report
+    from fxgraft.report.report import Report
 
 _MOST_FAILURES = 8
 _MOST_MISSES = 3

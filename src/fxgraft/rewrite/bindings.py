@@ -16,9 +16,9 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.numbers import is_float_input
 from fxgraft.rewrite.precision import dtypes_made
-from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import Candidate, Use
 from fxgraft.rewrite.skeleton import Skeleton, read_slot
 from fxgraft.rewrite.terms import Ref, holds

@@ -16,8 +16,8 @@ from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.layout import Layout
 from fxgraft.graph.values import attribute, describe, dtype_name, sizes, value_of
 from fxgraft.rewrite.forms import ITEM
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.numbers import NUMBERS, is_float_input, number_in, same_number
-from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.terms import Form, Ref, Term
 
 

@@ -15,10 +15,10 @@ from fxgraft.lower.tidy import drop_metadata_assertions
 from fxgraft.observer import Observer
 from fxgraft.rewrite.compare import Miss
 from fxgraft.rewrite.graft import graft
+from fxgraft.rewrite.graph_index import Scene, is_live
 from fxgraft.rewrite.matcher import Matcher, Tracer
 from fxgraft.rewrite.pattern import Spelling
 from fxgraft.rewrite.rule import Rule
-from fxgraft.rewrite.scene import Scene, is_live
 from fxgraft.rewrite.search import Candidate, Search
 from fxgraft.rewrite.site import Refusal, Site
 from fxgraft.rewrite.skeleton import Skeleton

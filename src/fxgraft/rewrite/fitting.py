@@ -17,7 +17,7 @@ from fxgraft.graph.values import describe, sizes, strides, value_of
 from fxgraft.lower.training import BACKWARD
 from fxgraft.lower.updates import is_wrapped_write
 from fxgraft.rewrite.compare import Comparison, Miss
-from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.terms import Ref, holds, looks_at, seen_through
 
 aten = torch.ops.aten

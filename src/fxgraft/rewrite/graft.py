@@ -12,7 +12,7 @@ from fxgraft.graph import edit, effects
 from fxgraft.graph.outline import is_free
 from fxgraft.graph.values import value_of
 from fxgraft.lower.training import BACKWARD
-from fxgraft.rewrite.scene import Scene, is_live
+from fxgraft.rewrite.graph_index import Scene, is_live
 from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.soundness import placement
 from fxgraft.rewrite.terms import seen_through

@@ -18,8 +18,8 @@ from fxgraft.graph.values import describe, dtype_name, mode_of, signature, value
 from fxgraft.rewrite import bindings, fitting, soundness
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.forms import ITEM
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.precision import Precision, check_real
-from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import Candidate
 from fxgraft.rewrite.signatures import by_position
 from fxgraft.rewrite.site import Result, Site

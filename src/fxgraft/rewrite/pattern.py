@@ -12,7 +12,7 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.tracing import Dialect
-from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.signatures import by_position, check_same_parameters, parameters_of
 from fxgraft.rewrite.skeleton import Skeleton
 

@@ -16,8 +16,8 @@ from fxgraft._torch import fakes
 from fxgraft.graph import op_name
 from fxgraft.graph.values import dtype_name, value_of
 from fxgraft.rewrite.compare import Miss
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.numbers import number_in
-from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.search import Candidate
 from fxgraft.rewrite.terms import Ref, Term, holds, looks_at
 

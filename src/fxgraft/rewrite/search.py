@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxgraft.lower.training import BACKWARD
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.numbers import number_in
-from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.skeleton import Skeleton
 from fxgraft.rewrite.terms import Form, Ref, Term, looks_at, seen_through
 

@@ -15,8 +15,8 @@ from fxgraft._torch.tracing import Dialect, Trace, trace
 from fxgraft.errors import headline
 from fxgraft.graph import edit
 from fxgraft.rewrite.forms import EMPTY, ITEM
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.numbers import NUMBERS, number_in, same_number
-from fxgraft.rewrite.scene import Scene
 from fxgraft.rewrite.terms import Form, Ref, Term
 
 Slot = tuple[Any, ...]

@@ -11,13 +11,13 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import effects, op_name
+from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import dtype_name, value_of
 from fxgraft.lower.training import BACKWARD
 from fxgraft.rewrite.compare import Miss
-from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.terms import Term, holds, seen_through
-from fxgraft.split import is_outside
 
 
 def check_precision(nodes: Sequence[fx.Node], ends: Sequence[Any]) -> None:

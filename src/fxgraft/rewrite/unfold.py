@@ -13,7 +13,7 @@ from fxgraft._torch.new_guards import always_equal
 from fxgraft.graph import View, arguments, edit, effects, layout, output
 from fxgraft.graph.identity import FROM_BASE
 from fxgraft.graph.values import signature, sizes, value_of
-from fxgraft.rewrite.scene import Scene
+from fxgraft.rewrite.graph_index import Scene
 from fxgraft.rewrite.skeleton import Skeleton
 
 aten = torch.ops.aten

@@ -1,1 +1,1 @@
-"""Compiling pieces, choosing their kernels, and running them."""
+"""What a compile gives, and how it runs: the Program, extra sizes and CUDA graphs."""

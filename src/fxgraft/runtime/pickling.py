@@ -14,11 +14,11 @@ import torch
 from torch import fx
 
 from fxgraft._torch import operators
-from fxgraft._torch.builds import BuiltPiece
 from fxgraft._torch.operators import OpOverload
+from fxgraft.cache.code_digest import names_in
+from fxgraft.cache.fingerprint import Unkeyable
+from fxgraft.compilers.inductor.builds import BuiltPiece
 from fxgraft.graph.values import attribute
-from fxgraft.runtime.code_digest import names_in
-from fxgraft.runtime.fingerprint import Unkeyable
 
 
 def dumps(value: Any) -> tuple[bytes, set[str]]:

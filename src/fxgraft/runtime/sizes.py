@@ -13,11 +13,11 @@ import torch
 from torch import fx
 
 from fxgraft._torch import aot, fakes, symbols
+from fxgraft.compilers.piece_compiler import Code
 from fxgraft.graph import edit
 from fxgraft.graph.identity import identify
 from fxgraft.graph.values import mode_of, value_of
-from fxgraft.runtime.compilers import Code
-from fxgraft.share import Piece
+from fxgraft.pieces.share import Piece
 
 log = logging.getLogger(__name__)
 

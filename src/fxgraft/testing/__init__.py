@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fxgraft.report.records import Blame, GraphRecord
+    from fxgraft.report.report import Report
+    from fxgraft.report.verdict import Verdict
     from fxgraft.testing.checker import check
     from fxgraft.testing.op_check import check_op
-    from fxgraft.testing.records import Blame, GraphRecord
-    from fxgraft.testing.report import Report
     from fxgraft.testing.rule_check import check_rule
     from fxgraft.testing.same import assert_same, assert_same_structure
-    from fxgraft.testing.verdict import Verdict
 
 __all__ = [
     "Blame",

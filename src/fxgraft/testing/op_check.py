@@ -17,13 +17,13 @@ from fxgraft.errors import headline
 from fxgraft.ops import Kernel, Op, lookup
 from fxgraft.ops.kernels import key_of_call
 from fxgraft.ops.schema import map_tensors, tensors_in
+from fxgraft.report.verdict import Verdict
 from fxgraft.testing.trials.stress import Lapse, stress
 from fxgraft.testing.values.float64 import if_possible, in_float64
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies, has_storage, same_bytes, storage_key, unlike_fake, whole
 from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.values.uninitialized import Uninitialized
-from fxgraft.testing.verdict import Verdict
 
 _PYTHON_TYPES: dict[str, Any] = {"SymInt": int, "float": (int, float), "bool": bool, "Scalar": (int, float, complex)}
 

@@ -10,16 +10,16 @@ from typing import Any
 
 from torch import fx
 
-from fxgraft._torch import isolation, state
 from fxgraft.backend import Backend
+from fxgraft.capture import global_state, isolation
 from fxgraft.errors import headline, is_out_of_memory
+from fxgraft.frontend import warm
+from fxgraft.frontend.starter import Options, Start, Starter
 from fxgraft.graph import op_name
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.graph.listing import Listing, input_names
 from fxgraft.graph.source import Where, where
 from fxgraft.observer import Observer, Role
-from fxgraft.runtime import warm
-from fxgraft.runtime.starter import Options, Start, Starter
 from fxgraft.testing.blame.findings import Finding
 from fxgraft.testing.calls.compare import compare
 from fxgraft.testing.calls.program import Outcome, Program
@@ -118,7 +118,7 @@ class Oracle:
         backend = backend.replace(observer=seen, offload=None, post_grad_passes={}, **settings)
         with isolation.apart(lambda held: getattr(held, "backend", None) and held.backend.observer is seen):
             compiled = Starter(program.function, Options(backend, self._dynamic, None, reuse_layers), seen.starts)
-            with state.fixed_floats():
+            with global_state.fixed_floats():
                 seen.outcomes = list(program.run(compiled))
         return seen
 

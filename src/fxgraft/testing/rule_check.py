@@ -13,13 +13,13 @@ from fxgraft._torch.tracing import Trace, trace
 from fxgraft.errors import headline
 from fxgraft.graph.values import describe, signature
 from fxgraft.lower.dialects import DEFAULT
+from fxgraft.report.verdict import Verdict
 from fxgraft.rewrite import Rule
 from fxgraft.rewrite.signatures import by_position
 from fxgraft.testing.trials.trial import Trial
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.variations import Variation, variations
-from fxgraft.testing.verdict import Verdict
 
 _MOST_FAILURES = 10
 

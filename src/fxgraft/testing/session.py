@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fxgraft._torch import isolation
 from fxgraft.backend import Backend
+from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.graph.source import Where
+from fxgraft.report.report import Report
 from fxgraft.rewrite import PassError
 from fxgraft.testing import repro
 from fxgraft.testing.blame import broken
@@ -21,14 +22,13 @@ from fxgraft.testing.calls.compare import compare
 from fxgraft.testing.calls.program import Outcome, Program
 from fxgraft.testing.expectations import Expectations
 from fxgraft.testing.oracle import Oracle
-from fxgraft.testing.report import Report
 from fxgraft.testing.trials.evaluate import may_communicate
 from fxgraft.testing.values import chance
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tolerance import Measure, Tolerance, worst
+from fxgraft.testing.watch.delegate_hook import Spies
 from fxgraft.testing.watch.inspector import Inspector
 from fxgraft.testing.watch.recorder import Recorder
-from fxgraft.testing.watch.spies import Spies
 from fxgraft.testing.watch.summary import nodes_after_last_pass, offloaded_nodes, summarise
 
 RUNNING_EAGERLY = "Running eagerly"

@@ -17,8 +17,8 @@ from torch._dynamo.variables.base import AttributeMutationNew
 from torch._dynamo.variables.functions import BaseUserFunctionVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
-from fxgraft._torch.indexed import is_index
-from fxgraft._torch.layer_calls import is_constant
+from fxgraft.capture.reuse.indexed import is_index
+from fxgraft.capture.reuse.layer_calls import is_constant
 
 _ACCESSES = [
     dis.opmap[name] for name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR") if name in dis.opmap

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from fxgraft._torch import guards
 from fxgraft.cache import objects
+from fxgraft.capture.guards import expressions
 from fxgraft.capture.reuse.attribute_reads import AttributeReads
 
 _READ_BY_DYNAMO = frozenset(vars(nn.Module()))
@@ -50,7 +50,7 @@ def _are_alike(mine: Any, other: Any) -> bool:
     if type(mine) in objects.CONSTANTS or isinstance(mine, np.generic):
         return repr(mine) == repr(other)
     if isinstance(mine, torch.Tensor):
-        return guards.agree(guards.TENSOR, mine, other)
+        return expressions.agree(expressions.TENSOR, mine, other)
     if isinstance(mine, np.ndarray):
         return (mine.dtype, mine.shape, mine.strides) == (other.dtype, other.shape, other.strides)
     if isinstance(mine, types.FunctionType):

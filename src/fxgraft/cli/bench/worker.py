@@ -25,7 +25,7 @@ from fxgraft.observer import Observer
 
 if TYPE_CHECKING:
     from fxgraft.rewrite import Site
-    from fxgraft.runtime.tune import Choice
+    from fxgraft.tune.autotuner import Choice
 
 _TURN_SECONDS = 0.25
 _TUNING = "kernel choice"
@@ -119,9 +119,9 @@ def _compiled(job: Job, model: Any, name: str) -> Any:
         return fg.compile(model, _backend(job))
     settings: dict[str, Any] = {"backend": _backend(job)} if name == Peer.backend else {}
     if name == Peer.freezing:
-        from fxgraft._torch import inductor
+        from fxgraft.compilers.inductor import driver
 
-        inductor.configured({"freezing": True}).__enter__()  # Dynamo reads it too, so `options` would come too late.
+        driver.configured({"freezing": True}).__enter__()  # Dynamo reads it too, so `options` would come too late.
     if not job.new_tokens:
         return torch.compile(model, **settings)
     model.forward = torch.compile(model.forward, **settings)  # A compiled module's `generate` would run eagerly.

@@ -21,7 +21,7 @@ from fxgraft.testing.blame.verify import flaws
 from fxgraft.testing.calls.reach import is_users
 from fxgraft.testing.trials.frozen import freeze
 from fxgraft.testing.values.randomness import seeded
-from fxgraft.testing.watch.journey import Step
+from fxgraft.testing.watch.compile_trace import Step
 
 
 def verify(step: Step, function: Pass, findings: Findings) -> bool:

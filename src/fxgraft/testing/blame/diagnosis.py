@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import fx
 
-from fxgraft._torch import aot, isolation
+from fxgraft._torch import aot
 from fxgraft.backend import Backend
+from fxgraft.capture import isolation
+from fxgraft.compilers.piece_compiler import example_inputs
 from fxgraft.graph.source import Where, where
 from fxgraft.observer import Observer
-from fxgraft.runtime.compilers import example_inputs
 from fxgraft.testing import repro
 from fxgraft.testing.blame import shrink
 from fxgraft.testing.blame.broken import stand_ins
@@ -23,9 +24,9 @@ from fxgraft.testing.trials.choices import agrees_given_choices
 from fxgraft.testing.trials.trial import Fault, Trial
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tensors import copies
+from fxgraft.testing.watch.compile_trace import Built, Rewrites
+from fxgraft.testing.watch.delegate_hook import Code, Spies, as_given
 from fxgraft.testing.watch.inspector import Inspector, each_piece
-from fxgraft.testing.watch.journey import Built, Rewrites
-from fxgraft.testing.watch.spies import Code, Spies, as_given
 
 Build = Callable[[fx.GraphModule, Sequence[Any]], Code]
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fxgraft.graph.source import Where
+from fxgraft.report.records import Blame
 from fxgraft.testing import repro
-from fxgraft.testing.records import Blame
 
 log = logging.getLogger(__name__)
 

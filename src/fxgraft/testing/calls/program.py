@@ -14,7 +14,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from fxgraft._torch import fakes, isolation, precision
+from fxgraft._torch import fakes, precision
+from fxgraft.capture import isolation
 from fxgraft.testing.calls.reach import reach
 from fxgraft.testing.calls.state import State
 from fxgraft.testing.values import tensors

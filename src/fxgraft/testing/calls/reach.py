@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxgraft.runtime.code_digest import names_in
+from fxgraft.cache.code_digest import names_in
 from fxgraft.testing.values.nested import PLAIN
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})

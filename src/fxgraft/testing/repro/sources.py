@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from fxgraft import patterns
+from fxgraft.cache.code_digest import names_in
 from fxgraft.ops import Op
 from fxgraft.rewrite import Pattern, Rule
-from fxgraft.runtime.code_digest import names_in
 from fxgraft.testing.calls.reach import is_users
 from fxgraft.testing.repro.literals import NoSource, literal
 

@@ -14,10 +14,10 @@ from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import called_op, effects
 from fxgraft.graph.source import ORIGIN, Where, where
 from fxgraft.ops import Op, lookup
+from fxgraft.report.records import SiteRecord
 from fxgraft.testing import repro
 from fxgraft.testing.blame.findings import Finding, Findings, Writer
 from fxgraft.testing.op_check import stress_kernels
-from fxgraft.testing.records import SiteRecord
 from fxgraft.testing.trials.audit import Auditor
 from fxgraft.testing.trials.choices import agrees_given_choices
 from fxgraft.testing.trials.evaluate import evaluate, may_communicate, safe_to_write, with_tangents
@@ -29,8 +29,8 @@ from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies
 from fxgraft.testing.values.tolerance import Tolerance
+from fxgraft.testing.watch.compile_trace import Built, Rewrites, Step
 from fxgraft.testing.watch.edits import wrong_edit
-from fxgraft.testing.watch.journey import Built, Rewrites, Step
 
 
 class Inspector:

@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from fxgraft._torch import aot, fakes, isolation
+from fxgraft._torch import aot, fakes
+from fxgraft.capture import isolation
 from fxgraft.graph.identity import identify
 from fxgraft.observer import Observer, Role, Stage
+from fxgraft.pieces.share import Piece
+from fxgraft.report.records import GraphRecord, SiteRecord
 from fxgraft.rewrite import Pass, Refusal, Rule, Site
-from fxgraft.runtime.tune import Choice
-from fxgraft.share import Piece
 from fxgraft.testing.blame import broken
-from fxgraft.testing.records import GraphRecord, SiteRecord
 from fxgraft.testing.trials.frozen import freeze, wiring
+from fxgraft.testing.watch.compile_trace import Built, Journey, Rewrites, Step
 from fxgraft.testing.watch.inspector import Inspector
-from fxgraft.testing.watch.journey import Built, Journey, Rewrites, Step
 from fxgraft.testing.watch.shadow import Shadow
+from fxgraft.tune.autotuner import Choice
 
 if TYPE_CHECKING:
     from fxgraft.offload import Block

@@ -1,0 +1,27 @@
+"""How each model last started, kept in the cache for `fxgraft cache`. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+from fxgraft.cache.store import Cache
+
+KIND = "outcome"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: str
+    outcome: str
+    time: float
+
+
+def note(cache: Cache, model: str, outcome: str) -> None:
+    cache.put(KIND, model, json.dumps([model, outcome]).encode())
+
+
+def noted(cache: Cache) -> list[Outcome]:
+    """The latest first."""
+    found = [(cache.read(entry), entry.last_used) for entry in cache.entries() if entry.kind == KIND]
+    return [Outcome(*json.loads(data), time=time) for data, time in found if data is not None]  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""Dynamo's guards as data, and what Dynamo relies on with no guard."""

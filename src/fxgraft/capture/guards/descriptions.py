@@ -1,0 +1,155 @@
+"""Text that stands, in any process, for an object that a capture is guarded on.
+
+Dynamo guards all that it reads through the object, so a description need not follow globals or closures. It must
+cover what Dynamo takes to be fixed for the life of a process: the code of a function, the methods of a class, and which
+names a class or a module has. `held.py` covers the values that Dynamo reads with no guard.
+"""
+
+from __future__ import annotations
+
+import abc
+import builtins
+import contextvars
+import enum
+import functools
+import hashlib
+import os
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from fxgraft._torch import custom_ops, operators
+from fxgraft._torch.operators import OpOverload, OpOverloadPacket
+from fxgraft.cache.code_digest import code_digest, nested_codes
+from fxgraft.cache.fingerprint import CONSTANTS, keeps_state_in_python, key_of
+from fxgraft.cache.libraries import installed, is_pythons_own, is_versioned
+from fxgraft.capture import global_state
+
+_BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+_ADDED_BY_PYTHON = {"__annotations__", "__slotnames__", "__warningregistry__", "__signature__"}
+_PATCHED_BY_DYNAMO = ("__init__", "__setstate__")
+
+
+class Descriptions:
+    """Raises `Unkeyable` for an object that it cannot describe."""
+
+    def __init__(self) -> None:
+        self._classes: dict[type, str] = {}
+        self._homes: dict[int, str] = {}
+        self._codes: list[types.CodeType] = []
+        self.functions: dict[types.FunctionType, None] = {}
+        self.classes: set[type] = set()
+        """The functions and classes described so far."""
+
+    def __call__(self, value: Any) -> str:
+        kind = type(value)
+        if kind in CONSTANTS:
+            return repr(value)
+        if kind in (tuple, list, torch.Size):
+            return f"{kind.__name__}({', '.join(map(self, value))})"
+        if kind in (set, frozenset):
+            return f"set({', '.join(sorted(map(self, value)))})"
+        if isinstance(value, type):
+            self.classes.add(value)
+            return " ".join(f"{base.__module__}.{base.__qualname__} {self._members(base)}" for base in value.__mro__)
+        if isinstance(value, enum.Enum):
+            return f"{self(kind)} {value.name} {self(value.value)}"
+        if kind is types.CodeType:
+            self._codes.append(value)
+            return code_digest(value)
+        if kind is types.FunctionType:
+            return self._function(value)
+        if isinstance(value, custom_ops.NAMESPACES[1]):
+            names = () if value.name == "aten" else operators.all_op_names()
+            return f"ops {value.name} {sorted(name for name in names if name.startswith(f'{value.name}::'))}"
+        if isinstance(value, types.ModuleType):
+            return f"module {value.__name__} {[] if is_versioned(value.__name__) else _names(value)}"
+        if kind in _BUILT_IN and isinstance(getattr(value, "__self__", None), (type(None), type, types.ModuleType)):
+            return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
+        if hasattr(kind, "cache_info"):
+            return self(value.__wrapped__)
+        if isinstance(value, (OpOverload, OpOverloadPacket)):
+            return str(value)
+        if kind.__module__ == "torch.distributed.distributed_c10d" and kind.__name__ == "ProcessGroup":
+            return f"group {value.group_name} {value.name()} {value.rank()} {value.size()}"
+        if kind is contextvars.ContextVar:
+            return f"{value.name} {'unset' if type(value.get(None)) is object else self(value.get(None))}"
+        if "__entries" in vars(kind):  # An enum of pybind11's, such as `ReduceOp.SUM`.
+            return repr(value)
+        if keeps_state_in_python(kind):
+            constants = [
+                (name, each) for name, each in getattr(value, "__dict__", {}).items() if type(each) in CONSTANTS
+            ]
+            return f"{self(kind)} {constants}"
+        return key_of(value)
+
+    def uncovered(self, codes: Iterable[types.CodeType]) -> list[types.CodeType]:
+        """Those of the traced `codes` that are neither torch's nor Python's, nor part of anything described so far."""
+        covered = {id(each) for code in self._codes for each in nested_codes(code)}
+        return [each for each in codes if id(each) not in covered and not _is_library_file(each.co_filename)]
+
+    def _function(self, function: Any) -> str:
+        self.functions[function] = None
+        # Dynamo calls `find_spec` as it traces. Torch's pooling functions differ only in their names.
+        more = installed() if str(function.__module__).startswith("importlib") else function.__name__
+        facts = (
+            self._home(function.__globals__),
+            self(function.__code__),
+            _names(function),
+            global_state.marks(function),
+        )
+        return f"{facts} {more}"
+
+    def _home(self, scope: dict[str, Any]) -> str:
+        """Dynamo takes it that a name which was a builtin stays one."""
+        if id(scope) not in self._homes:
+            shadowed = sorted(name for name in scope.keys() & vars(builtins) if not name.startswith("_"))
+            self._homes[id(scope)] = f"{scope.get('__name__')} {shadowed}"
+        return self._homes[id(scope)]
+
+    def _members(self, kind: type) -> str:
+        if kind not in self._classes:
+            torch_own = str(kind.__module__).partition(".")[0] == "torch"
+            found = [
+                (name, self._function(function))
+                for name, member in vars(kind).items()
+                if not (torch_own and name in _PATCHED_BY_DYNAMO)
+                for function in functions_of(member)
+            ]
+            found += [] if is_versioned(kind.__module__) else [(name, "") for name in _names(kind)]
+            if isinstance(kind, abc.ABCMeta) and not is_versioned(kind.__module__):
+                found += [(repr(each()), "registered") for each in abc._get_dump(kind)[0]]  # type: ignore[attr-defined]
+            if isinstance(kind, enum.EnumMeta):  # Torch 2.11 puts no guard on a member's value.
+                found += [(name, repr(each.value)) for name, each in kind.__members__.items()]  # type: ignore[var-annotated]
+            self._classes[kind] = hashlib.blake2b(repr(sorted(found)).encode(), digest_size=8).hexdigest()
+        return self._classes[kind]
+
+
+def _names(owner: Any) -> list[str]:
+    """Less the globals that Dynamo adds to a module, such as `__compiled_fn_1`."""
+    names = vars(owner).keys() - _ADDED_BY_PYTHON
+    return sorted(name for name in names if name.endswith("__") or not name.startswith("__"))
+
+
+def functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:
+    """The function behind a member of a class, and those that it wraps."""
+    inner: list[Any] = []
+    if type(member) is types.FunctionType:
+        yield member
+        inner = [vars(member).get("__wrapped__")]
+    elif isinstance(member, property):
+        inner = [member.fget, member.fset]
+    elif isinstance(member, (staticmethod, classmethod)):
+        inner = [member.__func__]
+    elif isinstance(member, (functools.cached_property, functools.partialmethod, functools.partial)):
+        inner = [member.func]
+    elif type(member).__name__ == "_lru_cache_wrapper":
+        inner = [member.__wrapped__]
+    for each in inner if depth < 16 else ():
+        yield from functions_of(each, depth + 1)
+
+
+def _is_library_file(filename: str) -> bool:
+    return is_pythons_own(filename) or filename.startswith(os.path.dirname(torch.__file__) + os.sep)

@@ -1,0 +1,121 @@
+"""What Dynamo relies on with no guard, and may yet differ in another process or another layer."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch._dynamo.source import ConstantSource, is_from_skip_guard_source
+from torch._dynamo.variables import UserFunctionVariable
+from torch._guards import Source
+
+from fxgraft.capture import sources
+from fxgraft.capture.guards import expressions
+
+_ATTRIBUTES = expressions.Look("sorted({0}.__dict__)", "==")
+_MEMBERS = expressions.Look("(*sorted({0}.__dict__), *{0}._modules, *{0}._parameters, *{0}._buffers)", "once")
+_MODULE_TABLES = ("_hooks", "_hooks_with_kwargs", "_hooks_always_called", "._parameters", "._buffers")
+_KNOWN_BY_IDENTITY = (type, types.MethodDescriptorType, types.WrapperDescriptorType, torch._ops._OpNamespace)
+_LOOKS_UP = "getitem_const_raise_exception_if_absent"
+_KEEP_NOTES = ("torch", "fxgraft", "builtins", "collections")
+"""Their objects gain attributes as they are used."""
+
+
+class MissingKeys:
+    """The keys that the traced code has looked up in vain, as `os.environ.get` does. Dynamo puts no guard on them."""
+
+    def __init__(self) -> None:
+        self.looks: dict[expressions.Look, None] = {}
+
+    def watch(self, tx: Any) -> None:
+        tx._attach_traceback_to_exception = functools.partial(self._raised, tx)
+
+    def _raised(self, tx: Any, error: Any) -> None:
+        if getattr(error, "exc_type", None) is KeyError:
+            raiser = sys._getframe(2)  # Torch 2.11 puts a message into the error, and not the key.
+            keys = [raiser.f_locals["arg"]] if raiser.f_code.co_name == _LOOKS_UP else error.args
+            known = len(keys) == 1 and keys[0].is_python_constant()
+            self.looks[expressions.contains(keys[0].as_python_constant()) if known else expressions.KEYS] = None
+        type(tx)._attach_traceback_to_exception(tx, error)
+
+
+class Inlined:
+    """The functions that were traced. Dynamo guards few defaults, and no closure that it has no source for."""
+
+    def __init__(self) -> None:
+        self.functions: dict[types.FunctionType, bool] = {}
+        """For each, whether its closure is unguarded."""
+
+    def watch(self, tx: Any) -> None:
+        variable = getattr(tx, "funcvar", None)
+        variable = getattr(variable, "im_func", variable)  # From torch 2.16 on, a method is no function.
+        if isinstance(variable, UserFunctionVariable) and isinstance(variable.fn, types.FunctionType):
+            self.functions[variable.fn] = self.functions.get(variable.fn) or not variable.get_source()
+
+
+class Assumed:
+    """Counts the calls of functions under `assume_constant_result`, of which Dynamo notes nothing but the result."""
+
+    def __init__(self, output: Any) -> None:
+        self.count, register = 0, output.register_attr_or_module
+
+        def registering(*args: Any, **options: Any) -> Any:
+            self.count += isinstance(options.get("source"), ConstantSource)
+            return register(*args, **options)
+
+        output.register_attr_or_module = registering
+
+
+def looks(
+    read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys
+) -> Iterator[tuple[Source, expressions.Look]]:
+    """Which attributes each object has, which dicts lack the `missing` keys, classes, and methods of tensors."""
+    for source in read:
+        value = values.value(source)
+        if isinstance(value, dict) and not source.name.endswith(_MODULE_TABLES):
+            yield from ((source, look) for look in missing.looks)
+        if _may_gain_attributes(value):
+            yield source, _ATTRIBUTES
+        if isinstance(value, _KNOWN_BY_IDENTITY):
+            yield source, expressions.Look("{0}", "is")
+
+
+def module_members(read: Iterable[Source], values: sources.Evaluator) -> Iterator[tuple[Source, expressions.Look]]:
+    """Dynamo puts no guard on an attribute that a module lacks, if it is looked for by `try` or in `__dict__`."""
+    return ((source, _MEMBERS) for source in read if isinstance(values.value(source), torch.nn.Module))
+
+
+def library_constants(read: Iterable[Source], values: sources.Evaluator) -> Iterator[tuple[Source, expressions.Look]]:
+    """Dynamo puts no guard on what Python's own functions read from their globals, as `os.getenv` does."""
+    for source in filter(is_from_skip_guard_source, read):
+        if type(values.value(source)) in (str, bytes, int, float, bool, type(None)):
+            yield source, expressions.Look("{0}", "==")
+
+
+def shared_class_attributes(
+    looked_up: Iterable[tuple[int, str]], read: Iterable[Source], values: sources.Evaluator
+) -> Iterator[tuple[Source, expressions.Look]]:
+    """Where two classes hold one object under one name, as with `size = 2` in each, Dynamo guards only the first."""
+    ways: dict[type, tuple[Source, str]] = {}
+    for source in read:
+        value = values.value(source)
+        kind, expression = (value, "{0}") if isinstance(value, type) else (type(value), "type({0})")
+        ways.setdefault(kind, (source, expression))
+    for identity, name in looked_up:
+        owners = {kind: next((base for base in kind.__mro__ if name in vars(base)), None) for kind in ways}
+        holders = {owner: kind for kind, owner in owners.items() if owner and id(vars(owner)[name]) == identity}
+        for owner, kind in holders.items() if len(holders) > 1 else ():
+            if not hasattr(type(vars(owner)[name]), "__get__"):  # A class's description covers its methods.
+                yield ways[kind][0], expressions.Look(f"{ways[kind][1]}.{name}", "is")
+
+
+def _may_gain_attributes(value: Any) -> bool:
+    kind = type(value)
+    if isinstance(value, torch.nn.Module):
+        return kind.__getattr__ is not torch.nn.Module.__getattr__
+    plain = kind.__dictoffset__ != 0 and not isinstance(value, (type, types.ModuleType, torch.Tensor))
+    return plain and kind.__module__.partition(".")[0] not in _KEEP_NOTES

@@ -1,0 +1,146 @@
+"""Calls such as `cache.update(keys, values, self.layer_idx)`, by which equal layers reach state that is their own.
+
+Such a call is traced for each layer, between the copied parts. That is sound while the rest of the layer sees nothing
+of it but its result: it reads neither the index nor the object, and the call sees nothing of what the layer has set.
+"""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+from torch._dynamo import variables
+from torch._dynamo.variables.base import ValueMutationNew, VariableTracker
+from torch._dynamo.variables.lazy import LazyVariableTracker
+
+from fxgraft.capture import sources
+from fxgraft.capture.reuse import layer_calls
+from fxgraft.capture.reuse.layer_calls import Arguments, NotReusable
+from fxgraft.capture.reuse.mutations import Changes, holds_attributes_only
+
+_CONTAINERS = (variables.TupleVariable, variables.ListVariable, variables.ConstDictVariable)
+
+
+def is_index(variable: Any) -> bool:
+    """Whether it is a whole number that was read from somewhere, and has not been looked at yet."""
+    lazy = issubclass(type(variable), LazyVariableTracker) and not variable.is_realized()
+    return lazy and variable.peek_type() is int
+
+
+def is_method_of(function: Any, owner: VariableTracker) -> bool:
+    return (
+        type(function) is variables.UserMethodVariable
+        and function.self_args()[0].unwrap() is owner
+        and holds_attributes_only(owner)
+    )
+
+
+class IndexedCall:
+    """One such call. `args` begin with the object, and `indices` are among them."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], indices: Sequence[Any]) -> None:
+        self._function, self._args, self._kwargs = function, args, kwargs
+        self.owner, self.indices = args[0].unwrap(), {id(each): each.source for each in indices}
+        self._leaves: list[Any] = []
+        self._containers: set[int] = set()
+        self._tree = [self._read(each) for each in args], {name: self._read(each) for name, each in kwargs.items()}
+        nodes = filter(None, map(layer_calls.node_of, self._leaves))
+        self.examples: dict[fx.Node, Any] = {node: node.meta.get("example_value") for node in nodes}
+
+    def _read(self, variable: Any) -> Callable[[Callable[[Any], Any]], Any]:
+        """What makes the argument again, given what stands for each leaf."""
+        variable = variable.unwrap()
+        kind: Any = type(variable)
+        if kind not in _CONTAINERS or variable.source is not None or getattr(variable, "user_cls", dict) is not dict:
+            self._leaves.append(variable)
+            return lambda leaf: leaf(variable)
+        self._containers.add(id(variable))
+        if kind is variables.ConstDictVariable:
+            items = {key: self._read(each) for key, each in variable.items.items()}
+            return lambda leaf: kind({key: each(leaf) for key, each in items.items()}, mutation_type=ValueMutationNew())
+        parts = list(map(self._read, variable.items))
+        return lambda leaf: kind([each(leaf) for each in parts], mutation_type=ValueMutationNew())
+
+    def run(self, tx: Any, changes: Changes) -> VariableTracker:
+        """Traces it with bare numbers for the indices, so that they get no guard unless the layer reads them too."""
+
+        def bare(each: Any) -> Any:
+            return variables.ConstantVariable.create(each.peek_value()) if id(each) in self.indices else each
+
+        args, kwargs = list(map(bare, self._args)), {name: bare(each) for name, each in self._kwargs.items()}
+        first_change, first_read = len(changes.log), len(changes.attributes_read)
+        self.last_before, self._before = layer_calls.last_node(tx.output.graph), self._tensors()
+        self._modes, self.module_stack = layer_calls.modes(tx.output), tuple(tx.nn_module_stack.items())
+        result = type(tx).inline_user_function_return(tx, self._function, args, kwargs)
+        self._changes = range(first_change, len(changes.log))
+        self._reads = range(first_read, len(changes.attributes_read))
+        self.nodes, self.result = layer_calls.nodes_after(tx.output.graph, self.last_before), Arguments([result], {})
+        return result
+
+    def _tensors(self) -> list[Any]:
+        return [(layer_calls.Layout(each), layer_calls.version(each)) for each in self.examples.values()]
+
+    def require_apart(self, changes: Changes, set_by_layer: Collection[int]) -> None:
+        """That it has left its arguments alone, and has read nothing that the layer sets for a while."""
+        if self._before != self._tensors() or any(id(changes.log[at]) in self._containers for at in self._changes):
+            raise NotReusable(f"an argument of {self._function.get_name()} is changed")
+        if any(id(changes.attributes_read[at][0]) in set_by_layer for at in self._reads):
+            raise NotReusable(f"{self._function.get_name()} reads what the layer has set")
+
+    def require_repeatable(self, arguments: Arguments, own: Collection[fx.Node], modes: Hashable) -> None:
+        """That all it takes and gives has a counterpart in a later call of the layer."""
+        given = {id(each.unwrap()) for each in arguments.leaves}
+
+        def is_known(each: Any) -> bool:
+            made = type(each) is variables.TensorVariable and each.proxy.node in own
+            return id(each.unwrap()) in given or layer_calls.is_constant(each) or made
+
+        def is_new(each: Any) -> bool:
+            node = layer_calls.node_of(each)
+            return node is not None and (node in self.nodes or sources.is_argument(layer_calls.source_of(node)))
+
+        self.result.require_unchanged()
+        if not (
+            self._modes == modes
+            and id(self.owner) in given
+            and all(id(each) in self.indices or is_known(each) for each in self._leaves)
+            and all(layer_calls.Layout(each).is_dense for node, each in self.examples.items() if node in own)
+            and all(is_known(each.unwrap()) or is_new(each) for each in self.result.leaves)
+        ):
+            raise NotReusable(f"its call of {self._function.get_name()} cannot be made for another layer")
+
+    def again(self, stands_for: Callable[[Any], Any]) -> IndexedCall:
+        """The same call for another layer."""
+        leaves = {id(each): each for each in self._leaves}
+        made = {key: stands_for(each) for key, each in leaves.items()}
+        args = [each(lambda leaf: made[id(leaf)]) for each in self._tree[0]]
+        kwargs = {name: each(lambda leaf: made[id(leaf)]) for name, each in self._tree[1].items()}
+        return IndexedCall(self._function, args, kwargs, [made[key] for key in self.indices])
+
+
+def apart_from(
+    calls: Sequence[IndexedCall], changes: Changes, first_change: int, first_read: int
+) -> tuple[list[Any], list[tuple[Any, str]]]:
+    """What a layer that began there has changed and read itself. It must not have used the objects of its calls."""
+    owners = {id(each.owner) for each in calls}
+    changed = _outside(changes.log, first_change, [each._changes for each in calls])
+    read = _outside(changes.attributes_read, first_read, [each._reads for each in calls])
+    if not owners.isdisjoint(map(id, changed)):
+        raise NotReusable("it changes an object that it also passes its index to")
+    for owner, name in read:
+        if id(owner) in owners and not _is_method(owner.value, name):
+            raise NotReusable(f"it reads {name} of a {type(owner.value).__name__} that it also passes its index to")
+    return changed, read
+
+
+def _is_method(value: Any, name: str) -> bool:
+    return isinstance(inspect.getattr_static(value, name, None), types.FunctionType) and name not in getattr(
+        value, "__dict__", ()
+    )
+
+
+def _outside(entries: Sequence[Any], first: int, spans: Sequence[range]) -> list[Any]:
+    return [entries[at] for at in range(first, len(entries)) if not any(at in each for each in spans)]

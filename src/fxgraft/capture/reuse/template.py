@@ -1,0 +1,343 @@
+"""One traced call of a module, and the copies of it that stand for later calls."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.lazy import LazyVariableTracker
+from torch._guards import Guard, Source
+
+from fxgraft._torch import fakes
+from fxgraft.capture import sources
+from fxgraft.capture.guards import expressions, unguarded
+from fxgraft.capture.reuse import indexed, layer_calls
+from fxgraft.capture.reuse.layer_calls import Arguments, NotReusable, Result, bookkeeping, is_inert, modes, source_of
+from fxgraft.capture.reuse.layer_state import first_difference
+from fxgraft.capture.reuse.mutations import holds_attributes_only, name_of
+from fxgraft.graph.captured import changes_metadata
+
+if TYPE_CHECKING:
+    from fxgraft.capture.reuse.layer_reuse import Reuse
+
+
+class Start:
+    """The capture's state as a call begins."""
+
+    def __init__(self, reuse: Reuse, tx: Any, module: Any, arguments: Arguments) -> None:
+        output = reuse.output
+        self.under = sources.Under(sources.unwrapped(module.source))
+        self.arguments, self.changes, self.depth = arguments, len(reuse.changes.log), len(tx.nn_module_stack)
+        self.net = reuse.changes.net()
+        self.last_node = layer_calls.last_node(output.graph)
+        self.reads, self.calls = len(reuse.reads.all()), len(reuse.indexed_calls)
+        self.attributes_read = len(reuse.changes.attributes_read)
+        self.assumed, self.unclear_reads = reuse.assumed.count, len(reuse.unclear_reads)
+        self.modes, self.bookkeeping = modes(output), bookkeeping(output)
+
+
+class Template:
+    def __init__(self, reuse: Reuse, module: Any, start: Start, result: VariableTracker) -> None:
+        output, arguments = reuse.output, start.arguments
+        if unclear := reuse.unclear_reads[start.unclear_reads :]:
+            raise NotReusable(unclear[0])
+        self._module = module.value
+        self._reuse, self._start, self._changes = reuse, start, len(reuse.changes.log)
+        self._source, self._name = sources.unwrapped(module.source), _path(module)
+        self._under, self._calls = start.under, reuse.indexed_calls[start.calls :]
+        read = reuse.reads.all()
+        self._reads, self._parts = len(read), [each for each in read if self._under(each)]
+        self._aliases = self._find_aliases()
+        set_outside, self._read = indexed.apart_from(self._calls, reuse.changes, start.changes, start.attributes_read)
+        self._set = {id(each): each for each in set_outside if id(each) in reuse.changes.older}
+        self._uses = {id(owner) for owner, _ in self._read} | self._set.keys()
+        self._find_reachable()
+        if any(map(layer_calls.is_iterator, self._reachable.values())):
+            raise NotReusable("it can get at an iterator")
+        self._require_bare_tensors([*arguments.leaves, result])
+        for each in reuse.changes.log[start.changes :]:
+            if self._under(each.source) or id(each) in arguments.containers:
+                raise NotReusable(f"it changes {name_of(each)}")
+        if (changed := self._first_change(start.changes)) is not None:
+            raise NotReusable(f"it changes {name_of(changed)}")
+        if reuse.assumed.count != start.assumed or (modes(output), bookkeeping(output)) != (
+            start.modes,
+            start.bookkeeping,
+        ):
+            raise NotReusable("it has an effect that is no part of the graph")
+        for each in output.tracked_fakes:
+            if fakes.symbols_in(each.fake) and self._under(each.source):
+                raise NotReusable(f"{sources.describe(each.source.name)} is dynamic")
+        self._steps = self._find_steps()
+        own = {each for each in self._steps if isinstance(each, fx.Node)}
+        used = [each for node in self._steps if isinstance(node, fx.Node) for each in node.all_input_nodes]
+        inputs = dict.fromkeys(each for each in used if each not in own)
+        arguments.require_unchanged()
+        self._check_calls(own, inputs)
+        passed_on = [node for call in self._calls for node in call.examples]
+        self._result = Result(result, own, [*inputs, *arguments.nodes, *passed_on], arguments)
+        self._written = _written(inputs)
+        self._own_inputs = {node: source for node in inputs if self._under(source := source_of(node))}
+        self._guards = [each for each in output.guards if self._is_own(each)]
+        self._ordered = [each for each in output.guard_on_key_order if self._under(each)]
+        self._aliases += [
+            (each.originating_source, other) for each in self._guards if (other := expressions.same_object(each))
+        ]
+        self._pinned = self._also_reached()
+        self._expected = self._look()
+
+    def _require_bare_tensors(self, variables: Iterable[VariableTracker]) -> None:
+        if self._reuse.changes.has_tensor_with_attributes(variables, self._reuse.reads.value):
+            raise NotReusable("it takes or gives a tensor that has Python attributes")
+
+    def _find_steps(self) -> list[fx.Node | indexed.IndexedCall]:
+        """The nodes to copy, with each indexed call in the place of the nodes that it made."""
+        nodes = layer_calls.nodes_after(self._reuse.output.graph, self._start.last_node)
+        inside, after = {node for call in self._calls for node in call.nodes}, set(nodes)
+        steps: list[Any] = [call for call in self._calls if call.last_before not in after]
+        for node in nodes:
+            if node not in inside:
+                if node.op not in ("call_function", "call_method"):
+                    raise NotReusable("it has control flow, a custom backward or a constant tensor")
+                if changes_metadata(node) and node.args[0] not in after:
+                    raise NotReusable("it changes the shape or the storage of a tensor that it did not make")
+                if any(map(fakes.depends_on_data, fakes.tree_leaves(node.meta.get("example_value")))):
+                    raise NotReusable("it has a size or a number that depends on data")
+                steps.append(node)
+            steps += [call for call in self._calls if call.last_before is node]
+        return steps
+
+    def _check_calls(self, own: set[fx.Node], inputs: Iterable[fx.Node]) -> None:
+        for call in self._calls:
+            call.require_apart(self._reuse.changes, self._set)
+            call.require_repeatable(self._start.arguments, own, self._start.modes)
+            hidden = set(call.nodes).difference(call.result.nodes)
+            if (
+                self._sees_arguments
+                or not hidden.isdisjoint(inputs)
+                or not all(map(self._under, call.indices.values()))
+            ):
+                raise NotReusable(f"it may see what it keeps in a {type(call.owner.value).__name__} in another way too")
+
+    def _is_own(self, guard: Guard) -> bool:
+        return self._under(guard.originating_source) or self._under(expressions.same_object(guard))
+
+    def _find_aliases(self) -> list[tuple[Source, Source]]:
+        """Pairs of sources that gave one object. Dynamo reads it through the first alone, at times with no guard."""
+        if lost := [each for each in self._reuse.reads.lost if self._under(each)]:
+            raise NotReusable(f"{sources.describe(lost[0].name)} cannot be read again")
+        return [
+            (source, first)
+            for source, first in self._reuse.reads.aliases
+            if self._under(source) or self._under(first) or sources.is_argument(first) != sources.is_argument(source)
+        ]
+
+    def _find_reachable(self) -> None:
+        """What the layer can get at, of all that changes: older objects but the frame's arguments, and their parts."""
+        changes, owners = self._reuse.changes, {id(each.owner) for each in self._calls}
+        passed = [each for each in self._start.arguments.opaque if id(each.unwrap()) not in owners]
+        outside = [each for each in changes.older.values() if not sources.is_argument(each.source)]
+        self._reachable = changes.reachable([*passed, *outside])
+        leads = [each.source for each in self._reachable.values() if not is_inert(each)]
+        self._sees_arguments = any(map(sources.is_argument, [*leads, *itertools.chain(*self._aliases)]))
+        if self._sees_arguments:
+            self._reachable |= changes.reachable(changes.older.values())
+
+    def _first_change(self, since: int) -> VariableTracker | None:
+        """An object that the layer can get at, and that is not as it was when the layer was traced."""
+        changes = self._reuse.changes
+        before, now = self._start.net, changes.net()
+        differ = {key[0] for key in before.keys() | now.keys() if before.get(key) is not now.get(key)}
+        for each in changes.log[since:]:
+            if id(each) not in changes.older:
+                if id(each) in self._reachable:
+                    return each
+            elif (self._sees_arguments or not sources.is_argument(each.source)) and (
+                not holds_attributes_only(each) or (each in differ and id(each) in self._uses)
+            ):
+                return each
+        return None
+
+    def _also_reached(self) -> set[fx.Node]:
+        """The arguments that the layer may have got at in another way too. A later call must pass these very ones."""
+        passed = set(self._start.arguments.nodes)
+        duplicates = {other for guard in self._reuse.output.guards if (other := expressions.same_object(guard))}
+        held = {proxy.node for each in self._reachable.values() if (proxy := vars(each).get("proxy")) is not None}
+        return passed & held | {
+            node
+            for node in passed
+            if (source := source_of(node)) is not None
+            and isinstance(node.meta.get("example_value"), torch.Tensor)
+            and (source in duplicates or not sources.is_argument(source))
+        }
+
+    def _look(self) -> dict[tuple[Source, expressions.Look], Any]:
+        values = self._reuse.values
+        try:
+            wanted = [
+                pair
+                for each in self._guards
+                if not expressions.same_object(each)
+                for pair in expressions.looks(each, values)
+            ]
+            wanted += [(source, expressions.KEYS) for source in self._ordered]
+            wanted += unguarded.looks(self._parts, values, self._reuse.missing_keys)
+            return {(source, look): values.apply(look.expression, values.value(source)) for source, look in wanted}
+        except Exception as error:
+            raise NotReusable(f"its guards cannot be moved to another layer: {error}") from None
+
+    def fit(self, module: Any, arguments: Arguments) -> Callable[[Any], VariableTracker]:
+        """What adds this call to the graph. Raises `NotReusable`, with nothing changed, if it would differ."""
+        reuse = self._reuse
+        nodes = self._start.arguments.renaming(arguments, self._pinned)
+        self._require_bare_tensors(arguments.leaves)
+        if modes(reuse.output) != self._start.modes:
+            raise NotReusable("it runs in another grad or autocast mode than an earlier one")
+        if (changed := self._first_change(self._changes)) is not None:
+            raise NotReusable(f"{name_of(changed)} changes between the layers")
+        move = sources.Move(self._source, sources.unwrapped(module.source))
+        if not all(
+            type(reuse.reads.value(move(each))) is int for call in self._calls for each in call.indices.values()
+        ):
+            raise NotReusable("its index is missing, or is no whole number")
+        if (path := first_difference(self._module, module.value, reuse.attribute_reads)) is not None:
+            raise NotReusable(f"{sources.describe(module.source.name + path)} differs from that of an earlier layer")
+        self._compare(move)
+        self._compare_identities(move, arguments)
+        return functools.partial(self._stamp, module, arguments, nodes, move)
+
+    def _compare(self, move: sources.Move) -> None:
+        values = self._reuse.values
+        older = self._reuse.changes.older
+        changed = {key for key, each in self._reuse.output.side_effects.id_to_variable.items() if id(each) in older}
+        for (source, look), expected in self._expected.items():
+            try:
+                mine, other = values.value(source), values.value(move(source))
+                agrees = expressions.agree(look, expected, values.apply(look.expression, other))
+                # A function's closure is guarded only once it is traced.
+                if look.comparison == "function" and mine is not other:
+                    agrees &= mine in self._reuse.inlined.functions
+            except Exception:
+                agrees = False
+            if not agrees or (mine is not other and not changed.isdisjoint((id(mine), id(other)))):
+                raise NotReusable(f"{sources.describe(move(source).name)} differs from that of an earlier layer")
+        for first, second in self._aliases:
+            try:
+                shared = values.value(move(first)) is values.value(move(second))
+            except Exception:
+                shared = False
+            if not shared:
+                raise NotReusable(f"{sources.describe(first.name)} is also {sources.describe(second.name)}")
+
+    def _compare_identities(self, move: sources.Move, arguments: Arguments) -> None:
+        """Dynamo answers `a is b` with no guard, so the later layer's parts must be as distinct as this one's."""
+        reads, values = self._reuse.reads, self._reuse.values
+        given = [each.source for each in self._reachable.values()] + list(map(source_of, arguments.nodes))
+        passed = {reads.identity(each) for each in given if each is not None}
+        stands_for: dict[int, int] = {}
+        for source in self._parts:
+            moved = move(source)
+            try:
+                mine, other = values.value(source), values.value(moved)
+            except Exception:
+                raise NotReusable(f"{sources.describe(moved.name)} is missing") from None
+            if not isinstance(mine, torch.Tensor) and not hasattr(mine, "__dict__") and type(mine) not in (list, dict):
+                continue
+            ways = reads.ways_to(other)
+            earlier = [at for at in ways.values() if at < self._reads]
+            met = earlier and (list(ways) != [moved.name] or earlier[0] >= self._start.reads)
+            if stands_for.setdefault(id(other), id(mine)) != id(mine) or (
+                mine is not other and (met or id(other) in passed)
+            ):
+                raise NotReusable(f"{sources.describe(moved.name)} is also reached in another way")
+
+    def _stamp(
+        self, module: Any, arguments: Arguments, nodes: dict[fx.Node, fx.Node], move: sources.Move, tx: Any
+    ) -> VariableTracker:
+        output = self._reuse.output
+        for guard in self._guards:
+            other = expressions.same_object(guard)
+            create = (
+                guard.create_fn if other is None else functools.partial(guard.inner_create_fn(), source_b=move(other))
+            )
+            if guard.create_fn_name() != "TENSOR_MATCH":
+                moved = Guard(move(guard.originating_source), create, stack=guard.stack, user_stack=guard.user_stack)
+                output.guards.add(moved, collect_debug_stack=False)
+            elif (source := move(guard.originating_source)) != guard.originating_source:
+                VariableBuilder(tx, source)(self._reuse.values.value(source))
+        output.guard_on_key_order.update(map(move, self._ordered))
+        # A template that is being traced around this call learns what the call would have read and set.
+        output.root_tracer.traced_sources.update(map(move, self._parts))
+        self._reuse.changes.attributes_read += self._read
+        self._reuse.changes.log += self._set.values()
+        for node, source in self._own_inputs.items():
+            variable = VariableBuilder(tx, move(source))(self._reuse.values.value(move(source)))
+            nodes.setdefault(node, variable.as_proxy().node)
+        stack = functools.cache(functools.partial(self._module_stack, dict(tx.nn_module_stack), _path(module)))
+        for step in self._steps:
+            if isinstance(step, fx.Node):
+                copy = nodes[step] = output.graph.node_copy(step, lambda each: nodes.get(each, each))
+                copy.meta["nn_module_stack"] = stack(tuple(step.meta.get("nn_module_stack", {}).items()))
+            else:
+                call = self._repeat(step, arguments, nodes, move, tx)
+                call.module_stack = tuple(stack(step.module_stack).items())
+                for node in call.nodes:
+                    node.meta["nn_module_stack"] = stack(step.module_stack)
+        torch.autograd.graph.increment_version([nodes.get(each, each).meta["example_value"] for each in self._written])
+        return self._result.rebuild(tx, nodes, arguments)
+
+    def _repeat(
+        self,
+        call: indexed.IndexedCall,
+        arguments: Arguments,
+        nodes: dict[fx.Node, fx.Node],
+        move: sources.Move,
+        tx: Any,
+    ) -> indexed.IndexedCall:
+        """Adds its results to `nodes`. Raises `NotReusable` if it turns out otherwise, when it is too late to trace."""
+        reuse = self._reuse
+        given = {id(a.unwrap()): b for a, b in zip(self._start.arguments.leaves, arguments.leaves, strict=True)}
+
+        def stands_for(leaf: Any) -> Any:
+            if id(leaf) in call.indices:
+                source = move(call.indices[id(leaf)])
+                return LazyVariableTracker.create(reuse.values.value(source), source)
+            node = layer_calls.node_of(leaf)
+            if id(leaf.unwrap()) in given or node is None:
+                return given.get(id(leaf.unwrap()), leaf)
+            return layer_calls.tensor_variable(tx, nodes[node], call.examples[node])
+
+        later, kept = call.again(stands_for), bookkeeping(reuse.output)
+        reuse.run_indexed(later, tx)
+        later.require_apart(reuse.changes, self._set)
+        call.result.guard_equal(later.result)
+        for mine, other in call.result.renaming(later.result, ()).items():
+            if nodes.get(mine, other) is not other or (mine not in nodes and other in nodes.values()):
+                raise NotReusable("other tensors are one and the same")
+            nodes[mine] = other
+        if (
+            reuse.changes.lost_track
+            or kept != bookkeeping(reuse.output)
+            or self._first_change(self._changes) is not None
+        ):
+            raise NotReusable("it has another effect")
+        return later
+
+    def _module_stack(self, outer: dict[str, Any], name: str, stack: tuple[Any, ...]) -> dict[str, Any]:
+        inner = [(path.replace(self._name, name, 1), kind) for _, (path, kind) in stack[self._start.depth :]]
+        return outer | {path: (path, kind) for path, kind in inner}
+
+
+def _written(inputs: Iterable[fx.Node]) -> list[fx.Node]:
+    """The inputs that may have been written: Dynamo forgets what it knew of a tensor whose version moves."""
+    return [node for node in inputs if layer_calls.version(node.meta.get("example_value"))]
+
+
+def _path(module: Any) -> str:
+    return sources.module_path(module.get_nn_module_stack_source().name)

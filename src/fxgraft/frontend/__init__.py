@@ -1,0 +1,1 @@
+"""`fg.compile`: what runs each call, named dimensions, and warm starts."""

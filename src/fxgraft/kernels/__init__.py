@@ -1,0 +1,1 @@
+"""Our own ops, one folder each, with their kernels and rules."""

@@ -1,0 +1,1 @@
+"""The built-in passes, which run after the user's."""

@@ -1,0 +1,1 @@
+"""Cutting a graph into pieces: at named ops, and between repeated layers."""

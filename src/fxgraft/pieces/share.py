@@ -1,0 +1,77 @@
+"""The pieces that a compiler gets, and which of them can run the same code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import fx
+
+from fxgraft._torch import fakes
+from fxgraft.graph.identity import Identity, identify
+from fxgraft.graph.outline import is_free, outline
+from fxgraft.graph.repeats import find_layers
+from fxgraft.graph.split_marks import is_outside, runs_between
+from fxgraft.graph.values import attribute, mode_of, value_of
+
+Code = TypeVar("Code")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a graph for the compiler. `call` is where the outer graph runs it."""
+
+    graph: fx.GraphModule
+    identity: Identity
+    call: fx.Node
+
+    @property
+    def key(self) -> str:
+        return self.identity.key
+
+
+def cut_into_pieces(module: fx.GraphModule, share: bool) -> tuple[fx.GraphModule, list[Piece]]:
+    """Cut a lowered graph at the nodes marked as outside and, if `share`, between repeated layers."""
+    graph = module.graph
+    runs = runs_between(graph, lambda node: is_outside(node) and not is_free(node))
+    # What is known about a size that depends on data is known only to the piece that made it.
+    if share and not any(fakes.depends_on_data(value_of(node)) for node in graph.nodes):
+        runs = [part for run in runs for part in _between_layers(run, len(graph.nodes))]
+    outer = outline(module, runs)
+    calls = outer.graph.find_nodes(op="call_module")
+    return outer, [Piece(attribute(call), identify(attribute(call)), call) for call in calls]
+
+
+def _between_layers(run: list[fx.Node], total: int) -> list[list[fx.Node]]:
+    stacks = find_layers(run, total, is_free)
+    starts = {layer[0] for stack in stacks for layer in stack}
+    ends = {stack[-1][-1] for stack in stacks}
+    parts: list[list[fx.Node]] = [[]]
+    for node in run:
+        if node in starts:
+            parts.append([])
+        parts[-1].append(node)
+        if node in ends:
+            parts.append([])
+    return parts
+
+
+def compile_once(build: Callable[[Piece], Code], pieces: Sequence[Piece], largest_first: bool = False) -> list[Code]:
+    """The code for each piece, with `build` called once for each that differs from those before it.
+
+    With `largest_first`, the longest C++ build has the other pieces' compiles to run beside.
+    """
+    built: dict[str, list[tuple[Piece, Code]]] = {}
+    codes: dict[int, Code] = {}
+    for index, piece in sorted(enumerate(pieces), key=lambda each: -largest_first * len(each[1].graph.graph.nodes)):
+        mode = mode_of(piece.graph.graph)
+        earlier = built.setdefault(piece.key, [])
+        for other, code in earlier:
+            if fakes.carry_guards(mode, other.identity.symbols, piece.identity.symbols):
+                codes[index] = code
+                break
+        else:
+            codes[index] = build(piece)
+            earlier.append((piece, codes[index]))
+    return [codes[index] for index in range(len(pieces))]

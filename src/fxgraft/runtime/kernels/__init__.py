@@ -1,1 +1,0 @@
-"""Kernels of our own, which the tuner times beside those of torch."""

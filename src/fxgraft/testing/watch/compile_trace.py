@@ -1,0 +1,71 @@
+"""What is kept of one captured graph on its way through the stages."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import fx
+
+from fxgraft.observer import Role
+from fxgraft.pieces.share import Piece
+from fxgraft.report.records import GraphRecord, SiteRecord
+from fxgraft.rewrite import Refusal
+from fxgraft.testing.watch.shadow import Shadow
+from fxgraft.tune.autotuner import Choice
+
+if TYPE_CHECKING:
+    from fxgraft.offload import Block
+
+
+@dataclass
+class Step:
+    """One run of a pass that changed the graph."""
+
+    number: int
+    name: str
+    is_rule: bool
+    before: fx.GraphModule
+    after: fx.GraphModule
+    is_flawed: bool = False
+
+    @property
+    def culprit(self) -> str:
+        return f"The {'rule' if self.is_rule else 'pass'} {self.name}"
+
+
+@dataclass
+class Rewrites:
+    """What the passes did to one graph."""
+
+    steps: list[Step] = field(default_factory=list)
+    shadows: list[Shadow] = field(default_factory=list)
+    last: fx.GraphModule | None = None
+    """The graph as it was last seen."""
+
+
+@dataclass
+class Built:
+    """An inference, forward or backward graph, from the last pass on."""
+
+    role: Role
+    record: GraphRecord
+    rewrites: Rewrites
+    blocks: Sequence[Block] = ()
+    pieces: Sequence[Piece] = ()
+    post_grad: dict[int, Rewrites] = field(default_factory=dict)
+    """By piece."""
+
+
+@dataclass
+class Journey:
+    captured: fx.GraphModule
+    recompile_reason: str | None
+    rewrites: Rewrites = field(default_factory=Rewrites)
+    built: list[Built] = field(default_factory=list)
+    sites: list[SiteRecord] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
+    copies: Counter[str] = field(default_factory=Counter)
