@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from fxgraft.frontend.dims import Dim
     from fxgraft.kernels.fused import triton_rules
     from fxgraft.lower.options import Lowering
-    from fxgraft.offload import Block, Offload
+    from fxgraft.observer import Block
+    from fxgraft.offload import Offload
     from fxgraft.ops import Op, op
     from fxgraft.patterns.defaults import default_rules
     from fxgraft.pieces.split import split_graph

@@ -7,37 +7,39 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, toolchain
+from fxgraft._torch import aot
+from fxgraft._torch.bare import bare_call
 from fxgraft.cache.store import Cache
-from fxgraft.compilers.inductor import driver
-from fxgraft.compilers.piece_compiler import Code, Compiler, PieceCompiler, link
+from fxgraft.compilers import compiler_for
+from fxgraft.compilers.function import CompileFunction
+from fxgraft.compilers.inductor import config
+from fxgraft.compilers.protocol import Compiler, Settings
 from fxgraft.graph import OpSet, split_marks
 from fxgraft.graph.effects import holds_collective, must_draw_outside_compiler
+from fxgraft.graph.listing import Listing, input_names
 from fxgraft.graph.names import OpName
 from fxgraft.lower.functional import lower
 from fxgraft.lower.options import Lowering
 from fxgraft.lower.regions import inline_regions
 from fxgraft.lower.written_views import absolute_offset_readers
-from fxgraft.observer import Observer, Role
-from fxgraft.passes.in_place import put_writes_in_place
-from fxgraft.passes.shared_heads import share_heads
+from fxgraft.observer import Code, Observer, Piece, Role, Run
+from fxgraft.offload import Offload
+from fxgraft.passes.built_in import functional_passes, mutating_passes, run_built_in
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.pieces import share
 from fxgraft.rewrite import Pass, name_passes, run_passes
-from fxgraft.runtime.alias_guard import Apart
+from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.cuda_graphs import replayed
+from fxgraft.runtime.program import Program
 from fxgraft.runtime.sizes import checked, dynamic_size, specialise
-from fxgraft.tune.autotuner import Tuner
-
-if TYPE_CHECKING:
-    from fxgraft.offload import Offload
+from fxgraft.tune.autotuner import Autotuner
 
 
 class Backend:
@@ -49,7 +51,7 @@ class Backend:
         self,
         passes: Iterable[Pass] | None = None,
         *,
-        compiler: str | Compiler = "inductor",
+        compiler: str | CompileFunction = "inductor",
         split_at: Iterable[OpName] = (),
         lowering: Lowering | None = None,
         offload: Offload | None = None,
@@ -66,18 +68,21 @@ class Backend:
         self.sizes, self.cuda_graphs = checked(sizes), cuda_graphs
         self.split_at = OpSet(split_at)
         self.lowering, self.offload = lowering or Lowering(), offload
-        self.inductor_config = driver.settings(options=inductor_config)
+        self.inductor_config = config.settings(options=inductor_config)
         self.observer = Observer()
         self.lowers_layers_once = True
-        self.waits_for_builds = True
-        """If not, C++ may still be building on return, and the first call waits for it."""
         Cache.of(cache)
-        if compiler not in ("inductor", "eager") and not callable(compiler):
-            raise ValueError(
-                f"The compiler is 'inductor', 'eager' or a function of (graph module, inputs), not {compiler!r}"
-            )
-        if self.post_grad_passes and compiler != "inductor":
+        if not self.piece_compiler.runs_post_grad_passes and self.post_grad_passes:
             raise ValueError("post_grad_passes run inside Inductor, so they need compiler='inductor'")
+
+    @property
+    def piece_compiler(self) -> Compiler:
+        return compiler_for(self.compiler)
+
+    @property
+    def tunes(self) -> bool:
+        """Whether kernels are chosen by measurement."""
+        return self.tune and self.piece_compiler.is_built_in
 
     def replace(self, **changes: Any) -> Backend:
         """A copy with other values for some attributes, such as `observer`. Passes are held in dicts, by name."""
@@ -95,10 +100,13 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        config = self.inductor_config | driver.settings(mode, options)
+        backend = self.replace(inductor_config=self.inductor_config | config.settings(mode, options))
+        return backend.compile_graph(graph_module, example_inputs).call
+
+    def compile_graph(self, captured: fx.GraphModule, inputs: Sequence[Any], to_store: bool = False) -> Compiled:
+        """Take a captured graph through the stages. If it is `to_store`, its C++ may still be building on return."""
         with young_collections_only():
-            compiled = _Compile(self, config, self.observer.captured(graph_module)).run(graph_module, example_inputs)
-        return Apart.of(graph_module.graph, example_inputs).guarding(compiled, otherwise=graph_module)
+            return _Stages(self, self.observer.captured(captured), to_store).run(captured, inputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Backend:
         """A backend holds no state, and Dynamo would compile again for a copy."""
@@ -108,56 +116,73 @@ class Backend:
         return f"Backend({list(self.passes)}, compiler={self.compiler!r})"
 
 
-class _Compile:
-    """The way of one captured graph."""
+@dataclass(frozen=True)
+class Compiled:
+    """What runs in a captured graph's place, and the `Program` of its inference or forward graph."""
 
-    def __init__(self, backend: Backend, inductor_config: Mapping[str, Any], observer: Observer) -> None:
-        self._backend, self._observer = backend, observer
-        self._lowering = ExitStack()
-        tuner = Tuner(observer, Cache.of(backend.cache)) if backend.tune and isinstance(backend.compiler, str) else None
-        self._compile_piece = PieceCompiler(
-            backend.compiler, tuner, backend.post_grad_passes, inductor_config, backend.cache is not False, observer
+    call: Callable[..., Any]
+    program: Program | None
+    not_storable: str | None
+
+
+class _Stages:
+    """The stages of one captured graph. AOTAutograd calls `rewrite` and `build` back, for a backward graph later."""
+
+    def __init__(self, backend: Backend, observer: Observer, to_store: bool) -> None:
+        self._backend, self._observer, self._to_store = backend, observer, to_store
+        self._compiler = backend.piece_compiler
+        self._autotuner = Autotuner(Cache.of(backend.cache), observer) if backend.tunes else None
+        self._settings = Settings(
+            observer, self._autotuner, backend.post_grad_passes, backend.inductor_config, backend.cache is not False
         )
+        self._lowering = ExitStack()
+        self._program: Program | None = None
+        self._not_storable: str | None = None
 
-    def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        backend = self._backend
-        if backend.compiler == "inductor":
-            toolchain.prepare()
-        if self._compile_piece.tuner is not None:
-            self._compile_piece.tuner.prepare(inputs)
+    def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
+        backend, self._inputs = self._backend, input_names(captured.graph)
+        self._compiler.start()
+        if self._autotuner is not None:
+            self._autotuner.start(inputs)
         with self._lowering:
             self._lowering.enter_context(self._observer.stage("lower"))
-            captured = aot.working_copy(captured)
-            inline_regions(captured)
-            split_marks.mark(captured.graph.nodes, backend.split_at)
+            module = aot.working_copy(captured)
+            inline_regions(module)
+            split_marks.mark(module.graph.nodes, backend.split_at)
             dialect = backend.lowering.dialect()
-            dialect = replace(dialect, whole=dialect.whole | backend.split_at.overloads)
-            return lower(captured, inputs, dialect, self, backend.lowers_layers_once)
+            dialect = replace(dialect, preserved_ops=dialect.preserved_ops | backend.split_at.overloads)
+            call = lower(module, inputs, dialect, self, backend.lowers_layers_once)
+        alias_guard = InputAliasGuard.of(captured.graph, inputs)
+        if self._program is not None:
+            self._program.alias_guard = alias_guard
+        return Compiled(alias_guard.guarding(call, otherwise=captured), self._program, self._not_storable)
 
     def rewrite(self, module: fx.GraphModule, joint: bool) -> None:
-        backend = self._backend
+        """Run the user's passes, and then ours, on the functional graph."""
+        backend, observer = self._backend, self._observer
         self._lowering.close()
         split_marks.mark(module.graph.nodes, backend.split_at)
-        self._observer.lowered(module, joint)
+        observer.lowered(module, joint)
         passes = {
-            name: each.for_delegates() if isinstance(each, DefaultRule) and backend.offload else each
-            for name, each in backend.passes.items()
-            if not (isinstance(each, DefaultRule) and backend.lowering.opens(each.op))
+            name: rule.for_delegates() if isinstance(rule, DefaultRule) and backend.offload else rule
+            for name, rule in backend.passes.items()
+            if not (isinstance(rule, DefaultRule) and backend.lowering.opens(rule.op))
         }
-        with self._observer.stage("rewrite"):
-            run_passes(passes, module.graph, self._observer)
-            backend.lowering.after_passes(module)
-            if not joint and backend.offload is None and isinstance(backend.compiler, str):
-                share_heads(module.graph)
+        shares_heads = not joint and backend.offload is None and self._compiler.is_built_in
+        with observer.stage("rewrite"):
+            run_passes(passes, module.graph, observer)
+            run_built_in(functional_passes(backend.lowering, shares_heads), module, observer)
             split_marks.mark(filter(holds_collective, module.graph.nodes))  # A compiler would not keep their order.
             split_marks.mark(module.graph.nodes, backend.split_at)
 
-    def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> aot.Run:
+    def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> Run:
+        """Put writes back in place, offload, cut into pieces, compile those, and link them."""
         backend, observer = self._backend, self._observer
         with observer.stage("rewrite"):
             rebuilt = set() if role == "backward" else aot.outputs_rebuilt_from_inputs()
-            put_writes_in_place(module.graph, rebuilt, observer.copied)
+            run_built_in(mutating_passes(rebuilt, observer), module, observer)
         observer.final(module, role)
+        for_storing = self._for_storing(module, role) if self._to_store and role != "backward" else {}
         if backend.offload is not None:
             with observer.stage("offload"):
                 module = backend.offload.apply(module, weights, observer, role, backend.cache)
@@ -166,20 +191,43 @@ class _Compile:
             split_marks.mark(absolute_offset_readers(module.graph))
             outer, pieces = share.cut_into_pieces(module, share=not backend.post_grad_passes)
         observer.shared(pieces, role)
-        codes = self._compile_all(pieces)
+        codes = self._compile(pieces)
         if backend.sizes and role != "backward":
-            codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile_all)
-        if backend.waits_for_builds:
-            self._compile_piece.finish()
+            codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile)
         if backend.cuda_graphs:
             codes = replayed(pieces, codes)
-        return observer.compiled(link(outer, pieces, codes, self._compile_piece.tuner), role)
+        if self._autotuner is not None:
+            self._autotuner.choose_at_first_call(outer.graph)
+        program = replace(Program.link(outer, pieces, codes), autotuner=self._autotuner, **for_storing)
+        self._program = self._program or program
+        return observer.compiled(program, role)
 
-    def _compile_all(self, pieces: Sequence[share.Piece]) -> list[Code]:
-        self._compile_piece.time_kernels(pieces)
-        if self._backend.post_grad_passes:
-            return list(map(self._compile_piece, pieces))
-        return share.compile_once(self._compile_piece, pieces, largest_first=self._backend.compiler == "inductor")
+    def _for_storing(self, module: fx.GraphModule, role: Role) -> dict[str, Any]:
+        """Return what a warm start needs of the final graph, or note why it cannot be stored."""
+        if role == "forward":
+            self._not_storable = "the call needs gradients"
+            return {}
+        call, listing = bare_call(module, len(self._inputs)), Listing(module, self._inputs)
+        if call is None:
+            self._not_storable = "an output is a view of an input, the graph holds a weight, or it has ordered effects"
+        return {"bare_call": call, "digest": listing.digest if listing.is_static else None}
+
+    def _compile(self, pieces: Sequence[Piece]) -> list[Code]:
+        observer = self._observer
+        if self._autotuner is not None:
+            with observer.stage("tune"):  # Before any is compiled, as a C++ build beside the trials would spoil them.
+                self._autotuner.time_linear_layers({piece.key: piece.graph.graph for piece in pieces}.values())
+
+        def compile_piece(piece: Piece) -> Code:
+            observer.compiling(piece)
+            return self._compiler.compile(aot.working_copy(piece.graph), self._settings)
+
+        with observer.stage("compile"):
+            each_apart = self._backend.post_grad_passes
+            codes = list(map(compile_piece, pieces)) if each_apart else share.compile_once(compile_piece, pieces)
+            for code in codes if self._backend.sizes or not self._to_store else ():
+                self._compiler.wait(code)
+        return codes
 
 
 @functools.cache

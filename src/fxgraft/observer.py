@@ -1,25 +1,143 @@
-"""The one hook through which checks, reports and progress bars watch the stages.
+"""The one hook through which checks, reports and progress bars watch the stages, and the records that it is given.
 
 Graphs arrive live: later stages go on editing them, so an observer copies what it wants to keep.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
-if TYPE_CHECKING:
-    from torch import fx
-
-    from fxgraft._torch.aot import Run
-    from fxgraft.offload import Block
-    from fxgraft.pieces.share import Piece
-    from fxgraft.rewrite import Refusal, Site
-    from fxgraft.tune.autotuner import Choice
+from torch import fx
 
 Role = Literal["inference", "forward", "backward"]
 Stage = Literal["lower", "rewrite", "offload", "share", "tune", "compile"]
+Code = Callable[..., Sequence[Any]]
+"""Runs a piece or a block on its inputs."""
+Run = Callable[[list[Any]], Sequence[Any]]
+"""Runs a graph on a list of inputs, which it may empty so that each is freed after its last use."""
+
+
+@dataclass(frozen=True)
+class Where:
+    """A module's path, such as `model.layers.3.mlp`, and the innermost line of source outside torch."""
+
+    module: str = ""
+    file: str = ""
+    line: int = 0
+    code: str = ""
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else ""
+        return f"{self.module} ({place})" if self.module and place else self.module or place or "an unknown place"
+
+    def __contains__(self, text: str) -> bool:
+        return text in str(self)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A near miss of the rule named `rule`."""
+
+    rule: str
+    reason: str
+    where: Where
+
+    def __str__(self) -> str:
+        return f"{self.rule} at {self.where}: {self.reason}"
+
+
+class MatchedSite(Protocol):
+    """What an observer can ask of a site that is about to be replaced."""
+
+    @property
+    def where(self) -> Where: ...
+
+    @property
+    def inputs(self) -> list[fx.Node]: ...
+
+    @property
+    def outputs(self) -> list[fx.Node]: ...
+
+    def before(self) -> fx.GraphModule: ...
+
+    def after(self) -> fx.GraphModule: ...
+
+
+class Delegate(Protocol):
+    """A runtime that can run some ops. `docs/offload.md` lists the optional members."""
+
+    def supports(self, node: fx.Node) -> bool: ...
+
+    def compile(self, graph_module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Sequence[Any]]: ...
+
+
+def delegate_name(delegate: Delegate) -> str:
+    return str(getattr(delegate, "name", type(delegate).__name__))
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why one call stays in PyTorch."""
+
+    op: str
+    why: str
+    where: Where
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.where}: {self.why}"
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Calls that run together on one delegate, or in PyTorch."""
+
+    delegate: Delegate | None
+    """None for PyTorch."""
+    make_graph: Callable[[], fx.GraphModule] = field(repr=False)
+    ops: int
+    """How many compute ops of the planned graph it holds. Views, `getitem`, constants and size arithmetic are none."""
+    causes: tuple[Reason, ...] = ()
+    """One for each op left in PyTorch. A delegate's block has some only if another delegate failed to compile them."""
+
+    @functools.cached_property
+    def graph(self) -> fx.GraphModule:
+        """The block's calls, which return a tuple. Nothing edits it."""
+        return self.make_graph()
+
+    @property
+    def name(self) -> str:
+        return "PyTorch" if self.delegate is None else delegate_name(self.delegate)
+
+    @property
+    def reasons(self) -> list[str]:
+        """The causes as sentences."""
+        return [str(each) for each in self.causes]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of a graph for the compiler. `call` is where the outer graph runs it.
+
+    Pieces with one `key` differ at most in the names of their nodes and of their `symbols`.
+    """
+
+    graph: fx.GraphModule
+    key: str
+    symbols: tuple[Hashable, ...]
+    call: fx.Node
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The kernel picked for one distinct site, with the seconds that a call of each right candidate took."""
+
+    site: str
+    kernel: str
+    seconds: Mapping[str, float]
 
 
 class Observer:
@@ -40,9 +158,9 @@ class Observer:
         """The functional ATen graph that passes will see. In training it is `joint`: forward and backward."""
 
     def before_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
-        """A pass is about to run. A rule runs again after a round in which any rule fired."""
+        """A pass is about to run. A rule may run again; the name of a built-in pass begins with `fxgraft.`."""
 
-    def fired(self, name: str, site: Site) -> None:
+    def fired(self, name: str, site: MatchedSite) -> None:
         """The rule `name` is about to replace `site`, whose nodes are still in the graph."""
 
     def after_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:

@@ -13,7 +13,7 @@ import torch
 from testing.small_model import build, check, innocents, rms_norm
 
 import fxgraft as fg
-from fxgraft.graph.source import Where
+from fxgraft.observer import Where
 from fxgraft.report.records import Part
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")

@@ -13,11 +13,9 @@ from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from fxgraft._torch import fakes, versions
+from fxgraft.observer import Run
 
 versions.require_recent()
-
-Run = Callable[[list[Any]], Sequence[Any]]
-"""Runs a graph on a list of inputs, which it may empty so that each is freed after its last use."""
 
 
 def autograd(
@@ -83,11 +81,9 @@ def eliminate_common_subexpressions(joint: fx.GraphModule) -> None:
         joint.graph = fx_graph_cse(joint.graph)
 
 
-def boxed(module: fx.GraphModule) -> Run:
-    """The module as a `Run`, with none of `nn.Module`'s call overhead. It takes the module over."""
-    module.graph.set_codegen(fx.graph._BoxedCodeGen())
-    module.recompile()
-    return module.forward
+def take_inputs_as_list(graph: fx.Graph) -> None:
+    """Have the graph's code take one list of inputs, and empty it."""
+    graph.set_codegen(fx.graph._BoxedCodeGen())
 
 
 def working_copy(captured: fx.GraphModule) -> fx.GraphModule:

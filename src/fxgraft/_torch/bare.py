@@ -13,6 +13,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 
 from fxgraft._torch import aot
+from fxgraft.observer import Run
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class BareCall:
     returned: Mapping[int, int]
     """For each output that is one of the inputs, that input's position."""
 
-    def __call__(self, run: aot.Run, *args: Any) -> Sequence[Any]:
+    def __call__(self, run: Run, *args: Any) -> Sequence[Any]:
         if self.written:
             torch.autograd.graph.increment_version([args[position] for position in self.written])
         with torch.no_grad(), torch._C._DisableAutocast():

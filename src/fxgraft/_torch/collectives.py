@@ -43,4 +43,4 @@ def drop_copies_back(graph: fx.Graph) -> None:
 
 def _form(node: fx.Node) -> list[Any]:
     value = node.meta["val"]
-    return [value.dtype, value.device, *map(fakes.plain, (*value.shape, *value.stride(), value.storage_offset()))]
+    return [value.dtype, value.device, *map(fakes.to_sympy, (*value.shape, *value.stride(), value.storage_offset()))]

@@ -23,7 +23,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Size: TypeAlias = Any  # An int, or a sympy expression.
 
 
-def plain(number: Any) -> Any:
+def to_sympy(number: Any) -> Any:
     """A symbolic number as a sympy expression, or as a Python number where it is fixed. Adds no guard."""
     if not isinstance(number, SYMBOLIC):
         return number
@@ -90,7 +90,7 @@ def fresh(value: Any, mode: FakeTensorMode, *, contiguous: bool = False, offset:
     with real_tensors(), mode, torch.inference_mode(False), guards_ignored(mode):
         if contiguous:
             return torch.empty(value.shape, dtype=value.dtype, device=value.device)
-        if not offset or plain(value.storage_offset()) == 0:
+        if not offset or to_sympy(value.storage_offset()) == 0:
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
         return empty_at(value.shape, value.stride(), value.storage_offset(), value.dtype, value.device)
 
@@ -105,7 +105,7 @@ def empty_at(
 
 def span(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
     """How many elements of storage lie from a tensor's first to its last. Adds no guard."""
-    if 0 in map(plain, shape):
+    if 0 in map(to_sympy, shape):
         return 0
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import sympy
 
-from fxgraft._torch.fakes import SYMBOLIC, FakeTensorMode, hint, plain
+from fxgraft._torch.fakes import SYMBOLIC, FakeTensorMode, hint, to_sympy
 
 _SIZES_TRIED = (*range(2, 13), 16, 63, 64, 1023, 1024, 2**20 + 1, 2**40, 2**40 + 1)
 
@@ -28,7 +28,7 @@ def always_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether two shapes, or two sets of strides, are equal for all the sizes that the graph serves."""
     if list(map(hint, first)) != list(map(hint, second)):
         return False
-    pairs = [pair for pair in zip(first, second, strict=True) if plain(pair[0]) != plain(pair[1])]
+    pairs = [pair for pair in zip(first, second, strict=True) if to_sympy(pair[0]) != to_sympy(pair[1])]
     symbolic = [each for pair in pairs for each in pair if isinstance(each, SYMBOLIC)]
     try:
         with _forbidden(symbolic[0].node.shape_env if symbolic else None):

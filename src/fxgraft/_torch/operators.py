@@ -77,6 +77,12 @@ def custom_op_overload(value: object) -> OpOverload | None:
     return value._opoverload if isinstance(value, CustomOpDef) else None
 
 
+def is_op(value: object) -> bool:
+    """Return whether a value is an overload, a packet, an `fg.op` or a `custom_op`."""
+    is_own = "overload" in getattr(value, "__dict__", ()) and isinstance(vars(value)["overload"], OpOverload)
+    return isinstance(value, (OpOverload, OpOverloadPacket, CustomOpDef)) or (is_own and hasattr(value, "traced_parts"))
+
+
 def torch_function_name(function: object) -> str | None:
     """The name of one of torch's own tensor functions or methods, and None for any other callable."""
     is_method = getattr(function, "__objclass__", None) is torch._C.TensorBase

@@ -26,7 +26,7 @@ from fxgraft._torch.stand_ins import StandIns
 class Dialect:
     """Which ops a graph is written in."""
 
-    whole: frozenset[OpOverload] = frozenset()
+    preserved_ops: frozenset[OpOverload] = frozenset()
     """Composite ops that stay one node."""
     decompositions: Callable[[], Mapping[Any, Callable[..., Any]]] = dict
     finish: Callable[[fx.GraphModule], None] | None = None
@@ -61,7 +61,7 @@ class Trace:
 def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTensorMode, dialect: Dialect) -> Trace:
     """Trace `function` on `args`, whose tensors are distinct fakes of `mode`. It gets no gradients or autocast."""
     inputs = tuple(i for i, each in enumerate(args) if isinstance(each, (torch.Tensor, *fakes.SYMBOLIC)))
-    stand_ins = StandIns(dialect.whole)
+    stand_ins = StandIns(dialect.preserved_ops)
     written: list[int] = []
 
     def functional(*values: Any) -> list[Any]:

@@ -17,17 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from fxgraft import ops
-from fxgraft._torch import custom_ops, fakes, operators
-from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fxgraft._torch import custom_ops, operators
+from fxgraft._torch.operators import HigherOrderOperator, OpOverload
 from fxgraft.cache import libraries
 from fxgraft.cache.code_digest import code_digest, names_in, nested_codes
 from fxgraft.cache.machine import own_version
 from fxgraft.errors import headline
 from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.names import OpSet
-from fxgraft.graph.values import signature
-from fxgraft.rewrite import Pattern, Rule, Spelling
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +102,7 @@ class _Digest:
             yield type(value), base.__repr__(value), getattr(value, "__dict__", None)  # type: ignore[call-arg]
         elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
             yield from (str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest())
-        elif isinstance(value, (ops.Op, OpOverload, OpOverloadPacket)) or operators.custom_op_overload(value):
+        elif operators.is_op(value):
             for overload in sorted(OpSet(value).overloads, key=str):
                 yield from _op_parts(overload)
         elif isinstance(value, OpSet):
@@ -180,17 +177,14 @@ def is_filled(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
 
+OWN_OPS: dict[str, Any] = {}
+"""Each `fg.op` by name. It tells itself what compiled code depends on."""
+
+
 def _op_parts(overload: OpOverload) -> Iterator[Any]:
     yield str(operators.schema_of(overload)), tuple(overload.tags)
-    if own := ops.lookup(overload):
-        if any(
-            not key.startswith(("Autocast", "FuncTorchBatchedDecomposition"))
-            for key in custom_ops.traced_keys(overload)
-        ):
-            raise Unkeyable(f"{overload.name()} has a rule that torch does not show")
-        yield own.autocast
-        # With a shape rule of its own, the body is no part of compiled code, and is free to call an extension.
-        yield own.fake, own.reference if own.fake is None else fingerprint(own.reference) or code_digest(own.reference)
+    if (own := OWN_OPS.get(overload.name())) is not None and own.overload is overload:
+        yield own.traced_parts()
     elif overload.namespace not in _TORCH_NAMESPACES:
         code = custom_ops.tracing_code(overload)
         if code is None:
@@ -224,9 +218,7 @@ def _instance_parts(value: Any) -> Iterator[Any]:
         return
     elif not keeps_state_in_python(kind):
         raise Unkeyable(f"the state of a {kind.__qualname__} is hidden")
-    state = value.__getstate__() if isinstance(value, Spelling) else getattr(value, "__dict__", {})
-    if isinstance(value, (Rule, Pattern, Spelling)):  # Only fake tensors like these are traced.
-        state = state | {"example": fakes.tree_map_only(torch.Tensor, signature, value.example)}
+    state = value.fingerprint_state() if hasattr(kind, "fingerprint_state") else getattr(value, "__dict__", {})
     slots = [
         name
         for base in kind.__mro__

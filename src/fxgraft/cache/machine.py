@@ -8,10 +8,9 @@ import os
 import platform
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
-
-import fxgraft
 
 _CPU_FACTS = ("model name", "flags", "Features", "CPU part", "cache size")
 _BUILD_VARIABLES = ("CXX", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
@@ -29,6 +28,14 @@ def machine() -> str:
     return " ".join(map(str, facts))
 
 
+def place() -> list[Any]:
+    """Where this process runs. Dynamo writes these into the graph as constants, with no guard."""
+    distributed = torch.distributed
+    joined = distributed.is_available() and distributed.is_initialized()
+    ranks = joined and (distributed.get_rank(), distributed.get_world_size())
+    return [ranks, torch.cuda.is_available(), torch.cuda.is_initialized() and torch.cuda.current_device()]
+
+
 def gpus() -> list[str]:
     """Those in use; asking would start CUDA in a process that has no use for it."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
@@ -38,7 +45,7 @@ def gpus() -> list[str]:
 @functools.cache
 def own_version() -> str:
     """A digest of this package's files, which a version number would miss in a checkout."""
-    files = sorted(path for path in Path(fxgraft.__file__).parent.rglob("*") if path.suffix in (".py", ".cpp"))
+    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".cpp"))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
 
 

@@ -11,7 +11,6 @@ import types
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import fxgraft
 from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.cache.libraries import is_pythons_own
 
@@ -81,7 +80,7 @@ def _is_unlisted(path: str, known: set[str | None]) -> bool:
 
 def _is_edited(path: str, compiled: str | None, is_main: bool) -> bool:
     changed = os.path.getmtime(path)
-    if changed <= fxgraft.IMPORTED_AT:
+    if changed <= sys.modules["fxgraft"].IMPORTED_AT:
         return False
     return changed > os.path.getmtime(compiled) if compiled and os.path.exists(compiled) else is_main
 

@@ -22,7 +22,7 @@ from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
 
 from fxgraft.capture.guards import expressions, unguarded
-from fxgraft.capture.guards.serialized import Check, Describe, Facts
+from fxgraft.capture.guards.serialized import Check, Describe, SerializedGuards
 from fxgraft.capture.reuse.layer_reuse import Reuse
 
 __all__ = ["InternalTorchDynamoError"]
@@ -153,7 +153,7 @@ class Capture:
             *unguarded.library_constants(read, reuse.values),
             *unguarded.shared_class_attributes(self._class_attributes, read, reuse.values),
         ]
-        facts = Facts.of(output, reuse.values, more, describe, _OUR_LOCALS)
+        facts = SerializedGuards.of(output, reuse.values, more, describe, _OUR_LOCALS)
         texts = " ".join([template for _, template in facts.steps] + facts.tests)
         used = [name for name in output.installed_globals if name in code.co_names or f"G['{name}']" in texts]
         (graph,) = [name for name in used if name.startswith("__compiled_fn")]
@@ -179,7 +179,7 @@ class Frame:
     builtins_name: str
     imports: Mapping[str, str]
     held: Mapping[str, Any]
-    facts: Facts
+    facts: SerializedGuards
 
     def check(self, function: Any, frame_locals: Mapping[str, Any], describe: Describe) -> Check:
         """For the frame function of this process. Raises `Mismatch`."""

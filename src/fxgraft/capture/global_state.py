@@ -46,14 +46,6 @@ def caches_are_disabled() -> bool:
     return bool(getattr(torch.compiler.config, "force_disable_caches", False))
 
 
-def place() -> list[Any]:
-    """Where this process runs. Dynamo writes these into the graph as constants, with no guard."""
-    distributed = torch.distributed
-    joined = distributed.is_available() and distributed.is_initialized()
-    ranks = joined and (distributed.get_rank(), distributed.get_world_size())
-    return [ranks, torch.cuda.is_available(), torch.cuda.is_initialized() and torch.cuda.current_device()]
-
-
 def modes() -> dict[str, Any]:
     """By name. Those that Dynamo guards at each call."""
     found = json.loads(GlobalStateGuard().__getstate__())  # type: ignore[arg-type]

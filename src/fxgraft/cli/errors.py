@@ -82,12 +82,12 @@ def require_recent_torch() -> None:
 
 def require_cpp_compiler(device: str | None) -> None:
     """Inductor needs one on a CPU."""
-    from fxgraft.compilers.inductor import driver
+    from fxgraft.compilers.inductor import config
 
     try:
         if (device or "cpu").startswith("cpu"):
-            driver.require_cpp_compiler()
-    except driver.MissingCompiler as error:
+            config.require_cpp_compiler()
+    except config.MissingCompiler as error:
         raise UsageError(str(error)) from None
 
 

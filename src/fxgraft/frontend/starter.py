@@ -10,12 +10,13 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx, nn
 
-from fxgraft._torch import toolchain, versions
+from fxgraft._torch import versions
+from fxgraft.backend import Backend
 from fxgraft.cache import outcomes
 from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.cache.store import Cache
@@ -27,12 +28,9 @@ from fxgraft.capture.reuse.layer_reuse import Tally
 from fxgraft.errors import headline
 from fxgraft.frontend import warm
 from fxgraft.frontend.dims import NamedDims
-from fxgraft.frontend.storable import Storable
+from fxgraft.frontend.storable import ops_and_obstacle
 from fxgraft.observer import Observer
 from fxgraft.runtime.collector import young_collections_only
-
-if TYPE_CHECKING:
-    from fxgraft.backend import Backend
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +149,10 @@ class _Attempt:
     """A capture that is under way."""
 
     capture: frame.Capture
-    storable: Storable
+    obstacle: str | None
+    """Why it cannot be stored."""
+    draft: warm.Draft | None = None
+    graphs: int = 0
     thread: int = field(default_factory=threading.get_ident)
     is_in_backend: bool = False
 
@@ -245,39 +246,43 @@ class _Captures:
         self._has_captured = True
         if self._attempt is not None:
             self._attempt.capture.close()
-        storable = Storable(obstacle_in(self._backend) if self._warm else "the cache is off")
         no_reuse = None if self._options.reuse_layers else "reuse_layers is False"
-        self._attempt = _Attempt(frame.Capture(context, no_reuse), storable)
-        if self._warm is not None and storable.obstacle is None:
+        obstacle = obstacle_in(self._backend) if self._warm else "the cache is off"
+        attempt = self._attempt = _Attempt(frame.Capture(context, no_reuse), obstacle)
+        if self._warm is not None and obstacle is None:
             try:
-                storable.modes, storable.conditions = global_state.modes(), self._warm.conditions()
+                attempt.draft = warm.Draft(global_state.modes(), self._warm.conditions())
             except Unkeyable as error:
-                storable.obstacle = str(error)
-        if self._backend.compiler == "inductor":
-            toolchain.prepare()
+                attempt.obstacle = str(error)
+        self._backend.piece_compiler.start()
 
     def compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         attempt, backend = self._attempt, self._backend
         if self._no_shortcuts:
-            compiled = backend(module, inputs)
+            call = backend(module, inputs)
             self._report(Start(warm=False, not_stored=self._no_shortcuts, no_shortcuts=self._no_shortcuts))
-            return compiled
+            return call
         if attempt is None or not attempt.capture.is_being_compiled():
             return backend(module, inputs)
         attempt.capture.note_traced()
-        if attempt.storable.note_captured(module, inputs):
-            backend = backend.replace(observer=attempt.storable, waits_for_builds=False)
+        attempt.graphs += 1
+        if attempt.graphs > 1:
+            attempt.obstacle = "DistributedDataParallel has cut the graph at its buckets"
+        elif attempt.draft is not None:
+            attempt.draft.ops, attempt.obstacle = ops_and_obstacle(module)
         attempt.is_in_backend = True
-        compiled = backend(module, inputs)
+        compiled = backend.compile_graph(module, inputs, to_store=attempt.obstacle is None)
         attempt.is_in_backend = False
-        return compiled
+        if attempt.draft is not None and attempt.obstacle is None:
+            attempt.draft.program, attempt.obstacle = compiled.program, compiled.not_storable
+        return compiled.call
 
     def _end(self, frame_guards: Any) -> None:
         attempt, self._attempt = self._attempt, None
         if attempt is None:
             return
         with contextlib.closing(attempt.capture) as captured:
-            obstacle = attempt.storable.obstacle
+            obstacle = attempt.obstacle
             if not captured.is_whole(frame_guards):
                 obstacle = "the model has a graph break"
             elif obstacle is None:
@@ -289,9 +294,9 @@ class _Captures:
 
     def _store(self, attempt: _Attempt) -> str | None:
         """Store a capture, or return why it cannot be."""
-        assert self._warm is not None
+        assert self._warm is not None and attempt.draft is not None
         try:
-            self._warm.save(attempt.capture, attempt.storable)
+            self._warm.save(attempt.capture, attempt.draft)
         except (Unkeyable, UnknownGuard, frame.NotPortable) as error:
             return str(error)
         except Exception as error:
@@ -335,7 +340,7 @@ def obstacle_in(backend: Backend) -> str | None:
     """Return why no capture is stored for this backend, if so."""
     if type(backend.observer) is not Observer:
         return "an observer is watching the stages"
-    if callable(backend.compiler) or backend.offload is not None or backend.cuda_graphs:
+    if not backend.piece_compiler.is_built_in or backend.offload is not None or backend.cuda_graphs:
         return "the backend has a compiler of the user's, a delegate or CUDA graphs"
     return None
 

@@ -8,35 +8,41 @@ import logging
 import pickle
 import time
 import types
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import torch
 
 from fxgraft import ops
 from fxgraft._torch import operators
+from fxgraft.backend import Backend
 from fxgraft.cache import libraries, source_files
 from fxgraft.cache.fingerprint import Unkeyable, key_of
-from fxgraft.cache.machine import gpus, machine, own_version
+from fxgraft.cache.machine import gpus, machine, own_version, place
 from fxgraft.cache.store import Cache
 from fxgraft.capture import global_state
 from fxgraft.capture.frame import Call, Capture, Frame
 from fxgraft.capture.guards import closure_digest
 from fxgraft.capture.guards.descriptions import Descriptions
 from fxgraft.capture.guards.serialized import Mismatch
-from fxgraft.frontend.storable import Storable
-from fxgraft.kernels.linear import few_rows
 from fxgraft.runtime import pickling
-from fxgraft.tune import first_call
-
-if TYPE_CHECKING:
-    from fxgraft.backend import Backend
+from fxgraft.runtime.program import Program
 
 log = logging.getLogger(__name__)
 
 _SLOTS = 16
 """The most captures that are kept for one model: other sizes, modes, backends or machines."""
+
+
+@dataclass
+class Draft:
+    """What is gathered to store one capture: the state as it began, its graph's ops, and the program."""
+
+    modes: Mapping[str, Any]
+    conditions: Mapping[str, str]
+    ops: set[str] = field(default_factory=set)
+    program: Program | None = None
 
 
 class Overlapping(Exception):
@@ -63,11 +69,10 @@ class _Stored:
     conditions: Mapping[str, str]
     ops: Mapping[str, str]
     """The fingerprint of each op that is not torch's own."""
-    tuned: Sequence[str]
+    called: dict[str, bool]
     frame: bytes
     held: tuple[Mapping[str, bool], str]
     graph_key: str
-    digest: str | None
     files: source_files.SourceFiles
     traced: frozenset[str]
 
@@ -78,7 +83,6 @@ class WarmStarts:
     def __init__(self, cache: Cache, model: Any, function: Any, backend: Backend, dynamic: bool | None) -> None:
         self._cache, self._model, self._function = cache, model, function
         self._backend, self._dynamic = backend, dynamic
-        self._watcher = first_call.Watcher(cache, lambda choice: None)
         self._waiting: list[_Stored] | None = None
         self._frames: dict[bytes, Frame] = {}
         self._misses: list[str] = []
@@ -124,31 +128,26 @@ class WarmStarts:
             "a patch on torch": key_of(libraries.patches()),
         }
 
-    def save(self, capture: Capture, graph: Storable) -> None:
-        """Raises for a capture that cannot be stored, with the reason."""
-        if graph.run is None:
+    def save(self, capture: Capture, draft: Draft) -> None:
+        """Store a capture, or raise with the reason why it cannot be."""
+        if draft.program is None:
             raise Unkeyable("there is no graph to compile")
-        if graph.call is None:
-            raise Unkeyable("an output is a view of an input, or the graph holds a weight, or it has ordered effects")
         describe = Descriptions()
         frame = capture.frame(describe)
         unguarded = closure_digest.to_store(capture.reuse.inlined.functions, describe)
         if uncovered := describe.uncovered(capture.traced_code()):
             raise Unkeyable(f"a change to {uncovered[0].co_name} in {uncovered[0].co_filename} could not be seen")
-        code, called = pickling.dumps((graph.call, graph.run, graph.apart))
-        twins = {name: op.name for name in called if (op := first_call.original(name)) is not None}
-        names = {twins.get(name, name) for name in called} | graph.ops
+        code, called = draft.program.dumps()
         graph_key = hashlib.sha256(code).hexdigest()
         stored = _Stored(
             time.time(),
-            graph.modes,
-            graph.conditions,
-            _op_keys(names),
-            sorted(twins.values()),
+            draft.modes,
+            draft.conditions,
+            _op_keys({*called, *draft.ops}),
+            called,
             pickling.dumps(frame)[0],
             unguarded,
             graph_key,
-            graph.digest,
             source_files.loaded(capture.traced_code()),
             frozenset(function.__qualname__ for function in capture.reuse.inlined.functions),
         )
@@ -157,7 +156,7 @@ class WarmStarts:
         self._cache.put("start", min(made, key=made.__getitem__), pickle.dumps(stored))
 
     def _slots(self) -> dict[str, _Stored | None]:
-        key = f"{name_of(self._model)} {_structure(self._model)} {global_state.place()} {own_version()}"
+        key = f"{name_of(self._model)} {_structure(self._model)} {place()} {own_version()}"
         found = {slot: self._cache.get("start", slot) for slot in (f"{key} {number}" for number in range(_SLOTS))}
         return {slot: None if each is None else pickle.loads(each) for slot, each in found.items()}
 
@@ -183,15 +182,14 @@ class WarmStarts:
         code = self._cache.get("graph", stored.graph_key)
         if code is None:
             raise Mismatch("the compiled code is damaged, or has made room for other entries", about_call=False)
-        for name in stored.tuned:
-            first_call.Contest.of(_own(name), self._watcher)
-        few_rows.load_stored(self._cache)
-        call, run, apart = pickle.loads(code)
+        program = Program.loads(code, stored.called, self._cache)
+        assert program.alias_guard is not None and program.bare_call is not None
+        run = program.alias_guard.guarding(functools.partial(program.bare_call, program), otherwise=_refuse)
         same_modes, same_ops = global_state.same_modes(), _same_ops(stored.ops)
         return Loaded(
             lambda given: same_modes() and holds(given) and same_ops(),
-            frame.function(self._function, apart.guarding(functools.partial(call, run), otherwise=_refuse)),
-            stored.digest,
+            frame.function(self._function, run),
+            program.digest,
             [function for function in describe.functions if function.__qualname__ in stored.traced],
             describe.classes,
         )
@@ -212,13 +210,6 @@ def _structure(model: Any) -> str:
 def _op_keys(names: Iterable[str]) -> dict[str, str]:
     packets = {name: operators.find_packet(name) for name in sorted(names) if not name.startswith("aten::")}
     return {name: "missing" if packet is None else key_of(packet) for name, packet in packets.items()}
-
-
-def _own(name: str) -> ops.Op:
-    op = ops.lookup(name)
-    if op is None:
-        raise Mismatch(f"{name} is not registered", about_call=False)
-    return op
 
 
 def _same_ops(names: Iterable[str]) -> Callable[[], bool]:

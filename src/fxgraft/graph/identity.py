@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -19,8 +18,7 @@ FROM_BASE = "fxgraft_from_base"
 """The entry of `node.meta` that marks an offset in a storage as counted from where a view's base begins."""
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(NamedTuple):
     """Graphs with one `key` differ at most in the names of their nodes and of their `symbols`."""
 
     key: str
@@ -101,7 +99,7 @@ class _Writer:
             self.text.append(constant_name(value))
 
     def _number(self, number: Any) -> str:
-        expression = fakes.plain(number)
+        expression = fakes.to_sympy(number)
         if not isinstance(expression, sympy.Basic):
             return str(expression)
         if expression not in self._expressions:

@@ -146,14 +146,14 @@ def order_of(node: fx.Node, rank: int) -> list[int]:
 def _bounds(node: fx.Node, shape: Sequence[Size]) -> tuple[int, Size, Size]:
     """The dimension, start and step of a slice, a selection or one part of a split."""
     if node.target is not operator.getitem:
-        given = {name: fakes.plain(value_of(each)) for name, each in arguments(node).items() if name != "self"}
+        given = {name: fakes.to_sympy(value_of(each)) for name, each in arguments(node).items() if name != "self"}
         start = given.get("index", given.get("start"))
         return given["dim"], 0 if start is None else start, given.get("step", 1)
     split: Any = node.args[0]
     dim, index = arguments(split)["dim"], node.args[1] % len(value_of(split))  # type: ignore[operator]
     if split.target is aten.unbind.int:
         return dim, index, 1
-    return dim, sum(fakes.plain(part.shape[dim]) for part in value_of(split)[:index]), 1
+    return dim, sum(fakes.to_sympy(part.shape[dim]) for part in value_of(split)[:index]), 1
 
 
 def _open(layout: Layout, shape: Sequence[Size]) -> tuple[Layout, list[Size], Size]:

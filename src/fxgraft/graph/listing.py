@@ -72,7 +72,7 @@ class Listing:
         if isinstance(value, torch.Tensor):
             return f"{value.dtype} {value.device} {self._text(value.shape)}"
         if isinstance(value, fakes.SYMBOLIC):
-            return "dynamic" if fakes.symbols_in(value) else repr(fakes.plain(value))
+            return "dynamic" if fakes.symbols_in(value) else repr(fakes.to_sympy(value))
         return constant_name(value).partition(" at ")[0]
 
 

@@ -130,15 +130,15 @@ class _Top:
         self._copies[node] = copy
         value = value_of(node)
         if isinstance(value, torch.SymInt):
-            self._numbers.setdefault(fakes.plain(value), copy)
+            self._numbers.setdefault(fakes.to_sympy(value), copy)
         elif isinstance(value, torch.Tensor) and fakes.symbols_in(value):
             for dim, size in enumerate(value.shape):
-                self._dims.setdefault(fakes.plain(size), (copy, dim))
+                self._dims.setdefault(fakes.to_sympy(size), (copy, dim))
 
     def _call(self, region: _Region, outputs: list[fx.Node]) -> None:
         child = edit.extract(region.nodes, list(region.inputs), outputs)
         args = [self._copies[node] for node in region.inputs]
-        given = {fakes.plain(value_of(node)) for node in region.inputs if isinstance(value_of(node), torch.SymInt)}
+        given = {fakes.to_sympy(value_of(node)) for node in region.inputs if isinstance(value_of(node), torch.SymInt)}
         symbols = [each for node in (*region.inputs, *region.nodes) for each in fakes.symbols_in(value_of(node))]
         with child.graph.inserting_before(next(node for node in child.graph.nodes if node.op != "placeholder")):
             for symbol in dict.fromkeys(symbols):

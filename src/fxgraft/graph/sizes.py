@@ -54,10 +54,10 @@ class Sizes:
         for node in placeholders:
             value = value_of(node)
             if isinstance(value, fakes.SYMBOLIC) and fakes.symbols_in(value):
-                self._nodes.setdefault(fakes.plain(value), node)
+                self._nodes.setdefault(fakes.to_sympy(value), node)
             elif isinstance(value, torch.Tensor) and fakes.symbols_in(value):
                 for dim, size in enumerate(value.shape):
-                    self._dims.setdefault(fakes.plain(size), (node, dim))
+                    self._dims.setdefault(fakes.to_sympy(size), (node, dim))
 
     def forget_erased(self) -> None:
         """To be called after dead code is removed."""
@@ -71,7 +71,7 @@ class Sizes:
             return True
         if isinstance(value, torch.Tensor):
             value = [*value.shape, *value.stride(), value.storage_offset()]
-        return all(map(self.knows, value)) if isinstance(value, list | tuple) else self._knows(fakes.plain(value))
+        return all(map(self.knows, value)) if isinstance(value, list | tuple) else self._knows(fakes.to_sympy(value))
 
     def _knows(self, expression: Any) -> bool:
         if expression in self._nodes or expression in self._dims or expression.is_Integer or expression.is_Float:
@@ -81,7 +81,7 @@ class Sizes:
 
     def node(self, number: Any) -> Any:
         """A node that gives a known number, added right after the inputs; or the number, if it is fixed."""
-        return self._node(fakes.plain(number))
+        return self._node(fakes.to_sympy(number))
 
     def _node(self, expression: Any) -> Any:
         if not isinstance(expression, sympy.Basic):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import fx
+
+from fxgraft.observer import Where
 
 PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack")
 """The entries of `node.meta` that say so."""
@@ -18,23 +19,6 @@ ORIGIN = "fxgraft_origin"
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?!\s*File ")(.*))?')
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _MEMBER = re.compile(r"""\._modules\[['"]([^'"]*)['"]\]|\[['"]?(\w+)['"]?\]""")
-
-
-@dataclass(frozen=True)
-class Where:
-    """A module's path, such as `model.layers.3.mlp`, and the innermost line of source outside torch."""
-
-    module: str = ""
-    file: str = ""
-    line: int = 0
-    code: str = ""
-
-    def __str__(self) -> str:
-        place = f"{self.file}:{self.line}" if self.file else ""
-        return f"{self.module} ({place})" if self.module and place else self.module or place or "an unknown place"
-
-    def __contains__(self, text: str) -> bool:
-        return text in str(self)
 
 
 def where(node: fx.Node) -> Where:

@@ -30,7 +30,7 @@ def mode_of(graph: fx.Graph) -> fakes.FakeTensorMode:
 
 def sizes(numbers: Any) -> tuple[fakes.Size, ...]:
     """A shape or strides in a form that compares and hashes without adding a guard."""
-    return tuple(each if type(each) is int else fakes.plain(each) for each in numbers)
+    return tuple(each if type(each) is int else fakes.to_sympy(each) for each in numbers)
 
 
 def strides(tensor: torch.Tensor) -> tuple[fakes.Size, ...]:
@@ -49,7 +49,7 @@ def signature(value: Any) -> Hashable:
         return value.dtype, value.device, sizes(value.shape), layout
     if isinstance(value, (list, tuple)):
         return tuple(map(signature, value))
-    return type(value).__name__, fakes.plain(value) if isinstance(value, fakes.SYMBOLIC) else repr(value)
+    return type(value).__name__, fakes.to_sympy(value) if isinstance(value, fakes.SYMBOLIC) else repr(value)
 
 
 def describe(value: Any) -> str:

@@ -76,7 +76,7 @@ class Decomposer:
 
         The composite ops in `whole` are offered to `accepts` unopened.
         """
-        self._dialect = replace(_IN_ATEN, whole=frozenset(whole))
+        self._dialect = replace(_IN_ATEN, preserved_ops=frozenset(whole))
         self._accepts, self._may_open, self._fold, self._own = accepts, may_open, fold, own or {}
         self._bodies: dict[Hashable, fx.GraphModule | None] = {}
 

@@ -12,14 +12,14 @@ from fxgraft._torch.tracing import Dialect
 
 aten = torch.ops.aten
 
-DEFAULT = Dialect(whole=frozenset({aten.scaled_dot_product_attention.default, aten.rms_norm.default}))
+DEFAULT = Dialect(preserved_ops=frozenset({aten.scaled_dot_product_attention.default, aten.rms_norm.default}))
 
 _KEY = "fxgraft_dialects"
 
 
 def with_opened(dialect: Dialect) -> tuple[Dialect, Dialect]:
     """A dialect, and the same with no op kept whole: autograd opens each call that needs a gradient."""
-    return dialect, replace(dialect, whole=frozenset())
+    return dialect, replace(dialect, preserved_ops=frozenset())
 
 
 def set_dialects(module: fx.GraphModule, dialects: Sequence[Dialect]) -> None:

@@ -15,19 +15,18 @@ from fxgraft._torch.stand_ins import StandIns
 from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import op_name
 from fxgraft.lower import rng
-from fxgraft.lower.chosen_backends import open_to_chosen_backends
 from fxgraft.lower.dialects import set_dialects, with_opened
 from fxgraft.lower.floats import note_floats, open_floats
 from fxgraft.lower.layers import lower_layers_once
 from fxgraft.lower.training import mark_backward
 from fxgraft.lower.written_views import correct_slices, write_data_dependent_slices_as_copies
-from fxgraft.observer import Role
+from fxgraft.observer import Role, Run
 
 
 class LaterStages(Protocol):
     def rewrite(self, module: fx.GraphModule, joint: bool) -> None: ...
 
-    def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> aot.Run: ...
+    def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> Run: ...
 
 
 def lower(
@@ -37,7 +36,7 @@ def lower(
 
     The callable returned has the captured graph's behaviour: its writes to inputs, aliasing and gradients.
     """
-    stand_ins = StandIns(dialect.whole)
+    stand_ins = StandIns(dialect.preserved_ops)
     placeholders = captured.graph.find_nodes(op="placeholder")
     weights = {
         i: value
@@ -61,7 +60,6 @@ def lower(
             mark_backward(module.graph, forward_outputs)
         set_dialects(module, [dialect] if forward_outputs is None else with_opened(dialect))
         later.rewrite(module, joint=forward_outputs is not None)
-        open_to_chosen_backends(module)
 
     def before_partition(joint: fx.GraphModule, forward_outputs: int) -> None:
         rewrite(joint, forward_outputs)
@@ -69,7 +67,7 @@ def lower(
             aot.eliminate_common_subexpressions(joint)
         rng.save_draws(joint.graph)
 
-    def build(module: fx.GraphModule, role: Role) -> aot.Run:
+    def build(module: fx.GraphModule, role: Role) -> Run:
         if role == "inference":
             rewrite(module, None)
         elif role == "backward":
@@ -94,7 +92,7 @@ def lower(
 def _keep_whole(
     captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns, layers: Sequence[fx.GraphModule]
 ) -> None:
-    names = {packet_name(op) for op in dialect.whole}
+    names = {packet_name(op) for op in dialect.preserved_ops}
     for module in dict.fromkeys(each for each in (*captured.modules(), *layers) if isinstance(each, fx.GraphModule)):
         for node in module.graph.nodes:
             if node.op in ("call_function", "call_method") and op_name(node).partition(".")[0] in names:

@@ -18,8 +18,7 @@ from fxgraft.graph.split_marks import is_outside
 from fxgraft.lower import attention
 from fxgraft.lower.decompose import Decomposer, decomposition_of, splice
 from fxgraft.lower.dialects import DEFAULT
-from fxgraft.lower.variants import with_kin
-from fxgraft.passes.fp32_accumulate import widen_products
+from fxgraft.lower.variants import with_lowered_variants
 
 _PRESERVED = "fxgraft_preserved"
 
@@ -31,7 +30,7 @@ class Lowering:
         self, preserve: Iterable[OpName] = (), decompose: Iterable[OpName] = (), fp32_accumulate: bool = False
     ) -> None:
         self.preserve, self.decompose, self.fp32_accumulate = OpSet(preserve), OpSet(decompose), fp32_accumulate
-        self._opened = with_kin(self.decompose)
+        self._opened = with_lowered_variants(self.decompose)
         if both := self.preserve.overloads & self._opened.overloads:
             raise ValueError(f"{min(map(op_name, both))} is named both in preserve and in decompose")
         for name in self.preserve.names:
@@ -42,26 +41,20 @@ class Lowering:
     def dialect(self) -> Dialect:
         """How the model, patterns and replacements are traced."""
         # Attention arrives whole even if it is to be opened: left to itself, tracing would pick a fused kernel.
-        whole = (DEFAULT.whole - (self._opened.overloads - {attention.PUBLIC})) | self.preserve.overloads
-        return Dialect(whole=whole, finish=self._open_calls if self.decompose else None)
+        whole = (DEFAULT.preserved_ops - (self._opened.overloads - {attention.PUBLIC})) | self.preserve.overloads
+        return Dialect(preserved_ops=whole, finish=self.decompose_calls if self.decompose else None)
 
     def opens(self, op: OpOverload) -> bool:
         """Whether `op` is decomposed, so that no default rule should bring it in."""
         return op in self._opened.overloads
 
-    def after_passes(self, module: fx.GraphModule) -> None:
-        """Edit the functional graph that the last pass left."""
-        if self.decompose:
-            self._open_calls(module)
-        if self.fp32_accumulate:
-            for graph in graphs_of(module):
-                widen_products(graph)
-        if self.preserve:
-            preserved = with_kin(self.preserve)
-            for node in filter(preserved.matches, module.graph.nodes):
-                node.meta["custom"] = node.meta.get("custom", {}) | {_PRESERVED: True}
+    def mark_preserved(self, module: fx.GraphModule) -> None:
+        """Mark the calls that a delegate must take whole, or leave."""
+        for node in filter(with_lowered_variants(self.preserve).matches, module.graph.nodes):
+            node.meta["custom"] = node.meta.get("custom", {}) | {_PRESERVED: True}
 
-    def _open_calls(self, module: fx.GraphModule) -> None:
+    def decompose_calls(self, module: fx.GraphModule) -> None:
+        """Decompose each call of an op that is named in `decompose`."""
         decomposer = Decomposer(accepts=lambda node: not self._is_opened(node))
         for graph in graphs_of(module):
             for node in [each for each in graph.nodes if self._is_opened(each) and not is_outside(each)]:
@@ -107,5 +100,5 @@ def _check_preserved(name: str) -> None:
 
 
 def _check_decomposed(name: str) -> None:
-    if not any(map(decomposition_of, with_kin(OpSet(_overloads(name))).overloads)):
+    if not any(map(decomposition_of, with_lowered_variants(OpSet(_overloads(name))).overloads)):
         raise ValueError(f"{name} is named in decompose, but torch has no decomposition for it")

@@ -113,7 +113,7 @@ def _alike(node: fx.Node, source: Any) -> bool:
         and a.layout == b.layout == torch.strided
         and (a.dtype, a.device, a.is_conj(), a.is_neg()) == (b.dtype, b.device, b.is_conj(), b.is_neg())
         and (sizes(a.shape), strides(a)) == (sizes(b.shape), strides(b))
-        and fakes.plain(a.storage_offset()) == fakes.plain(b.storage_offset())
+        and fakes.to_sympy(a.storage_offset()) == fakes.to_sympy(b.storage_offset())
         and not node.kwargs.get("pin_memory")
     )
 

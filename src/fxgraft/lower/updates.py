@@ -128,7 +128,7 @@ def _viewed_tensor(node: fx.Node) -> fx.Node | None:
 
 def _place_of_view(scatter: fx.Node, base: Any) -> Any:
     given = {
-        name: fakes.plain(value_of(each)) for name, each in arguments(scatter).items() if name not in ("self", "src")
+        name: fakes.to_sympy(value_of(each)) for name, each in arguments(scatter).items() if name not in ("self", "src")
     }
     source: Any = scatter.args[1]
     if scatter.target not in (aten.slice_scatter.default, aten.select_scatter.default):
@@ -144,7 +144,7 @@ def _opaque_view(base: Any, op: Any, given: dict[str, Any], view: fx.Node) -> An
 
 
 def _plain(node: fx.Node) -> Any:
-    return fakes.plain(value_of(node)) if isinstance(value_of(node), (int, *fakes.SYMBOLIC)) else node.name
+    return fakes.to_sympy(value_of(node)) if isinstance(value_of(node), (int, *fakes.SYMBOLIC)) else node.name
 
 
 def _covers(view: fx.Node, base: fx.Node) -> bool:

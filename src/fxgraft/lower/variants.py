@@ -17,7 +17,7 @@ _FORMS = (
 )
 
 
-def with_kin(ops: OpSet) -> OpSet:
+def with_lowered_variants(ops: OpSet) -> OpSet:
     """The ops, and their lowered selves: `native_layer_norm` for `layer_norm`, `_softmax` for `softmax`."""
     overloads = ops.overloads
     names = {operators.packet_name(op).removeprefix("aten::") for op in overloads if op.namespace == "aten"}

@@ -119,7 +119,7 @@ def absolute_offset_readers(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def _begins_its_storage(value: Any) -> bool:
-    return isinstance(value, Tensor) and fakes.plain(value.storage_offset()) == 0
+    return isinstance(value, Tensor) and fakes.to_sympy(value.storage_offset()) == 0
 
 
 def _uses_absolute_offset(node: fx.Node) -> bool:

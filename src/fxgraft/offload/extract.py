@@ -15,7 +15,7 @@ from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.source import where
 from fxgraft.graph.values import is_number, value_of
 from fxgraft.lower.decompose import splice
-from fxgraft.offload.block import Block, Reason
+from fxgraft.observer import Block, Reason
 from fxgraft.offload.kinds import Kind
 from fxgraft.offload.planner import Plan, Planner, Refusals
 from fxgraft.offload.strategies import Step
@@ -120,7 +120,7 @@ def _size_input(graph: fx.Graph, inputs: dict[fx.Node, fx.Node], source: Any) ->
     if not isinstance(source, fx.Node):
         return source
     for copy, original in inputs.items():
-        if is_number(original) and fakes.plain(value_of(original)) == fakes.plain(value_of(source)):
+        if is_number(original) and fakes.to_sympy(value_of(original)) == fakes.to_sympy(value_of(source)):
             return copy
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         copy = graph.placeholder(f"arg{len(inputs)}")

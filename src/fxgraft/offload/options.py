@@ -12,8 +12,7 @@ from fxgraft.cache.store import Cache, CacheOption
 from fxgraft.graph import OpSet, effects, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
-from fxgraft.observer import Observer, Role
-from fxgraft.offload.block import Block, Delegate, Reason
+from fxgraft.observer import Block, Delegate, Observer, Reason, Role
 from fxgraft.offload.build import Builder
 from fxgraft.offload.extract import Cutout, cut_out
 from fxgraft.offload.link import link

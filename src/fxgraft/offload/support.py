@@ -18,15 +18,15 @@ from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import is_number, value_of
 from fxgraft.lower.decompose import Decomposer
 from fxgraft.lower.options import is_preserved
-from fxgraft.lower.variants import with_kin
-from fxgraft.offload.block import Delegate, delegate_name
+from fxgraft.lower.variants import with_lowered_variants
+from fxgraft.observer import Delegate, delegate_name
 
 
 class Kept:
     """The ops of `keep_in_torch`, also where lowering has opened them: `linear` keeps its `addmm`."""
 
     def __init__(self, ops: OpSet) -> None:
-        self._ops = with_kin(ops)
+        self._ops = with_lowered_variants(ops)
         callers = [F.interpolate] * any(name.startswith("aten::upsample_") for name in ops.names)
         self._composites = OpSet([ops, *callers, *(op.overloadpacket for op in ops.overloads)])
 

@@ -14,9 +14,11 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.library import Library
 
-from fxgraft._torch import dispatch, rng, shape_rules
+from fxgraft._torch import custom_ops, dispatch, rng, shape_rules
 from fxgraft._torch.dispatch import Registration
 from fxgraft._torch.operators import OpOverload
+from fxgraft.cache.code_digest import code_digest
+from fxgraft.cache.fingerprint import OWN_OPS, Unkeyable, fingerprint
 from fxgraft.ops.behaviour import Behaviour
 from fxgraft.ops.gradient import Gradient
 from fxgraft.ops.kernels import Kernel, key_of_call
@@ -24,7 +26,7 @@ from fxgraft.ops.schema import Schema, infer_schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_ops: dict[str, Op] = {}
+_ops: dict[str, Op] = OWN_OPS
 _registrations: dict[str, Registration] = {}
 _lock = threading.RLock()
 
@@ -59,11 +61,6 @@ class Op:
     def fake(self) -> Callable[..., Any] | None:
         """The shape rule given as `fake=`; None where the body serves as one."""
         return self._behaviour.shape_rule
-
-    @property
-    def autocast(self) -> bool:
-        """Whether autocast casts the op's arguments."""
-        return self._behaviour.autocast
 
     @property
     def schema(self) -> Schema:
@@ -116,6 +113,14 @@ class Op:
                 behaviour.backward = self._behaviour.backward
                 self._twins[kernel] = _register(name, behaviour), behaviour
             return self._twins[kernel][0].overload
+
+    def traced_parts(self) -> list[Any]:
+        """Return all that compiled code depends on. With `fake=` the body is no part of it, and may be opaque."""
+        ours = ("Autocast", "FuncTorchBatchedDecomposition")
+        if not all(key.startswith(ours) for key in custom_ops.traced_keys(self.overload)):
+            raise Unkeyable(f"{self.name} has a rule that torch does not show")
+        body = self.reference if self.fake is None else fingerprint(self.reference) or code_digest(self.reference)
+        return [self._behaviour.autocast, self.fake, body]
 
     def __repr__(self) -> str:
         return f"<op {self.name}{self.schema}>"

@@ -29,7 +29,7 @@ from fxgraft.patterns.library import LibraryPattern
 from fxgraft.patterns.recipes import SOFTMAXES, is_repeated, obstacle, recipes, scores_of
 from fxgraft.patterns.steps import FILLS, FLOORS, SUMS, TENSOR_FILLS, TENSOR_SCALINGS, Recipe
 from fxgraft.rewrite.forms import MATMUL, SAFE_SOFTMAX, kinds_of
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.pattern import Spelling, example_tensor
 from fxgraft.rewrite.search import readers
 
@@ -64,10 +64,10 @@ def _unfolded(*args: Any) -> list[Any]:
     if not apart or query.dim() not in (3, 4):
         return list(args)
     folded = layout.numel(sizes(query.shape)[:-2])
-    batch = next((each[0] for each in apart if fakes.plain(each[0]) != 1), 1)
-    heads = next((each[1] for each in apart if fakes.plain(each[1]) != 1), -1)
-    if fakes.plain(batch) == 1:
-        batch = 1 if fakes.plain(heads) == -1 else -1
+    batch = next((each[0] for each in apart if fakes.to_sympy(each[0]) != 1), 1)
+    heads = next((each[1] for each in apart if fakes.to_sympy(each[1]) != 1), -1)
+    if fakes.to_sympy(batch) == 1:
+        batch = 1 if fakes.to_sympy(heads) == -1 else -1
     return [
         each.unflatten(0, (batch, heads)) if getattr(each, "ndim", 0) == 3 and sizes(each.shape)[0] == folded else each
         for each in args
@@ -136,7 +136,7 @@ def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool, repeated: bo
 
 
 class _Attention(LibraryPattern):
-    def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
+    def spellings_in(self, scene: GraphIndex) -> Sequence[Spelling]:
         found = [spelling for node in _softmaxes(scene) for spelling in _spellings_at(scene, node)]
         for node in (call for kind in _FUSED_KINDS for call in scene.nodes(kind)):
             form = scene.forms(scene.ref(node).term)[0]
@@ -148,23 +148,23 @@ class _Attention(LibraryPattern):
             found.append(_fused(*call, False))
         return list(dict.fromkeys(found))
 
-    def admits(self, spelling: Spelling, scene: Scene, nodes: Iterable[fx.Node]) -> bool:
+    def admits(self, spelling: Spelling, scene: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
         """Another softmax may have the same steps, but other numbers or dtypes in them."""
         softmaxes = [node for node in nodes if not kinds_of(node.target).isdisjoint(SOFTMAXES)]
         return all(spelling in _spellings_at(scene, node) for node in softmaxes)
 
-    def near_misses(self, scene: Scene) -> Iterator[tuple[fx.Node, str]]:
+    def near_misses(self, scene: GraphIndex) -> Iterator[tuple[fx.Node, str]]:
         for node in _softmaxes(scene):
             from_product, reason = obstacle(scene, scores_of(scene, node))
             if from_product and reason and any(MATMUL in kinds_of(reader.target) for reader in readers(node)):
                 yield node, reason
 
 
-def _softmaxes(scene: Scene) -> list[fx.Node]:
+def _softmaxes(scene: GraphIndex) -> list[fx.Node]:
     return [node for kind in SOFTMAXES for node in scene.nodes(kind)]
 
 
-def _spellings_at(scene: Scene, softmax: fx.Node) -> Iterator[Spelling]:
+def _spellings_at(scene: GraphIndex, softmax: fx.Node) -> Iterator[Spelling]:
     """A `_safe_softmax` that the model did not call itself is the math backend of torch's own attention."""
     calls = softmax.meta.get("source_fn_stack")
     fused = SAFE_SOFTMAX in kinds_of(softmax.target) and bool(calls) and "softmax" not in str(calls[-1][1])  # type: ignore[index]

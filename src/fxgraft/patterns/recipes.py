@@ -14,7 +14,7 @@ from fxgraft.graph import layout
 from fxgraft.graph.values import dtype_name
 from fxgraft.patterns.steps import FILLS, FLOORS, Recipe, Step
 from fxgraft.rewrite.forms import MATMUL, SAFE_SOFTMAX, kinds_of
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import is_float_input, number_in
 from fxgraft.rewrite.search import readers
 from fxgraft.rewrite.terms import Form, Ref
@@ -27,7 +27,7 @@ _MILDEST_FILL = -998244352.0
 """-1e9, as bfloat16 has it."""
 
 
-def recipes(scene: Scene, softmax: fx.Node) -> Iterator[Recipe]:
+def recipes(scene: GraphIndex, softmax: fx.Node) -> Iterator[Recipe]:
     """Yield the recipes that may lead to a softmax. Those that take in most come first."""
     weights = scene.ref(softmax)
     if SAFE_SOFTMAX in kinds_of(softmax.target):
@@ -38,11 +38,11 @@ def recipes(scene: Scene, softmax: fx.Node) -> Iterator[Recipe]:
     return _recipes(scene, scores_of(scene, softmax), (), _step(name, weights))
 
 
-def scores_of(scene: Scene, softmax: fx.Node) -> Ref:
+def scores_of(scene: GraphIndex, softmax: fx.Node) -> Ref:
     return scene.forms(scene.ref(softmax).term)[0].operands[0]
 
 
-def _recipes(scene: Scene, scores: Any, later: tuple[Step, ...], softmax: Step) -> Iterator[Recipe]:
+def _recipes(scene: GraphIndex, scores: Any, later: tuple[Step, ...], softmax: Step) -> Iterator[Recipe]:
     for form in scene.forms(scores.term)[:1] if isinstance(scores, Ref) and len(later) < _MOST_STEPS else ():
         if _not_real(scores):
             continue
@@ -55,7 +55,7 @@ def _recipes(scene: Scene, scores: Any, later: tuple[Step, ...], softmax: Step) 
                 yield from _recipes(scene, inner, (_step(name, scores), *later), softmax)
 
 
-def obstacle(scene: Scene, scores: Any, depth: int = 0) -> tuple[bool, str | None]:
+def obstacle(scene: GraphIndex, scores: Any, depth: int = 0) -> tuple[bool, str | None]:
     """Tell whether `scores` come from a product, element by element, and what attention has no place for on the way."""
     for form in scene.forms(scores.term)[:1] if isinstance(scores, Ref) and depth < _MOST_STEPS else ():
         if form.kind == MATMUL:
@@ -74,7 +74,7 @@ def _step(name: str, result: Ref) -> Step:
     return Step(name, (result.chain()[-1].value.dtype, *result.roundings))
 
 
-def _steps(scene: Scene, scores: Ref, form: Form) -> Iterator[tuple[str, Any, Any]]:
+def _steps(scene: GraphIndex, scores: Ref, form: Form) -> Iterator[tuple[str, Any, Any]]:
     """Yield each way to read the op that made `scores` as a step: its name, the scores before it, and its number."""
     operands, numbers = form.operands, list(map(number_in, form.operands))
     if (scaled := _scaling(scene, scores))[0]:
@@ -124,7 +124,7 @@ def _not_real(scores: Ref) -> str | None:
     return None if dtype is None else f"its scores are {dtype_name(dtype)}, and attention is for real floating point"
 
 
-def _products(scene: Scene, form: Form) -> Iterator[tuple[Any, str, bool]]:
+def _products(scene: GraphIndex, form: Form) -> Iterator[tuple[Any, str, bool]]:
     """Yield the scalings of query and key, where the key turns, and whether its heads are grouped."""
     operands = form.operands
     query, key = (_scaling(scene, operand, before_product=True) for operand in operands)
@@ -137,7 +137,7 @@ def _products(scene: Scene, form: Form) -> Iterator[tuple[Any, str, bool]]:
             yield steps, "outside", False
 
 
-def _scaling(scene: Scene, value: Ref, before_product: bool = False) -> tuple[tuple[Step, ...], Ref]:
+def _scaling(scene: GraphIndex, value: Ref, before_product: bool = False) -> tuple[tuple[Step, ...], Ref]:
     """Give the step that scaled a value by a number, if one did, and the value before it."""
     for form in scene.forms(value.term)[:1]:
         for inner, number in form.orders() if form.kind in _SCALINGS and not _not_real(value) else ():
@@ -167,7 +167,7 @@ def _narrowest(scores: Ref) -> torch.dtype:
 
 
 def _is_as_large(operand: Any, scores: Ref) -> bool:
-    return isinstance(operand, Ref) and fakes.plain(operand.value.numel()) == fakes.plain(scores.value.numel())
+    return isinstance(operand, Ref) and fakes.to_sympy(operand.value.numel()) == fakes.to_sympy(scores.value.numel())
 
 
 def _swaps_last_two(ref: Ref) -> bool:

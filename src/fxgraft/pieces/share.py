@@ -3,32 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
 
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft.graph.identity import Identity, identify
+from fxgraft.graph.identity import identify
 from fxgraft.graph.outline import is_free, outline
 from fxgraft.graph.repeats import find_layers
 from fxgraft.graph.split_marks import is_outside, runs_between
 from fxgraft.graph.values import attribute, mode_of, value_of
-
-Code = TypeVar("Code")
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A part of a graph for the compiler. `call` is where the outer graph runs it."""
-
-    graph: fx.GraphModule
-    identity: Identity
-    call: fx.Node
-
-    @property
-    def key(self) -> str:
-        return self.identity.key
+from fxgraft.observer import Code, Piece
 
 
 def cut_into_pieces(module: fx.GraphModule, share: bool) -> tuple[fx.GraphModule, list[Piece]]:
@@ -40,7 +24,11 @@ def cut_into_pieces(module: fx.GraphModule, share: bool) -> tuple[fx.GraphModule
         runs = [part for run in runs for part in _between_layers(run, len(graph.nodes))]
     outer = outline(module, runs)
     calls = outer.graph.find_nodes(op="call_module")
-    return outer, [Piece(attribute(call), identify(attribute(call)), call) for call in calls]
+    return outer, [piece_of(attribute(call), call) for call in calls]
+
+
+def piece_of(module: fx.GraphModule, call: fx.Node) -> Piece:
+    return Piece(module, *identify(module), call)
 
 
 def _between_layers(run: list[fx.Node], total: int) -> list[list[fx.Node]]:
@@ -57,18 +45,18 @@ def _between_layers(run: list[fx.Node], total: int) -> list[list[fx.Node]]:
     return parts
 
 
-def compile_once(build: Callable[[Piece], Code], pieces: Sequence[Piece], largest_first: bool = False) -> list[Code]:
+def compile_once(build: Callable[[Piece], Code], pieces: Sequence[Piece]) -> list[Code]:
     """The code for each piece, with `build` called once for each that differs from those before it.
 
-    With `largest_first`, the longest C++ build has the other pieces' compiles to run beside.
+    The largest comes first, so that the longest C++ build has the other pieces' compiles to run beside.
     """
     built: dict[str, list[tuple[Piece, Code]]] = {}
     codes: dict[int, Code] = {}
-    for index, piece in sorted(enumerate(pieces), key=lambda each: -largest_first * len(each[1].graph.graph.nodes)):
+    for index, piece in sorted(enumerate(pieces), key=lambda each: -len(each[1].graph.graph.nodes)):
         mode = mode_of(piece.graph.graph)
         earlier = built.setdefault(piece.key, [])
         for other, code in earlier:
-            if fakes.carry_guards(mode, other.identity.symbols, piece.identity.symbols):
+            if fakes.carry_guards(mode, other.symbols, piece.symbols):
                 codes[index] = code
                 break
         else:

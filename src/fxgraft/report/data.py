@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from fxgraft.graph import op_name
 
 if TYPE_CHECKING:
+    from fxgraft.report.records import Measure
     from fxgraft.report.report import Report
-    from fxgraft.testing.values.tolerance import Measure
 
 
 def to_json(report: Report) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jinja2
 
-from fxgraft.graph.source import Where
+from fxgraft.observer import Where
 from fxgraft.report import text
 from fxgraft.report.drawing import Drawing, draw
 from fxgraft.report.listing import changes, result_of

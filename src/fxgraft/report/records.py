@@ -2,11 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from torch import fx
 
-from fxgraft.graph.source import Where
+from fxgraft.observer import Where
+
+
+@dataclass(frozen=True)
+class Measure:
+    """The largest absolute error in the value at `path`, and the largest that would pass."""
+
+    path: str
+    error: float = 0.0
+    tolerance: float = 0.0
+    fault: str | None = None
+    exceeded: tuple[str, float] | None = None
+    """The bound that the fault is about, where it is not `tolerance`: `typical` or `scale`, with its value."""
+
+    @property
+    def share(self) -> float:
+        return self.error / self.tolerance if self.tolerance else math.inf if self.error else 0.0
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.fault or 'agrees'}"
 
 
 @dataclass
@@ -20,6 +40,8 @@ class GraphRecord:
     """By the name of the pass, before its first run."""
     after: dict[str, fx.GraphModule] = field(default_factory=dict)
     """By the name of the pass, after the last run that changed the graph."""
+    built_in: dict[str, fx.GraphModule] = field(default_factory=dict)
+    """By the name of each built-in pass that changed the graph, after it."""
     role: str = "inference"
     """Or `forward`, or `backward`. A backward graph shares the earlier stages with its forward."""
     recompile_reason: str | None = None

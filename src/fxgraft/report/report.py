@@ -14,11 +14,8 @@ from fxgraft.report.verdict import Verdict
 
 if TYPE_CHECKING:
     from fxgraft.graph.names import OpName
-    from fxgraft.offload import Block
-    from fxgraft.report.records import Blame, GraphRecord, Part, SiteRecord
-    from fxgraft.rewrite import Refusal
-    from fxgraft.testing.values.tolerance import Measure
-    from fxgraft.tune.autotuner import Choice
+    from fxgraft.observer import Block, Choice, Refusal
+    from fxgraft.report.records import Blame, GraphRecord, Measure, Part, SiteRecord
 
 
 @dataclass(repr=False)

@@ -3,6 +3,6 @@
 from fxgraft.rewrite.pattern import Pattern, Spelling
 from fxgraft.rewrite.rule import Rule
 from fxgraft.rewrite.runner import Pass, PassError, name_passes, run_passes
-from fxgraft.rewrite.site import Refusal, Site
+from fxgraft.rewrite.site import Site
 
-__all__ = ["Pass", "PassError", "Pattern", "Refusal", "Rule", "Site", "Spelling", "name_passes", "run_passes"]
+__all__ = ["Pass", "PassError", "Pattern", "Rule", "Site", "Spelling", "name_passes", "run_passes"]

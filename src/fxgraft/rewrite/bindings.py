@@ -16,7 +16,7 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import is_float_input
 from fxgraft.rewrite.precision import dtypes_made
 from fxgraft.rewrite.search import Candidate, Use
@@ -46,7 +46,7 @@ def captured_numbers(skeleton: Skeleton, candidate: Candidate) -> tuple[dict[int
     return numbers, floats
 
 
-def guesses(candidate: Candidate, scene: Scene) -> Iterator[dict[int, Ref]]:
+def guesses(candidate: Candidate, scene: GraphIndex) -> Iterator[dict[int, Ref]]:
     """A value for each tensor parameter."""
     uses: dict[int, list[Use]] = {}
     for use in candidate.uses:

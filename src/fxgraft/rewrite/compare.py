@@ -16,7 +16,7 @@ from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.layout import Layout
 from fxgraft.graph.values import attribute, describe, dtype_name, sizes, value_of
 from fxgraft.rewrite.forms import ITEM
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import NUMBERS, is_float_input, number_in, same_number
 from fxgraft.rewrite.terms import Form, Ref, Term
 
@@ -34,7 +34,7 @@ class Miss(Exception):
 class Comparison:
     """Pairs the pattern's terms with the site's, and raises `Miss` at the first difference."""
 
-    def __init__(self, own: Scene, theirs: Scene, any_rounding: bool) -> None:
+    def __init__(self, own: GraphIndex, theirs: GraphIndex, any_rounding: bool) -> None:
         self._own, self._theirs, self.any_rounding = own, theirs, any_rounding
         self.pairs: list[tuple[Term, Term]] = []
         self.reads: list[Ref] = []

@@ -12,15 +12,15 @@ from torch import fx
 from fxgraft.graph.source import ORIGIN, where
 from fxgraft.lower.dialects import dialects_of
 from fxgraft.lower.tidy import drop_metadata_assertions
-from fxgraft.observer import Observer
+from fxgraft.observer import Observer, Refusal
 from fxgraft.rewrite.compare import Miss
 from fxgraft.rewrite.graft import graft
-from fxgraft.rewrite.graph_index import Scene, is_live
+from fxgraft.rewrite.graph_index import GraphIndex, is_live
 from fxgraft.rewrite.matcher import Matcher, Tracer
 from fxgraft.rewrite.pattern import Spelling
 from fxgraft.rewrite.rule import Rule
 from fxgraft.rewrite.search import Candidate, Search
-from fxgraft.rewrite.site import Refusal, Site
+from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.skeleton import Skeleton
 from fxgraft.rewrite.unfold import unfold_written_views
 
@@ -54,7 +54,7 @@ class Driver:
 
     def __init__(self, graph: fx.Graph, rules: Mapping[str, Rule], observer: Observer, post_grad: bool) -> None:
         drop_metadata_assertions(graph)
-        self._scene, self._tracer = Scene(graph), Tracer(graph)
+        self._scene, self._tracer = GraphIndex(graph), Tracer(graph)
         self._rules, self._observer, self._post_grad = rules, observer, post_grad
         self._dialects = dialects_of(graph)
         self._misses: dict[str, dict[fx.Node, Miss]] = {}
@@ -83,13 +83,13 @@ class Driver:
             found = list(self._flaws(self._rules[name]))
         return [Refusal(name, reason, where(node)) for node, reason in dict.fromkeys(found)]
 
-    def _skeletons(self, rule: Rule, scene: Scene) -> Iterator[tuple[Spelling, Skeleton]]:
+    def _skeletons(self, rule: Rule, scene: GraphIndex) -> Iterator[tuple[Spelling, Skeleton]]:
         for spelling in rule.pattern.spellings_in(scene):
             if spelling.fused and rule.built_in:
                 continue
             first = spelling.skeleton(rule.pattern.example, self._dialects[0])
             yield spelling, first
-            if any(node.target in first.dialect.whole for node in first.scene.graph.nodes):
+            if any(node.target in first.dialect.preserved_ops for node in first.scene.graph.nodes):
                 yield from ((spelling, spelling.skeleton(rule.pattern.example, each)) for each in self._dialects[1:])
 
     def _try(self, name: str, spelling: Spelling, anchor: fx.Node, search: Search, matcher: Matcher) -> None:
@@ -114,7 +114,7 @@ class Driver:
 
     def _holds_pattern(self, name: str, replacement: fx.GraphModule) -> bool:
         if replacement not in self._recursive:
-            scene = Scene(replacement.graph)
+            scene = GraphIndex(replacement.graph)
             searches = [Search(skeleton, scene) for _, skeleton in self._skeletons(self._rules[name], scene)]
             self._recursive[replacement] = any(
                 next(each.at(anchor), None) for each in searches for anchor in each.anchors()

@@ -17,7 +17,7 @@ from fxgraft.graph.values import describe, sizes, strides, value_of
 from fxgraft.lower.training import BACKWARD
 from fxgraft.lower.updates import is_wrapped_write
 from fxgraft.rewrite.compare import Comparison, Miss
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.terms import Ref, holds, looks_at, seen_through
 
 aten = torch.ops.aten
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 _BLIND_TO_STRIDES = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 
 
-def places(scene: Scene, start: fx.Node, comparison: Comparison) -> list[Ref]:
+def places(scene: GraphIndex, start: fx.Node, comparison: Comparison) -> list[Ref]:
     """The views and casts of a site's result that a replacement could stand in for.
 
     First come those that everything outside the site reads it through.
@@ -103,8 +103,8 @@ class Steps:
 def _size_from(value: torch.Tensor, size: Any) -> Any:
     """A size in terms that tracing can follow: fixed, one of the value's own, or what is left."""
     if not fakes.symbols_in(size):
-        return fakes.plain(size)
-    return next((each for each in value.shape if fakes.plain(each) == fakes.plain(size)), -1)
+        return fakes.to_sympy(size)
+    return next((each for each in value.shape if fakes.to_sympy(each) == fakes.to_sympy(size)), -1)
 
 
 def steps(value: torch.Tensor, node: fx.Node, shared: bool) -> Steps | None:
@@ -119,7 +119,7 @@ def steps(value: torch.Tensor, node: fx.Node, shared: bool) -> Steps | None:
     # What the caller gets, or an op that writes, must be as much its own as the site's result was.
     users = [user for each in effects.aliases(node) for user in each.users]
     escapes = shared and any(user.op == "output" or is_wrapped_write(user) or effects.written(user) for user in users)
-    moved = fakes.plain(value.storage_offset()) != 0 and any("as_strided" in str(user.target) for user in users)
+    moved = fakes.to_sympy(value.storage_offset()) != 0 and any("as_strided" in str(user.target) for user in users)
     if escapes or moved or not laid_out:
         return Steps(_order(wanted))
     return Steps(None) if reshaped or value.dtype != wanted.dtype else None

@@ -12,7 +12,7 @@ from fxgraft.graph import edit, effects
 from fxgraft.graph.outline import is_free
 from fxgraft.graph.values import value_of
 from fxgraft.lower.training import BACKWARD
-from fxgraft.rewrite.graph_index import Scene, is_live
+from fxgraft.rewrite.graph_index import GraphIndex, is_live
 from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.soundness import placement
 from fxgraft.rewrite.terms import seen_through
@@ -20,7 +20,7 @@ from fxgraft.rewrite.terms import seen_through
 _FOR_THE_PARTITIONER = ("partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
 
 
-def graft(site: Site, scene: Scene, meta: Mapping[str, Any], track_storage: bool) -> None:
+def graft(site: Site, scene: GraphIndex, meta: Mapping[str, Any], track_storage: bool) -> None:
     """With `track_storage`, fake values go on showing which nodes share storage, which Inductor relies on."""
     graph, last = scene.graph, site.outputs[0]
     position, moved = placement(site)

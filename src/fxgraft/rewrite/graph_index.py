@@ -18,7 +18,7 @@ from fxgraft.rewrite.forms import MATMUL, forms_of, kinds_of
 from fxgraft.rewrite.terms import Form, Ref, Term, looks_at, seen_through
 
 
-class Scene:
+class GraphIndex:
     """`given` has some nodes stand for values of another scene: a pattern's parameters for a site's inputs."""
 
     def __init__(self, graph: fx.Graph, given: Mapping[fx.Node, Ref] | None = None) -> None:

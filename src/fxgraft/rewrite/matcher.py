@@ -18,7 +18,7 @@ from fxgraft.graph.values import describe, dtype_name, mode_of, signature, value
 from fxgraft.rewrite import bindings, fitting, soundness
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.forms import ITEM
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.precision import Precision, check_real
 from fxgraft.rewrite.search import Candidate
 from fxgraft.rewrite.signatures import by_position
@@ -73,7 +73,7 @@ class Matcher:
     """Matches one spelling of one rule in one graph."""
 
     def __init__(
-        self, rule: Rule, spelling: Spelling, skeleton: Skeleton, scene: Scene, tracer: Tracer, dialect: Dialect
+        self, rule: Rule, spelling: Spelling, skeleton: Skeleton, scene: GraphIndex, tracer: Tracer, dialect: Dialect
     ) -> None:
         self._rule, self._spelling, self._skeleton = rule, spelling, skeleton
         self._scene, self._tracer, self._dialect = scene, tracer, dialect
@@ -106,7 +106,7 @@ class Matcher:
             raise Miss(anchor, f"the pattern does not run on {_list(args)}: {headline(pattern)}", Miss.DIFFERS)
         if len(pattern.outputs) != len(self._skeleton.trace.outputs):
             raise Miss(anchor, f"the pattern has other outputs on {_list(args)} than on its example", Miss.DIFFERS)
-        own = Scene(
+        own = GraphIndex(
             pattern.module.graph,
             {n: guess[i] for n, i in zip(pattern.placeholders, pattern.inputs, strict=True) if i in guess},
         )
@@ -187,7 +187,7 @@ class Matcher:
         return traced
 
     def _results(
-        self, pattern: Trace, replacement: Trace, own: Scene, comparison: Comparison, may_round: bool
+        self, pattern: Trace, replacement: Trace, own: GraphIndex, comparison: Comparison, may_round: bool
     ) -> list[Result]:
         """Pair each value of the replacement with the node that has that value in the graph, where one has."""
         indices = {index: index for index in range(pattern.results)} | {
@@ -211,7 +211,7 @@ class Matcher:
                 results[node] = Result(node, index, self._adjustment(value, node, shared))
         return list(results.values())
 
-    def _counterpart(self, term: Term, own: Scene, comparison: Comparison) -> fx.Node | None:
+    def _counterpart(self, term: Term, own: GraphIndex, comparison: Comparison) -> fx.Node | None:
         found = next((theirs.node for mine, theirs in comparison.pairs if mine is term), None)
         if found is not None or term.node.graph is not own.graph or term.node.op == "get_attr":
             return found
@@ -260,7 +260,7 @@ def _nodes(comparison: Comparison, inputs: Sequence[Ref], outputs: Sequence[Ref]
 def _node_for(number: Any, nodes: Sequence[fx.Node], anchor: fx.Node) -> fx.Node:
     """The node that gives a captured number which depends on a dynamic size."""
     for source in (each for node in nodes for each in node.all_input_nodes):
-        if isinstance(value_of(source), fakes.SYMBOLIC) and fakes.plain(value_of(source)) == fakes.plain(number):
+        if isinstance(value_of(source), fakes.SYMBOLIC) and fakes.to_sympy(value_of(source)) == fakes.to_sympy(number):
             return source
     raise Miss(anchor, f"a number parameter would be the dynamic size {number}", Miss.UNSOUND)
 

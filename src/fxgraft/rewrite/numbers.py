@@ -96,7 +96,7 @@ def is_float_input(number: Any) -> bool:
 
 def same_number(first: Any, second: Any, dtype: torch.dtype | None) -> bool:
     """Whether two numbers give one result in an op that yields `dtype`: below float64, kernels round them."""
-    first, second = fakes.plain(first), fakes.plain(second)
+    first, second = fakes.to_sympy(first), fakes.to_sympy(second)
     if not (isinstance(first, (int, float)) and isinstance(second, (int, float))):
         return bool(first == second)
     if first == second:

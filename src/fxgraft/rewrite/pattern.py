@@ -12,13 +12,24 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.tracing import Dialect
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.graph.values import signature
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.signatures import by_position, check_same_parameters, parameters_of
 from fxgraft.rewrite.skeleton import Skeleton
 
 
+class HasExample:
+    """An object with example arguments, of which only fake tensors are traced, so that their values are in no key."""
+
+    example: Any
+
+    def fingerprint_state(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_skeletons"}
+        return state | {"example": fakes.tree_map_only(torch.Tensor, signature, self.example)}
+
+
 @dataclass(eq=False)
-class Spelling:
+class Spelling(HasExample):
     """One way to write a pattern. A plain function does for one that has the pattern's own parameters."""
 
     function: Callable[..., Any]
@@ -46,7 +57,7 @@ class Spelling:
         return self._skeletons[dialect]
 
 
-class Pattern:
+class Pattern(HasExample):
     """One computation written several ways, which differ at most in where they round.
 
     Earlier spellings are looked for first. `example` holds arguments to trace with: its shapes, dtypes and numbers do
@@ -93,15 +104,15 @@ class Pattern:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
-    def spellings_in(self, scene: Scene) -> Sequence[Spelling]:
+    def spellings_in(self, scene: GraphIndex) -> Sequence[Spelling]:
         """The spellings to look for in a graph. A pattern with too many to list works them out from the graph."""
         return self.spellings
 
-    def admits(self, spelling: Spelling, scene: Scene, nodes: Iterable[fx.Node]) -> bool:
+    def admits(self, spelling: Spelling, scene: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
         """Whether a spelling that was worked out from the graph is one for the place that has these ops."""
         return True
 
-    def near_misses(self, scene: Scene) -> Iterable[tuple[fx.Node, str]]:
+    def near_misses(self, scene: GraphIndex) -> Iterable[tuple[fx.Node, str]]:
         """The places that come too far short for `spellings_in` to give a spelling, each with the reason."""
         return ()
 

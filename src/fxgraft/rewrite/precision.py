@@ -16,7 +16,7 @@ from fxgraft._torch import fakes
 from fxgraft.graph import op_name
 from fxgraft.graph.values import dtype_name, value_of
 from fxgraft.rewrite.compare import Miss
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import number_in
 from fxgraft.rewrite.search import Candidate
 from fxgraft.rewrite.terms import Ref, Term, holds, looks_at
@@ -30,7 +30,7 @@ class Precision:
     in_float64: bool = False
 
     @staticmethod
-    def of(candidate: Candidate, scene: Scene) -> Precision:
+    def of(candidate: Candidate, scene: GraphIndex) -> Precision:
         made = frozenset(dtype for dtype in dtypes_made(candidate, scene) if dtype and dtype.is_floating_point)
         return Precision(made, any(torch.float64 in _dtypes(pairing.theirs) for pairing in candidate.pairings))
 
@@ -49,7 +49,7 @@ class Precision:
         return None if holds(arg.dtype, wider) else wider
 
 
-def dtypes_made(candidate: Candidate, scene: Scene) -> set[torch.dtype | None]:
+def dtypes_made(candidate: Candidate, scene: GraphIndex) -> set[torch.dtype | None]:
     """Return the dtypes that the site computes in or rounds to."""
     parameters = {id(use.theirs) for use in candidate.uses}
     operands = (operand for pairing in candidate.pairings for operand in pairing.operands)

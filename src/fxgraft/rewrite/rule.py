@@ -11,12 +11,12 @@ from fxgraft._torch import fakes
 from fxgraft._torch.tracing import trace
 from fxgraft.errors import headline
 from fxgraft.lower.dialects import DEFAULT
-from fxgraft.rewrite.pattern import Pattern
+from fxgraft.rewrite.pattern import HasExample, Pattern
 from fxgraft.rewrite.signatures import by_position, check_same_parameters
 from fxgraft.rewrite.skeleton import Malformed
 
 
-class Rule:
+class Rule(HasExample):
     """A pass that puts `replacement` wherever a graph computes `pattern`, and `when` agrees.
 
     All three take the same parameters. `when` gets fake tensors and real numbers. See `Pattern` for `example`.

@@ -55,7 +55,7 @@ def run_passes(
             sites += _settle(dict(group), graph, observer, post_grad)  # type: ignore[arg-type]
             continue
         for name, function in group:
-            with _watched(name, graph, observer, post_grad):
+            with observed(name, graph, observer, post_grad):
                 function(graph)
                 _repair(graph)
     return sites
@@ -66,7 +66,7 @@ def _settle(rules: Mapping[str, Rule], graph: fx.Graph, observer: Observer, post
     drivers = [Driver(each, rules, observer, post_grad) for each in (graph, *(module.graph for module in inner))]
     idle = 0
     for name in itertools.cycle(rules):
-        with _watched(name, graph, observer, post_grad):
+        with observed(name, graph, observer, post_grad):
             fired = sum(driver.apply(name) for driver in drivers)
         idle = 0 if fired else idle + 1
         if idle == len(rules):
@@ -95,7 +95,7 @@ def _feeds_control_flow(node: fx.Node) -> bool:
 
 
 @contextmanager
-def _watched(name: str, graph: fx.Graph, observer: Observer, post_grad: bool) -> Iterator[None]:
+def observed(name: str, graph: fx.Graph, observer: Observer, post_grad: bool) -> Iterator[None]:
     observer.before_pass(name, graph, post_grad)
     try:
         yield

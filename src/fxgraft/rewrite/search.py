@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fxgraft.lower.training import BACKWARD
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import number_in
 from fxgraft.rewrite.skeleton import Skeleton
 from fxgraft.rewrite.terms import Form, Ref, Term, looks_at, seen_through
@@ -42,7 +42,7 @@ class Candidate(NamedTuple):
 
 
 class Search:
-    def __init__(self, skeleton: Skeleton, scene: Scene, allow_flaw: bool = False) -> None:
+    def __init__(self, skeleton: Skeleton, scene: GraphIndex, allow_flaw: bool = False) -> None:
         self._skeleton, self._scene, self._allow_flaw = skeleton, scene, allow_flaw
         self._first, *self._others = skeleton.roots.values()
 

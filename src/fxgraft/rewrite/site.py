@@ -10,22 +10,11 @@ import torch
 from torch import fx, nn
 
 from fxgraft.graph import edit
-from fxgraft.graph.source import Where, where
+from fxgraft.graph.source import where
 from fxgraft.graph.values import value_of
 from fxgraft.lower.training import BACKWARD
+from fxgraft.observer import Where
 from fxgraft.rewrite.terms import seen_through
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """A near miss of the rule named `rule`."""
-
-    rule: str
-    reason: str
-    where: Where
-
-    def __str__(self) -> str:
-        return f"{self.rule} at {self.where}: {self.reason}"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fxgraft._torch.tracing import Dialect, Trace, trace
 from fxgraft.errors import headline
 from fxgraft.graph import edit
 from fxgraft.rewrite.forms import EMPTY, ITEM
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import NUMBERS, number_in, same_number
 from fxgraft.rewrite.terms import Form, Ref, Term
 
@@ -46,7 +46,7 @@ class Skeleton:
             self.trace = self._trace(example)
         except Exception as error:
             raise Malformed(f"does not run on its example: {headline(error)}") from error
-        self.scene = Scene(self.trace.module.graph)
+        self.scene = GraphIndex(self.trace.module.graph)
         self.parameters = {
             self.scene.ref(node).term: position
             for node, position in zip(self.trace.placeholders, self.trace.inputs, strict=True)
@@ -108,7 +108,7 @@ class Skeleton:
                 traced = self._trace([*self.example[:position], other, *self.example[position + 1 :]])
             except Exception:  # Not every number is a valid dimension or size.
                 continue
-            constants = self._constants(traced, Scene(traced.module.graph))
+            constants = self._constants(traced, GraphIndex(traced.module.graph))
             seen.append((other, constants))
             for key, (term, constant) in own.items():
                 if key in constants and _is(constant, value) and _is(constants[key][1], other):
@@ -123,7 +123,7 @@ class Skeleton:
         )
 
     @staticmethod
-    def _constants(traced: Trace, scene: Scene) -> dict[tuple[int, Slot], tuple[Term, Any]]:
+    def _constants(traced: Trace, scene: GraphIndex) -> dict[tuple[int, Slot], tuple[Term, Any]]:
         terms = [ref.term for ref in map(scene.ref, traced.module.graph.nodes) if ref.parent is None]
         for term in terms:
             operands = scene.forms(term)[0].operands if scene.forms(term) else ()
@@ -147,7 +147,7 @@ def trace_pattern(
     return traced
 
 
-def producer(scene: Scene, term: Term) -> Term:
+def producer(scene: GraphIndex, term: Term) -> Term:
     """The term itself, or the op whose result it picks out."""
     while (forms := scene.forms(term)) and forms[0].kind == ITEM:
         term = forms[0].operands[0].term

@@ -15,7 +15,7 @@ from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import dtype_name, value_of
 from fxgraft.lower.training import BACKWARD
 from fxgraft.rewrite.compare import Miss
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.terms import Term, holds, seen_through
 
@@ -38,7 +38,7 @@ def check_draws(pairs: Sequence[tuple[Term, Term]]) -> None:
         raise Miss(draws[0][1].node, "it draws random numbers more or less often than the pattern", Miss.UNSOUND)
 
 
-def check_site(site: Site, scene: Scene) -> None:
+def check_site(site: Site, scene: GraphIndex) -> None:
     inside, outputs = set(site.nodes), set(site.outputs)
     for node in site.nodes:
         if is_outside(node) and not effects.is_view(node):
@@ -111,7 +111,7 @@ def placement(site: Site) -> tuple[fx.Node, list[fx.Node]]:
     return position, sorted(moved)
 
 
-def _check_between(site: Site, scene: Scene, position: fx.Node, moved: Sequence[fx.Node]) -> None:
+def _check_between(site: Site, scene: GraphIndex, position: fx.Node, moved: Sequence[fx.Node]) -> None:
     """The site's ops all come to run at one point, which must not change what they read or the order of effects."""
     inside = set(site.nodes)
     has_effects = any(map(effects.has_effect, (*site.nodes, *moved)))

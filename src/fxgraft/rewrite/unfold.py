@@ -13,7 +13,7 @@ from fxgraft._torch.new_guards import always_equal
 from fxgraft.graph import View, arguments, edit, effects, layout, output
 from fxgraft.graph.identity import FROM_BASE
 from fxgraft.graph.values import signature, sizes, value_of
-from fxgraft.rewrite.graph_index import Scene
+from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.skeleton import Skeleton
 
 aten = torch.ops.aten
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.as_strided.default: aten.as_strided_scatter.default}
 
 
-def unfold_written_views(scene: Scene, skeleton: Skeleton) -> None:
+def unfold_written_views(scene: GraphIndex, skeleton: Skeleton) -> None:
     """Turn `op_(view(base))`, for the writing ops of a pattern, into a view, a write and a scatter back."""
     for own in skeleton.scene.graph.nodes:
         if wrappers.has_functional_writes(own):
@@ -38,7 +38,7 @@ def _is_dense(node: fx.Node) -> bool:
     return always_equal([fakes.span(value.shape, value.stride())], [value.numel()])
 
 
-def _unfold(scene: Scene, node: fx.Node, name: str, view: View) -> None:
+def _unfold(scene: GraphIndex, node: fx.Node, name: str, view: View) -> None:
     graph, updated, base = node.graph, output(node, name), view.base
     with graph.inserting_before(node):
         part = edit.call(node, view.op, base, *view.args)
@@ -71,7 +71,7 @@ def _unfold(scene: Scene, node: fx.Node, name: str, view: View) -> None:
     edit.erase_unused([part, view.base])
 
 
-def _read_directly(scene: Scene, whole: fx.Node, part: fx.Node, new: fx.Node) -> None:
+def _read_directly(scene: GraphIndex, whole: fx.Node, part: fx.Node, new: fx.Node) -> None:
     """Ops that read the written view again get it straight from the write."""
     views = effects.aliases(whole)[1:]
     if whole.target is aten.view.default or signature(value_of(new)) != signature(value_of(part)):
@@ -89,7 +89,7 @@ def _is_same_view(first: fx.Node, second: fx.Node) -> bool:
     values = value_of(first), value_of(second)
     if not all(isinstance(each, torch.Tensor) for each in values):
         return False
-    return len({(signature(each), fakes.plain(each.storage_offset())) for each in values}) == 1
+    return len({(signature(each), fakes.to_sympy(each.storage_offset())) for each in values}) == 1
 
 
 def _numel(node: fx.Node) -> Any:

@@ -14,20 +14,20 @@ from fxgraft.graph.values import value_of
 
 
 @dataclass(frozen=True)
-class Apart:
+class InputAliasGuard:
     """The inputs that could come to overlap a written one, and how many storages they had when they were captured."""
 
     positions: Sequence[int]
     storages: int
 
     @staticmethod
-    def of(captured: fx.Graph, inputs: Sequence[Any]) -> Apart:
+    def of(captured: fx.Graph, inputs: Sequence[Any]) -> InputAliasGuard:
         """A parameter that is only read is left out, as a model has hundreds."""
         values = enumerate(map(value_of, captured.find_nodes(op="placeholder")))
         dense = {at: each for at, each in values if type(each) is fakes.FakeTensor and each.layout == torch.strided}
         written = {at for at, each in dense.items() if fakes.was_written(each)}
         watched = [at for at in dense if written and (at in written or not isinstance(inputs[at], torch.nn.Parameter))]
-        return Apart(watched, len({fakes.storage_address(inputs[at]) for at in watched}))
+        return InputAliasGuard(watched, len({fakes.storage_address(inputs[at]) for at in watched}))
 
     def holds(self, inputs: Sequence[Any]) -> bool:
         return len({fakes.storage_address(inputs[at]) for at in self.positions}) >= self.storages

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from fxgraft._torch import fakes
-from fxgraft.compilers.piece_compiler import Code
 from fxgraft.graph import effects
 from fxgraft.graph.values import value_of
-from fxgraft.pieces.share import Piece
+from fxgraft.observer import Code, Piece
 
 Record = Callable[[Callable[[], Sequence[Any]]], tuple[Callable[[], None], Sequence[Any]]]
 """Records a call without running it. Gives what replays it, and the outputs that each replay overwrites."""

@@ -13,11 +13,10 @@ import torch
 from torch import fx
 
 from fxgraft._torch import aot, fakes, symbols
-from fxgraft.compilers.piece_compiler import Code
 from fxgraft.graph import edit
-from fxgraft.graph.identity import identify
 from fxgraft.graph.values import mode_of, value_of
-from fxgraft.pieces.share import Piece
+from fxgraft.observer import Code, Piece
+from fxgraft.pieces.share import piece_of
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ def dynamic_size(graph: fx.Graph) -> sympy.Symbol | None:
     values = [value_of(node) for node in graph.find_nodes(op="placeholder")]
     numbers = [size for each in values if isinstance(each, torch.Tensor) for size in each.shape] + values
     found = [
-        fakes.plain(each) for each in numbers if isinstance(each, torch.SymInt) and not fakes.depends_on_data(each)
+        fakes.to_sympy(each) for each in numbers if isinstance(each, torch.SymInt) and not fakes.depends_on_data(each)
     ]
     return next((each for each in found if isinstance(each, sympy.Symbol)), None)
 
@@ -62,6 +61,7 @@ def specialise(
     positions = {index: at for index, piece in enumerate(pieces) if (at := _position(piece, symbol)) is not None}
     if not positions:
         return list(codes)
+    identities = {index: (pieces[index].key, pieces[index].symbols) for index in positions}
     special: dict[int, dict[int, Code]] = {index: {} for index in positions}
     for size in sizes:
         if not symbols.may_be(mode_of(pieces[min(positions)].graph.graph), symbol, size):
@@ -69,11 +69,11 @@ def specialise(
             continue
         made: dict[Hashable, Piece] = {}
         for index in positions:
-            if pieces[index].identity not in made:
-                made[pieces[index].identity] = _fixed(pieces[index], symbol, size)
+            if identities[index] not in made:
+                made[identities[index]] = _fixed(pieces[index], symbol, size)
         compiled = dict(zip(made, compile_all(list(made.values())), strict=True))
         for index in positions:
-            special[index][size] = compiled[pieces[index].identity]
+            special[index][size] = compiled[identities[index]]
     return [BySize(positions[i], code, special[i]) if special.get(i) else code for i, code in enumerate(codes)]
 
 
@@ -83,7 +83,8 @@ def _position(piece: Piece, symbol: sympy.Symbol | None) -> int | None:
         return None
     values = map(value_of, graph.find_nodes(op="placeholder"))
     return next(
-        (at for at, each in enumerate(values) if isinstance(each, torch.SymInt) and fakes.plain(each) == symbol), None
+        (at for at, each in enumerate(values) if isinstance(each, torch.SymInt) and fakes.to_sympy(each) == symbol),
+        None,
     )
 
 
@@ -97,4 +98,4 @@ def _fixed(piece: Piece, symbol: sympy.Symbol, size: int) -> Piece:
                 node.replace_all_uses_with(value_of(node))
         elif node.op == "call_function":
             edit.infer(node)
-    return Piece(module, identify(module), piece.call)
+    return piece_of(module, piece.call)

@@ -18,12 +18,13 @@ from fxgraft.frontend.starter import Options, Start, Starter
 from fxgraft.graph import op_name
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.graph.listing import Listing, input_names
-from fxgraft.graph.source import Where, where
-from fxgraft.observer import Observer, Role
+from fxgraft.graph.source import where
+from fxgraft.observer import Observer, Role, Where
+from fxgraft.report.records import Measure
 from fxgraft.testing.blame.findings import Finding
 from fxgraft.testing.calls.compare import compare
 from fxgraft.testing.calls.program import Outcome, Program
-from fxgraft.testing.values.tolerance import Measure, Tolerance
+from fxgraft.testing.values.tolerance import Tolerance
 
 _REUSE = "layer reuse", "Layer reuse"
 _WARM = "warm start", "The warm start"

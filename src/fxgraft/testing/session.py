@@ -11,7 +11,8 @@ from fxgraft.backend import Backend
 from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph.effects import has_other_ranks
-from fxgraft.graph.source import Where
+from fxgraft.observer import Where
+from fxgraft.report.records import Measure
 from fxgraft.report.report import Report
 from fxgraft.rewrite import PassError
 from fxgraft.testing import repro
@@ -25,8 +26,8 @@ from fxgraft.testing.oracle import Oracle
 from fxgraft.testing.trials.evaluate import may_communicate
 from fxgraft.testing.values import chance
 from fxgraft.testing.values.float64 import if_possible
-from fxgraft.testing.values.tolerance import Measure, Tolerance, worst
-from fxgraft.testing.watch.delegate_hook import Spies
+from fxgraft.testing.values.tolerance import Tolerance, worst
+from fxgraft.testing.watch.delegate_hook import DelegateHook
 from fxgraft.testing.watch.inspector import Inspector
 from fxgraft.testing.watch.recorder import Recorder
 from fxgraft.testing.watch.summary import nodes_after_last_pass, offloaded_nodes, summarise
@@ -54,7 +55,10 @@ class Session:
         self, program: Program, backend: Backend, tolerance: Tolerance, progress: Callable[[str], object]
     ) -> None:
         self._program, self._backend, self._tolerance, self._progress = program, backend, tolerance, progress
-        self._inspector, self._spies = Inspector(tolerance, backend.tune and isinstance(backend.compiler, str)), Spies()
+        self._inspector, self._spies = (
+            Inspector(tolerance, backend.tunes),
+            DelegateHook(),
+        )
         self._findings = self._inspector.findings
         passes = backend.passes | backend.post_grad_passes
         self._recorder = Recorder(passes, self._inspector, lambda stage: progress(_STEPS.get(stage, stage)))

@@ -18,13 +18,11 @@ from torch import fx
 from fxgraft import ops
 from fxgraft._torch.operators import OpOverload
 from fxgraft.cache.code_digest import code_digest
-from fxgraft.cache.store import Cache
 from fxgraft.errors import headline
 from fxgraft.graph import effects
 from fxgraft.graph.values import describe, value_of
 from fxgraft.ops.kernels import key_of_call
-from fxgraft.tune.choices import Choice, Trials, choose, timed
-from fxgraft.tune.trials import Bench
+from fxgraft.tune.trials import Bench, Trials, timed
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +30,14 @@ NAMESPACE = "fxgraft_tuned"
 _LARGEST_TILE = 64
 
 
-class Watcher:
-    """A compiled graph's interest in choices, for as long as the graph holds on to this."""
-
-    def __init__(self, cache: Cache | None, report: Callable[[Choice], None]) -> None:
-        self.cache, self.report = cache, report
-
-
-class Contest:
-    """A twin of an op that runs the fastest of the right kernels that apply, by the rough sizes of its arguments."""
+class Twin:
+    """An op that runs the fastest of another's right kernels that apply, by the rough sizes of its arguments."""
 
     def __init__(self, op: ops.Op) -> None:
-        self.op, self._reference = op, op.reference
+        self._original, self._reference = op, op.reference
         self._winners: dict[Hashable, ops.Kernel] = {}
         self._rankings: dict[Hashable, list[ops.Kernel]] = {}
-        self._watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+        self._autotuners: weakref.WeakSet[Any] = weakref.WeakSet()
 
         @functools.wraps(op.reference)
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -54,29 +45,33 @@ class Contest:
 
         name = f"{NAMESPACE}::{op.name.replace('::', '__').replace('.', '__')}"
         written = [each.name for each in op.schema.parameters if each.written]
-        self.twin = ops.op(name, mutates=written, fake=op.overload, tags=op.overload.tags)(run)
+        self.op = ops.op(name, mutates=written, fake=op.overload, tags=op.overload.tags)(run)
 
     @staticmethod
-    def of(op: ops.Op, watcher: Watcher) -> Contest:
+    def of(named: object, autotuner: Any) -> Twin:
+        """Return the twin of an op, which asks `autotuner` from now on too."""
+        op = ops.lookup(named)
+        if op is None:
+            raise LookupError(f"{named} is not registered")
         with _lock:
-            contest = _contests.get(op.name)
-            if contest is None or contest._reference is not op.reference:
-                contest = _contests[op.name] = Contest(op)
-            if watcher not in contest._watchers:
-                contest._watchers.add(watcher)
-                contest._winners, contest._rankings = {}, {}  # The next call looks its choice up, and reports it.
-            return contest
+            twin = _twins.get(op.name)
+            if twin is None or twin._reference is not op.reference:
+                twin = _twins[op.name] = Twin(op)
+            if autotuner not in twin._autotuners:
+                twin._autotuners.add(autotuner)
+                twin._winners, twin._rankings = {}, {}  # The next call looks its choice up, and reports it.
+            return twin
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        values = self.op.schema.values(args, kwargs)
+        values = self._original.schema.values(args, kwargs)
         device = key_of_call(values)
         kernels = tuple(
             each
-            for each in reversed(self.op.kernels)
+            for each in reversed(self._original.kernels)
             if each.serves(device) and (each.when is None or each.when(*args, **kwargs))
         )
         if len(kernels) < 2 or torch.are_deterministic_algorithms_enabled():
-            return kernels[0].function(*args, **kwargs) if kernels else self.op.overload(*args, **kwargs)
+            return kernels[0].function(*args, **kwargs) if kernels else self._original.overload(*args, **kwargs)
         key = kernels, *map(_kind_of, values)
         winner = self._winners.get(key)
         if winner is None:
@@ -86,11 +81,11 @@ class Contest:
     def _choose(self, kernels: Sequence[ops.Kernel], values: list[Any]) -> ops.Kernel:
         """The fastest kernel for sizes of this magnitude that is right on these values; failing that, the usual one."""
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if effects.has_other_ranks() or is_capturing or not self.op.has_reference_for(values):
+        if effects.has_other_ranks() or is_capturing or not self._original.has_reference_for(values):
             return kernels[0]
         shown = [describe(value) for value in values if isinstance(value, torch.Tensor)]
-        site = f"{self.op.name}({', '.join(shown)})"
-        bench = functools.cache(lambda: Bench(self.op, values))
+        site = f"{self._original.name}({', '.join(shown)})"
+        bench = functools.cache(lambda: Bench(self._original, values))
         try:
             key = kernels, *map(_roughly, values)
             if key not in self._rankings:
@@ -112,10 +107,10 @@ class Contest:
             return {kernel.name: functools.partial(_trial, bench(), kernel) for kernel in kernels}
 
         with _lock:
-            watchers = list(self._watchers) or [Watcher(None, lambda choice: None)]
-        for watcher in watchers:
-            choice = choose(site, candidates, trials, watcher.cache)
-            watcher.report(choice)
+            autotuners = list(self._autotuners)
+        if not autotuners:
+            return list(kernels)
+        *_, choice = [autotuner.choose(site, candidates, trials) for autotuner in autotuners]
         timed_kernels = [kernel for kernel in kernels if kernel.name in choice.seconds]
         return sorted(timed_kernels, key=lambda kernel: (kernel.name != choice.kernel, choice.seconds[kernel.name]))
 
@@ -124,27 +119,26 @@ def _trial(bench: Bench, kernel: ops.Kernel) -> float | None:
     return bench.measure(kernel, lambda call: timed(call, bench.gpus))
 
 
-_contests: dict[str, Contest] = {}
+_twins: dict[str, Twin] = {}
 _lock = threading.RLock()
 
 
-def enter(node: fx.Node, watcher: Watcher) -> None:
-    """Sends a call to its op's twin, if there may be a choice and running it again can do no harm.
+def has_choice(node: fx.Node) -> bool:
+    """Return whether a call may have several kernels, and running it again can do no harm.
 
     Any kernel may hold a collective, and ranks that ran different ones, or one more often, would wait for ever.
     """
     op = ops.lookup(node.target) if isinstance(node.target, OpOverload) else None
     if op is None or effects.is_ordered(node) or effects.has_other_ranks():
-        return
+        return False
     device = key_of_call(fx.node.map_arg([*node.args, *node.kwargs.values()], value_of))
     has_result = op.schema.results or any(each.written for each in op.schema.parameters)
-    if has_result and sum(each.serves(device) for each in op.kernels) > 1:
-        node.target = Contest.of(op, watcher).twin.overload
+    return bool(has_result) and sum(kernel.serves(device) for kernel in op.kernels) > 1
 
 
-def original(name: str) -> ops.Op | None:
-    """The op whose twin has this name."""
-    return next((each.op for each in list(_contests.values()) if each.twin.name == name), None)
+def original_name(name: str) -> str:
+    """Return the name of the op whose twin has this name, or else the name itself."""
+    return next((original for original, twin in list(_twins.items()) if twin.op.name == name), name)
 
 
 def _roughly(value: Any) -> Hashable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from fxgraft.graph.values import dtype_name, sizes, strides, value_of
 from fxgraft.kernels.linear import few_rows
 from fxgraft.kernels.linear.op import KERNELS, STOCK, candidates, linear
 from fxgraft.ops.comparing import agree, perturb_
-from fxgraft.tune.choices import Choice, Trials, choose, timed
+from fxgraft.tune.trials import Choose, Trials, timed
 
 aten = torch.ops.aten
 
@@ -81,7 +81,7 @@ class LinearSite:
     def bias(self) -> Any:
         return self.node.args[0] if self.node.target is aten.addmm.default else None
 
-    def plan(self, weights: ColdWeights, cache: Cache | None, report: Callable[[Choice], None]) -> str | None:
+    def plan(self, weights: ColdWeights, cache: Cache | None, choose: Choose) -> str | None:
         """What `fxgraft::linear` should run; None if torch's own kernel is best."""
         rows = value_of(self.x).shape[0]
         ranges = _ROW_RANGES if fakes.symbols_in(rows) else {fakes.hint(rows): None}
@@ -92,8 +92,7 @@ class LinearSite:
                 plan += [STOCK, limit]
                 continue
             trials = functools.partial(self._trials, names, tried, weights)
-            choice = choose(self._name(tried), " ".join(names), trials, cache)
-            report(choice)
+            choice = choose(self._name(tried), " ".join(names), trials)
             plan += [choice.kernel, limit]
         return None if set(plan[::2]) == {STOCK} else " ".join(map(str, plan[:-1]))
 

@@ -6,8 +6,9 @@ Integers are never made up, since only the caller knows which indices or lengths
 from __future__ import annotations
 
 import logging
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from fxgraft import ops
 from fxgraft._torch import fakes
 from fxgraft._torch.uninitialized import FILLS, FilledEmpty
+from fxgraft.observer import Choice
 from fxgraft.ops.comparing import activations_among, agree, perturb_
 from fxgraft.ops.schema import map_tensors, tensors_in
 
@@ -26,6 +28,26 @@ _MOST_PERTURBED_BYTES = 256 << 20
 """A larger argument that is only read, such as a KV cache, is not copied."""
 
 Timer = Callable[[Callable[[], Any]], float]
+Trials = Mapping[str, Callable[[], float | None]]
+"""For each candidate, a function that calls it and gives the seconds taken, or None if the result was wrong.
+
+The first runs without tuning.
+"""
+Choose = Callable[[str, str, Callable[[], Trials]], Choice]
+"""`Autotuner.choose`."""
+
+
+def timed(call: Callable[[], Any], gpus: Collection[torch.device] = ()) -> float:
+    """Return the seconds that a call takes, with what it starts on `gpus`."""
+
+    def now() -> float:
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
+        return time.perf_counter()
+
+    start = now()
+    call()
+    return now() - start
 
 
 class Bench:

@@ -19,7 +19,7 @@ class UnknownGuard(Exception):
 
 
 @dataclass(frozen=True)
-class Look:
+class GuardExpr:
     """One expression, with `{0}` for the guarded value, and how to compare what it gives.
 
     That is `is`, `==`, `function` or `tensor`; or `once`, which is `==` at a warm start and not at each call.
@@ -29,11 +29,11 @@ class Look:
     comparison: str
 
 
-_TYPE = Look("type({0})", "is")
-_ITSELF = Look("{0}", "is")
-_LENGTH = Look("len({0})", "==")
-KEYS = Look("list({0})", "==")
-TENSOR = Look("{0}", "tensor")
+_TYPE = GuardExpr("type({0})", "is")
+_ITSELF = GuardExpr("{0}", "is")
+_LENGTH = GuardExpr("len({0})", "==")
+KEYS = GuardExpr("list({0})", "==")
+TENSOR = GuardExpr("{0}", "tensor")
 
 _LOOKS = {
     "TYPE_MATCH": (_TYPE,),
@@ -42,10 +42,10 @@ _LOOKS = {
     **dict.fromkeys(["DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"], (_TYPE, KEYS)),
     **dict.fromkeys(["ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH"], (_TYPE, KEYS)),
     "NATIVE_METHOD_MATCH": (_ITSELF,),
-    "DICT_VERSION": (_TYPE, Look("list({0}.items())", "==")),
-    "TUPLE_ITERATOR_LEN": (_TYPE, Look("___tuple_iterator_len({0})", "==")),
-    "NOT_NONE_MATCH": (Look("({0} is None)", "is"),),
-    "WEAKREF_ALIVE": (Look("({0} is None)", "is"),),
+    "DICT_VERSION": (_TYPE, GuardExpr("list({0}.items())", "==")),
+    "TUPLE_ITERATOR_LEN": (_TYPE, GuardExpr("___tuple_iterator_len({0})", "==")),
+    "NOT_NONE_MATCH": (GuardExpr("({0} is None)", "is"),),
+    "WEAKREF_ALIVE": (GuardExpr("({0} is None)", "is"),),
     "TENSOR_MATCH": (TENSOR,),
     **dict.fromkeys(["ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"], (_ITSELF,)),
 }
@@ -67,34 +67,36 @@ GLOBAL = (
 SIZES = "SHAPE_ENV"
 
 
-def looks(guard: Guard, values: sources.Evaluator) -> list[tuple[Source, Look]]:
+def looks(guard: Guard, values: sources.Evaluator) -> list[tuple[Source, GuardExpr]]:
     source: Any = guard.originating_source
     if guard.create_fn_name() == "HASATTR" and not hasattr(guard.create_fn, "keywords"):
         source = sources.unwrapped(source)  # In torch 2.11 it is the attribute's, which may be missing.
-        return [(source.base, Look(_ATTRIBUTE["HASATTR"] % _braced(getattr(source, "member", "__code__")), "is"))]
+        return [(source.base, GuardExpr(_ATTRIBUTE["HASATTR"] % _braced(getattr(source, "member", "__code__")), "is"))]
     return [(source, each) for each in _looks(guard, values.value(source) if guard.name else None)]
 
 
-def _looks(guard: Guard, value: Any) -> tuple[Look, ...]:
+def _looks(guard: Guard, value: Any) -> tuple[GuardExpr, ...]:
     kind = guard.create_fn_name()
     if kind == "TYPE_MATCH" and holds_hooks(guard) and isinstance(value, dict):
         return _TYPE, KEYS
     if kind in ("FAKE_SCRIPT_TYPE_MATCH", "OPAQUE_OBJ_GUARD_FN_MATCH") and type(value).__name__ == "ProcessGroup":
-        return (Look("({0}.group_name, {0}.size(), {0}.rank(), {0}.name())", "=="),)
+        return (GuardExpr("({0}.group_name, {0}.size(), {0}.rank(), {0}.name())", "=="),)
     if kind in _LOOKS:
         return _LOOKS[kind]
     if kind in _VALUE:
-        return (_ITSELF,) if value is None or type(value) is bool else (_TYPE, Look("{0}", "=="))
+        return (_ITSELF,) if value is None or type(value) is bool else (_TYPE, GuardExpr("{0}", "=="))
     if kind in ("CLOSURE_MATCH", "FUNCTION_CODE_MATCH"):
-        return (Look("{0}", "function"),) if hasattr(value, "__globals__") else (_ITSELF,)
+        return (GuardExpr("{0}", "function"),) if hasattr(value, "__globals__") else (_ITSELF,)
     if kind in _MEMBER or kind in _ATTRIBUTE:
         given = guard.create_fn.keywords  # type: ignore[attr-defined]
-        return (contains(given["key"]) if kind in _MEMBER else Look(_ATTRIBUTE[kind] % _braced(given["attr"]), "is"),)
+        return (
+            contains(given["key"]) if kind in _MEMBER else GuardExpr(_ATTRIBUTE[kind] % _braced(given["attr"]), "is"),
+        )
     raise UnknownGuard(f"Dynamo has a {kind} guard on {guard.name or 'the call'}")
 
 
-def contains(key: Any) -> Look:
-    return Look(f"({_braced(key)} in {{0}})", "is") if type(key) in (str, bytes, int, bool, type(None)) else KEYS
+def contains(key: Any) -> GuardExpr:
+    return GuardExpr(f"({_braced(key)} in {{0}})", "is") if type(key) in (str, bytes, int, bool, type(None)) else KEYS
 
 
 def _braced(literal: Any) -> str:
@@ -121,7 +123,7 @@ def tensor_kind(tensor: torch.Tensor) -> tuple[Any, ...]:
 _MARKS = ("dynamic_indices", "weak_dynamic_indices", "unbacked_indices", "strict_unbacked_indices", "static_indices")
 
 
-def agree(look: Look, first: Any, second: Any) -> bool:
+def agree(look: GuardExpr, first: Any, second: Any) -> bool:
     """Whether two results of the look's expression are the same to a guard."""
     if first is second:
         return True

@@ -19,7 +19,7 @@ from torch._guards import Source
 
 from fxgraft.capture import sources
 from fxgraft.capture.guards import expressions
-from fxgraft.capture.guards.expressions import Look
+from fxgraft.capture.guards.expressions import GuardExpr
 
 Describe = Callable[[Any], str]
 """Gives the same text for objects that behave the same, in any process."""
@@ -36,19 +36,19 @@ class Mismatch(Exception):
 
 
 @dataclass(frozen=True)
-class Fact:
+class SerializedGuard:
     step: int
-    look: Look
+    look: GuardExpr
     description: str
     layout: tuple[list[int | None], list[int | None]] | None = None
     """A tensor's sizes and strides, with None for the dynamic ones."""
 
 
 @dataclass(frozen=True)
-class Facts:
+class SerializedGuards:
     steps: list[tuple[int | None, str]]
     """How each value is reached: the number of its base, and an expression on that."""
-    facts: list[Fact]
+    facts: list[SerializedGuard]
     """Those about the call's arguments come first."""
     about_call: int
     tests: list[str]
@@ -60,10 +60,10 @@ class Facts:
     def of(
         output: Any,
         values: sources.Evaluator,
-        more: Iterable[tuple[Source, Look]],
+        more: Iterable[tuple[Source, GuardExpr]],
         describe: Describe,
         ignored: Sequence[str],
-    ) -> Facts:
+    ) -> SerializedGuards:
         """From a capture whose guards have been built. Raises `UnknownGuard` for one that cannot be stored."""
         numbers: dict[tuple[int | None, str], int] = {}
         known: dict[Source, int] = {}
@@ -84,7 +84,7 @@ class Facts:
         for (at, look), source in wanted.items():
             layout = _layout(output, source) if look == expressions.TENSOR else None
             seen = values.apply(look.expression, values.value(source))
-            facts.append(Fact(at, look, describer(look, seen, layout), layout))
+            facts.append(SerializedGuard(at, look, describer(look, seen, layout), layout))
         tests = [
             each
             for guard in output.guards
@@ -96,7 +96,7 @@ class Facts:
                 tests.append(f"v{number(guard.originating_source)} is v{number(other)}")
         steps, tests = list(numbers), list(dict.fromkeys(tests))
         about_call = sum(map(sources.is_argument, wanted.values()))
-        return Facts(steps, facts, about_call, tests, _check_code(steps, facts, tests))
+        return SerializedGuards(steps, facts, about_call, tests, _check_code(steps, facts, tests))
 
     def bind(self, frame_locals: Mapping[str, Any], frame_globals: Mapping[str, Any], describe: Describe) -> Check:
         """The test of later calls, if all facts hold for this one. Otherwise it raises `Mismatch`."""
@@ -123,7 +123,7 @@ class Facts:
             raise Mismatch("a size or a number is out of range, or other inputs are one object", about_call=True)
         return check
 
-    def _subject(self, fact: Fact) -> str:
+    def _subject(self, fact: SerializedGuard) -> str:
         name = sources.describe(self._name(fact.step))
         if fact.look.expression == "type({0})":
             return f"the class of {name}, or its code,"
@@ -155,7 +155,9 @@ class Facts:
         return scope["check"]
 
 
-def _check_code(steps: Sequence[tuple[int | None, str]], facts: Sequence[Fact], tests: Sequence[str]) -> types.CodeType:
+def _check_code(
+    steps: Sequence[tuple[int | None, str]], facts: Sequence[SerializedGuard], tests: Sequence[str]
+) -> types.CodeType:
     lines: list[str] = []
     made: set[int] = set()
 
@@ -189,7 +191,7 @@ class _Describer:
         self._describe = describe
         self._seen: dict[int, tuple[str, Any]] = {}
 
-    def __call__(self, look: Look, value: Any, layout: Any) -> str:
+    def __call__(self, look: GuardExpr, value: Any, layout: Any) -> str:
         if look.comparison == "tensor":
             actual = (value.shape, value.stride())
             fits = all(
@@ -206,7 +208,7 @@ class _Describer:
         return self._seen[id(value)][0]
 
 
-def _looks(output: Any, values: sources.Evaluator) -> Iterator[tuple[Source, Look]]:
+def _looks(output: Any, values: sources.Evaluator) -> Iterator[tuple[Source, GuardExpr]]:
     for guard in output.guards:
         kind, source = guard.create_fn_name(), guard.originating_source
         if kind in (*expressions.GLOBAL, expressions.SIZES) or expressions.same_object(guard):

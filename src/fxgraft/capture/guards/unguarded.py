@@ -16,8 +16,8 @@ from torch._guards import Source
 from fxgraft.capture import sources
 from fxgraft.capture.guards import expressions
 
-_ATTRIBUTES = expressions.Look("sorted({0}.__dict__)", "==")
-_MEMBERS = expressions.Look("(*sorted({0}.__dict__), *{0}._modules, *{0}._parameters, *{0}._buffers)", "once")
+_ATTRIBUTES = expressions.GuardExpr("sorted({0}.__dict__)", "==")
+_MEMBERS = expressions.GuardExpr("(*sorted({0}.__dict__), *{0}._modules, *{0}._parameters, *{0}._buffers)", "once")
 _MODULE_TABLES = ("_hooks", "_hooks_with_kwargs", "_hooks_always_called", "._parameters", "._buffers")
 _KNOWN_BY_IDENTITY = (type, types.MethodDescriptorType, types.WrapperDescriptorType, torch._ops._OpNamespace)
 _LOOKS_UP = "getitem_const_raise_exception_if_absent"
@@ -29,7 +29,7 @@ class MissingKeys:
     """The keys that the traced code has looked up in vain, as `os.environ.get` does. Dynamo puts no guard on them."""
 
     def __init__(self) -> None:
-        self.looks: dict[expressions.Look, None] = {}
+        self.looks: dict[expressions.GuardExpr, None] = {}
 
     def watch(self, tx: Any) -> None:
         tx._attach_traceback_to_exception = functools.partial(self._raised, tx)
@@ -72,7 +72,7 @@ class Assumed:
 
 def looks(
     read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys
-) -> Iterator[tuple[Source, expressions.Look]]:
+) -> Iterator[tuple[Source, expressions.GuardExpr]]:
     """Which attributes each object has, which dicts lack the `missing` keys, classes, and methods of tensors."""
     for source in read:
         value = values.value(source)
@@ -81,24 +81,26 @@ def looks(
         if _may_gain_attributes(value):
             yield source, _ATTRIBUTES
         if isinstance(value, _KNOWN_BY_IDENTITY):
-            yield source, expressions.Look("{0}", "is")
+            yield source, expressions.GuardExpr("{0}", "is")
 
 
-def module_members(read: Iterable[Source], values: sources.Evaluator) -> Iterator[tuple[Source, expressions.Look]]:
+def module_members(read: Iterable[Source], values: sources.Evaluator) -> Iterator[tuple[Source, expressions.GuardExpr]]:
     """Dynamo puts no guard on an attribute that a module lacks, if it is looked for by `try` or in `__dict__`."""
     return ((source, _MEMBERS) for source in read if isinstance(values.value(source), torch.nn.Module))
 
 
-def library_constants(read: Iterable[Source], values: sources.Evaluator) -> Iterator[tuple[Source, expressions.Look]]:
+def library_constants(
+    read: Iterable[Source], values: sources.Evaluator
+) -> Iterator[tuple[Source, expressions.GuardExpr]]:
     """Dynamo puts no guard on what Python's own functions read from their globals, as `os.getenv` does."""
     for source in filter(is_from_skip_guard_source, read):
         if type(values.value(source)) in (str, bytes, int, float, bool, type(None)):
-            yield source, expressions.Look("{0}", "==")
+            yield source, expressions.GuardExpr("{0}", "==")
 
 
 def shared_class_attributes(
     looked_up: Iterable[tuple[int, str]], read: Iterable[Source], values: sources.Evaluator
-) -> Iterator[tuple[Source, expressions.Look]]:
+) -> Iterator[tuple[Source, expressions.GuardExpr]]:
     """Where two classes hold one object under one name, as with `size = 2` in each, Dynamo guards only the first."""
     ways: dict[type, tuple[Source, str]] = {}
     for source in read:
@@ -110,7 +112,7 @@ def shared_class_attributes(
         holders = {owner: kind for kind, owner in owners.items() if owner and id(vars(owner)[name]) == identity}
         for owner, kind in holders.items() if len(holders) > 1 else ():
             if not hasattr(type(vars(owner)[name]), "__get__"):  # A class's description covers its methods.
-                yield ways[kind][0], expressions.Look(f"{ways[kind][1]}.{name}", "is")
+                yield ways[kind][0], expressions.GuardExpr(f"{ways[kind][1]}.{name}", "is")
 
 
 def _may_gain_attributes(value: Any) -> bool:

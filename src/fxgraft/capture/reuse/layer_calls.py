@@ -51,7 +51,7 @@ class Layout:
             self._numbers = (*value.shape, *value.stride(), value.storage_offset())
 
     def __eq__(self, other: Any) -> bool:
-        mine, others = (list(map(fakes.plain, each._numbers)) for each in (self, other))
+        mine, others = (list(map(fakes.to_sympy, each._numbers)) for each in (self, other))
         return self._kind == other._kind and mine == others
 
     def guard_equal(self, other: Layout) -> None:
@@ -195,9 +195,9 @@ class Result:
 
     def _checked(self, value: Any) -> torch.Tensor:
         """A copy, as later code may change the shape of the tensor itself."""
-        if not Layout(value).is_dense or value.is_conj() or 0 in map(fakes.plain, value.stride()):
+        if not Layout(value).is_dense or value.is_conj() or 0 in map(fakes.to_sympy, value.stride()):
             raise NotReusable("it returns a tensor that is not dense")
-        if fakes.storage_of(value) in self._storages or fakes.plain(value.storage_offset()) != 0:
+        if fakes.storage_of(value) in self._storages or fakes.to_sympy(value.storage_offset()) != 0:
             raise NotReusable("it returns a view of an input, or of another output")
         self._storages.add(fakes.storage_of(value))
         return _like(value)

@@ -12,28 +12,20 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
-from torch._dynamo import config, exc
+from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.nn_module import UnspecializedBuiltinNNModuleVariable, UnspecializedNNModuleVariable
-from torch._guards import Source
 
-from fxgraft.capture import sources
-from fxgraft.capture.guards import unguarded
-from fxgraft.capture.reads import Reads
-from fxgraft.capture.reuse import indexed
-from fxgraft.capture.reuse.attribute_reads import AttributeReads
 from fxgraft.capture.reuse.layer_calls import Arguments, NotReusable
-from fxgraft.capture.reuse.mutations import Changes
-from fxgraft.capture.reuse.template import Start, Template
+from fxgraft.capture.reuse.template import Template
+from fxgraft.capture.reuse.watched import CallStart, WatchedCapture
 
 _MOST_TEMPLATES = 12
 _MOST_FAILURES = 3
 """For one class of module."""
-_NO_INDEXED_CALLS, _NO_REUSE = "fxgraft_no_indexed_calls", "fxgraft_no_reuse"
-"""Notes on Dynamo's speculation log, which outlives a restart of the capture."""
 
 
 @dataclass
@@ -46,81 +38,15 @@ class Tally:
     """Why the last one that was traced could not be reused, or could not reuse an earlier one."""
 
 
-class Reuse:
-    """Watches one capture, from before it first reads the model. With a reason in `off`, every layer is traced."""
+class Reuse(WatchedCapture):
+    """Keeps templates of the modules that one capture calls, and copies them where they fit."""
 
     def __init__(self, tx: Any, off: str | None) -> None:
-        self._off = off or getattr(tx.speculation_log, _NO_REUSE, None)
-        self.unclear_reads: list[str] = []
-        self.attribute_reads = AttributeReads(self._on_unclear_read)
+        super().__init__(tx, off, _watch_calls)
         self.tallies: dict[type, Tally] = {}
-        self.output = tx.output
-        self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
-        self.reads = Reads(self.output, self.values)
-        self.missing_keys, self.inlined = unguarded.MissingKeys(), unguarded.Inlined()
-        self.assumed = unguarded.Assumed(self.output)
-        self.changes = Changes(self.output, _watch_calls)
         self._templates: dict[type, list[Template]] = {}
         self._failures: Counter[type] = Counter()
-        self.indexed_calls: list[indexed.IndexedCall] = []
-        self._open: list[Start] = []
-        """The calls that are being traced to become templates, outermost first."""
-        self._unguarded: list[Source] = []
-        self._is_in_indexed_call = False
         self.output.fxgraft_reuse = self
-        enter, indexing = self.output.push_tx, not hasattr(tx.speculation_log, _NO_INDEXED_CALLS)
-
-        def entered(inner: Any) -> None:
-            self.missing_keys.watch(inner)
-            self.inlined.watch(inner)
-            if not self._off:
-                self.attribute_reads.watch(inner)
-            if indexing and not self._off:
-                inner.inline_user_function_return = functools.partial(self._inline, inner)
-            enter(inner)
-
-        self.output.push_tx = entered
-
-    def _inline(self, tx: Any, function: Any, args: Any, kwargs: Any, **options: Any) -> VariableTracker:
-        if (
-            self._open
-            and args
-            and not self._is_in_indexed_call
-            and self.output.current_tracer is self.output.root_tracer
-        ):
-            start, owner = self._open[-1], args[0].unwrap()
-            if indexed.is_method_of(function, owner) and any(each.unwrap() is owner for each in start.arguments.leaves):
-                indices = [
-                    each for each in (*args, *kwargs.values()) if indexed.is_index(each) and start.under(each.source)
-                ]
-                if indices:
-                    return self.run_indexed(indexed.IndexedCall(function, args, kwargs, indices), tx)
-        return type(tx).inline_user_function_return(tx, function, args, kwargs, **options)
-
-    def run_indexed(self, call: indexed.IndexedCall, tx: Any) -> VariableTracker:
-        self._is_in_indexed_call = True
-        self._unguarded += call.indices.values()
-        try:
-            result = call.run(tx, self.changes)
-        except exc.ObservedException:
-            self._start_over(tx)
-        finally:
-            self._is_in_indexed_call = False
-        self.indexed_calls.append(call)
-        return result
-
-    def _on_unclear_read(self, tx: Any, read: str) -> None:
-        """A copied layer's result has the layout of a traced one's, and nothing else of it."""
-        self.unclear_reads.append(read)
-        if any(tally.reused for tally in self.tallies.values()):
-            self._start_over(tx, _NO_REUSE, read)
-
-    def _start_over(self, tx: Any, note: str = _NO_INDEXED_CALLS, reason: str = "") -> NoReturn:
-        """Have Dynamo capture the frame again, with no reuse, or with indexed calls as part of their layers."""
-        reason = reason or "equal layers got unequal results for their indices"
-        tx.speculation_log.clear()
-        setattr(tx.speculation_log, note, reason)
-        raise exc.RestartAnalysis(restart_reason=reason)
 
     def call(self, tx: Any, module: Any, args: Any, kwargs: Any, trace: Callable[[], VariableTracker]) -> Any:
         if self._is_in_indexed_call:
@@ -152,6 +78,7 @@ class Reuse:
                 reason = str(error)
                 continue
             tally.reused += 1
+            self._has_copied = True
             try:
                 return stamp(tx)
             except NotReusable:
@@ -159,7 +86,7 @@ class Reuse:
         tally.traced, tally.reason = tally.traced + 1, reason
         if len(templates) == _MOST_TEMPLATES or self._failures[kind] >= _MOST_FAILURES:
             return trace()
-        start = Start(self, tx, module, arguments)
+        start = CallStart(self, tx, module, arguments)
         self._open.append(start)
         try:
             with config.patch(specialize_float=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -21,29 +21,12 @@ from fxgraft.capture.reuse import indexed, layer_calls
 from fxgraft.capture.reuse.layer_calls import Arguments, NotReusable, Result, bookkeeping, is_inert, modes, source_of
 from fxgraft.capture.reuse.layer_state import first_difference
 from fxgraft.capture.reuse.mutations import holds_attributes_only, name_of
+from fxgraft.capture.reuse.watched import CallStart, WatchedCapture
 from fxgraft.graph.captured import changes_metadata
-
-if TYPE_CHECKING:
-    from fxgraft.capture.reuse.layer_reuse import Reuse
-
-
-class Start:
-    """The capture's state as a call begins."""
-
-    def __init__(self, reuse: Reuse, tx: Any, module: Any, arguments: Arguments) -> None:
-        output = reuse.output
-        self.under = sources.Under(sources.unwrapped(module.source))
-        self.arguments, self.changes, self.depth = arguments, len(reuse.changes.log), len(tx.nn_module_stack)
-        self.net = reuse.changes.net()
-        self.last_node = layer_calls.last_node(output.graph)
-        self.reads, self.calls = len(reuse.reads.all()), len(reuse.indexed_calls)
-        self.attributes_read = len(reuse.changes.attributes_read)
-        self.assumed, self.unclear_reads = reuse.assumed.count, len(reuse.unclear_reads)
-        self.modes, self.bookkeeping = modes(output), bookkeeping(output)
 
 
 class Template:
-    def __init__(self, reuse: Reuse, module: Any, start: Start, result: VariableTracker) -> None:
+    def __init__(self, reuse: WatchedCapture, module: Any, start: CallStart, result: VariableTracker) -> None:
         output, arguments = reuse.output, start.arguments
         if unclear := reuse.unclear_reads[start.unclear_reads :]:
             raise NotReusable(unclear[0])
@@ -177,7 +160,7 @@ class Template:
             and (source in duplicates or not sources.is_argument(source))
         }
 
-    def _look(self) -> dict[tuple[Source, expressions.Look], Any]:
+    def _look(self) -> dict[tuple[Source, expressions.GuardExpr], Any]:
         values = self._reuse.values
         try:
             wanted = [

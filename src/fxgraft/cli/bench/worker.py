@@ -21,11 +21,10 @@ from fxgraft.cli.errors import UsageError, require_cpp_compiler
 from fxgraft.cli.models import Loaded, load_model
 from fxgraft.cli.options import Compiler
 from fxgraft.errors import headline
-from fxgraft.observer import Observer
+from fxgraft.observer import MatchedSite, Observer
 
 if TYPE_CHECKING:
-    from fxgraft.rewrite import Site
-    from fxgraft.tune.autotuner import Choice
+    from fxgraft.observer import Choice
 
 _TURN_SECONDS = 0.25
 _TUNING = "kernel choice"
@@ -101,7 +100,7 @@ class _Tally(Observer):
     def __init__(self) -> None:
         self.sites: Counter[str] = Counter()
 
-    def fired(self, name: str, site: Site) -> None:
+    def fired(self, name: str, site: MatchedSite) -> None:
         self.sites[name] += 1
 
     def tuned(self, choice: Choice) -> None:
@@ -119,9 +118,9 @@ def _compiled(job: Job, model: Any, name: str) -> Any:
         return fg.compile(model, _backend(job))
     settings: dict[str, Any] = {"backend": _backend(job)} if name == Peer.backend else {}
     if name == Peer.freezing:
-        from fxgraft.compilers.inductor import driver
+        from fxgraft.compilers.inductor import config
 
-        driver.configured({"freezing": True}).__enter__()  # Dynamo reads it too, so `options` would come too late.
+        config.configured({"freezing": True}).__enter__()  # Dynamo reads it too, so `options` would come too late.
     if not job.new_tokens:
         return torch.compile(model, **settings)
     model.forward = torch.compile(model.forward, **settings)  # A compiled module's `generate` would run eagerly.

@@ -64,7 +64,7 @@ def _write_copies_of_parts(write: fx.Node) -> None:
     """Lowering gives a write whole tensors. Inductor would copy a part from the start of its storage."""
     for path, base in writes.bases(write).items():
         whole = value_of(effects.root(base))
-        if isinstance(whole, torch.Tensor) and fakes.plain(value_of(base).numel()) != fakes.plain(whole.numel()):
+        if isinstance(whole, torch.Tensor) and fakes.to_sympy(value_of(base).numel()) != fakes.to_sympy(whole.numel()):
             with write.graph.inserting_before(write):
                 writes.set_base(write, path, edit.call(write, aten.clone.default, base))
 

@@ -11,8 +11,9 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.errors import headline
-from fxgraft.graph.source import Where, where
+from fxgraft.graph.source import where
 from fxgraft.graph.values import value_of
+from fxgraft.observer import Where
 from fxgraft.rewrite import Pass, PassError, Rule, run_passes
 from fxgraft.testing import repro
 from fxgraft.testing.blame import shrink

@@ -11,9 +11,9 @@ from torch import fx
 from fxgraft._torch import aot
 from fxgraft.backend import Backend
 from fxgraft.capture import isolation
-from fxgraft.compilers.piece_compiler import example_inputs
-from fxgraft.graph.source import Where, where
-from fxgraft.observer import Observer
+from fxgraft.compilers.protocol import Settings
+from fxgraft.graph.source import where
+from fxgraft.observer import Observer, Where
 from fxgraft.testing import repro
 from fxgraft.testing.blame import shrink
 from fxgraft.testing.blame.broken import stand_ins
@@ -25,7 +25,7 @@ from fxgraft.testing.trials.trial import Fault, Trial
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tensors import copies
 from fxgraft.testing.watch.compile_trace import Built, Rewrites
-from fxgraft.testing.watch.delegate_hook import Code, Spies, as_given
+from fxgraft.testing.watch.delegate_hook import Code, DelegateHook, as_given
 from fxgraft.testing.watch.inspector import Inspector, each_piece
 
 Build = Callable[[fx.GraphModule, Sequence[Any]], Code]
@@ -34,7 +34,7 @@ Build = Callable[[fx.GraphModule, Sequence[Any]], Code]
 class Diagnosis:
     """Shown the inputs of each run of a compiled graph, it goes through the stages until one is wrong."""
 
-    def __init__(self, inspector: Inspector, backend: Backend, spies: Spies) -> None:
+    def __init__(self, inspector: Inspector, backend: Backend, spies: DelegateHook) -> None:
         self._inspector, self._backend, self._spies = inspector, backend, spies
         self._findings, self._tolerance = inspector.findings, inspector.tolerance
 
@@ -145,8 +145,8 @@ class Diagnosis:
         return smallest
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
-        if callable(self._backend.compiler):
-            return self._backend.compiler(fx.GraphModule(module, module.graph), example_inputs(module))
+        if not self._backend.piece_compiler.is_built_in:
+            return self._backend.piece_compiler.compile(module, Settings(Observer(), None, {}, {}, cache=False))
         return self._through(module, post_grad_passes={})
 
     def _lower(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Code:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fxgraft.graph.source import Where
+from fxgraft.observer import Where
 from fxgraft.report.records import Blame
 from fxgraft.testing import repro
 

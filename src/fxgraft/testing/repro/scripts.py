@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import edit
+from fxgraft.report.records import Measure
 from fxgraft.testing.repro import literals
 from fxgraft.testing.repro.literals import NoSource, comment, literal
 from fxgraft.testing.repro.sources import Sources
@@ -21,7 +22,7 @@ from fxgraft.testing.trials.audit import Breach
 from fxgraft.testing.trials.evaluate import evaluate
 from fxgraft.testing.trials.trial import Fault, Subject, Trial
 from fxgraft.testing.values.randomness import FIRST_SEED, seeded
-from fxgraft.testing.values.tolerance import Measure, Tolerance
+from fxgraft.testing.values.tolerance import Tolerance
 
 Expression = Callable[[Sources], str]
 

@@ -78,10 +78,10 @@ def with_tangents(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any] | None:
     known: dict[Any, int] = {}
     for fake, real in zip(wanted, inputs, strict=False):
         pairs = zip(fake.shape, real.shape, strict=False) if isinstance(fake, torch.Tensor) else [(fake, real)]
-        known.update({fakes.plain(symbol): size for symbol, size in pairs if isinstance(symbol, torch.SymInt)})
+        known.update({fakes.to_sympy(symbol): size for symbol, size in pairs if isinstance(symbol, torch.SymInt)})
     values, generator = list(inputs), torch.Generator().manual_seed(0)
     for fake in wanted[len(inputs) :]:
-        sizes = [sympy.sympify(fakes.plain(each)).xreplace(known) for each in (*fake.shape, *fake.stride())]
+        sizes = [sympy.sympify(fakes.to_sympy(each)).xreplace(known) for each in (*fake.shape, *fake.stride())]
         if any(sympy.sympify(each).free_symbols for each in sizes):
             return None
         shape, strides = list(map(int, sizes[: fake.dim()])), list(map(int, sizes[fake.dim() :]))

@@ -12,8 +12,9 @@ import torch
 from fxgraft._torch.uninitialized import FILLS, FilledEmpty
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.ops.comparing import activations_among, perturb_
+from fxgraft.report.records import Measure
 from fxgraft.testing.values.tensors import copies, has_storage
-from fxgraft.testing.values.tolerance import Measure, Tolerance
+from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.values.uninitialized import Uninitialized
 
 Run = Callable[[Sequence[Any]], Mapping[str, Any]]

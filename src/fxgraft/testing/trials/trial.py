@@ -16,6 +16,7 @@ from fxgraft._torch.stand_ins import can_stay_whole
 from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph import called_op, effects
+from fxgraft.report.records import Measure
 from fxgraft.testing.trials.audit import Auditor, Breach
 from fxgraft.testing.trials.evaluate import call, evaluate, may_communicate, safe_to_write
 from fxgraft.testing.trials.frozen import all_nodes
@@ -23,7 +24,7 @@ from fxgraft.testing.values import chance
 from fxgraft.testing.values.float64 import if_possible, in_float64
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies, same_bytes, storage_key, whole
-from fxgraft.testing.values.tolerance import Measure, Tolerance
+from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.values.uninitialized import Uninitialized
 
 Subject = fx.GraphModule | Callable[..., Sequence[Any]]

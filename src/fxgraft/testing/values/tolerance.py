@@ -15,6 +15,7 @@ from torch import Tensor
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph.values import describe
 from fxgraft.ops.comparing import default_rtol
+from fxgraft.report.records import Measure
 
 Precise = Callable[[], Any]
 """Gives the expected value as a float64 run has it, or None. It is called only when the verdict needs it."""
@@ -24,25 +25,6 @@ _HUGE = 1e8
 _SMALLEST_OUTLIER, _MILDEST_MASK = 2**8, 2**13
 _ORDINARY = 2.0**-4
 """Beside large numbers, anything smaller may be what rounding left of a zero."""
-
-
-@dataclass(frozen=True)
-class Measure:
-    """The largest absolute error in the value at `path`, and the largest that would pass."""
-
-    path: str
-    error: float = 0.0
-    tolerance: float = 0.0
-    fault: str | None = None
-    exceeded: tuple[str, float] | None = None
-    """The bound that the fault is about, where it is not `tolerance`: `typical` or `scale`, with its value."""
-
-    @property
-    def share(self) -> float:
-        return self.error / self.tolerance if self.tolerance else math.inf if self.error else 0.0
-
-    def __str__(self) -> str:
-        return f"{self.path} {self.fault or 'agrees'}"
 
 
 @dataclass(frozen=True)

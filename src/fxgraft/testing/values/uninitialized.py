@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fxgraft._torch.uninitialized import FILLS, FilledEmpty
+from fxgraft.report.records import Measure
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tensors import has_storage
-from fxgraft.testing.values.tolerance import Measure, Precise, Tolerance
+from fxgraft.testing.values.tolerance import Precise, Tolerance
 
 
 class Uninitialized:

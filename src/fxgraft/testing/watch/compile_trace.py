@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
-from fxgraft.observer import Role
-from fxgraft.pieces.share import Piece
+from fxgraft.observer import Choice, Piece, Refusal, Role
 from fxgraft.report.records import GraphRecord, SiteRecord
-from fxgraft.rewrite import Refusal
 from fxgraft.testing.watch.shadow import Shadow
-from fxgraft.tune.autotuner import Choice
 
 if TYPE_CHECKING:
-    from fxgraft.offload import Block
+    from fxgraft.observer import Block
 
 
 @dataclass
@@ -60,7 +57,7 @@ class Built:
 
 
 @dataclass
-class Journey:
+class CompileTrace:
     captured: fx.GraphModule
     recompile_reason: str | None
     rewrites: Rewrites = field(default_factory=Rewrites)

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from fxgraft.offload.block import delegate_name
+from fxgraft.observer import delegate_name
 
 if TYPE_CHECKING:
-    from fxgraft.offload import Block, Delegate, Offload
+    from fxgraft.observer import Block, Delegate
+    from fxgraft.offload import Offload
 
 Code = Callable[..., Sequence[Any]]
 
 
-class Spies:
+class DelegateHook:
     """While `listener` is set, it is called with the code and the inputs of each block that is about to run."""
 
     def __init__(self) -> None:
@@ -35,7 +36,7 @@ def as_given(block: Block) -> Block:
 
 
 class _Spy:
-    def __init__(self, delegate: Delegate, spies: Spies) -> None:
+    def __init__(self, delegate: Delegate, spies: DelegateHook) -> None:
         self.delegate, self._spies, self.name = delegate, spies, delegate_name(delegate)
 
     def __getattr__(self, name: str) -> Any:

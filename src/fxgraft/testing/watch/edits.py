@@ -9,8 +9,9 @@ from typing import Any
 from torch import fx
 
 from fxgraft.graph import edit, effects
-from fxgraft.graph.source import Where, where
+from fxgraft.graph.source import where
 from fxgraft.graph.values import value_of
+from fxgraft.observer import Where
 from fxgraft.testing.blame.verify import definition
 from fxgraft.testing.trials.evaluate import ancestors, may_communicate, outputs_of
 from fxgraft.testing.trials.trial import Fault, Trial

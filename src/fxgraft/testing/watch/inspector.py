@@ -12,7 +12,8 @@ from torch import fx
 
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import called_op, effects
-from fxgraft.graph.source import ORIGIN, Where, where
+from fxgraft.graph.source import ORIGIN, where
+from fxgraft.observer import Where
 from fxgraft.ops import Op, lookup
 from fxgraft.report.records import SiteRecord
 from fxgraft.testing import repro

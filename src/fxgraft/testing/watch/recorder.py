@@ -15,28 +15,26 @@ from torch import fx
 from fxgraft._torch import aot, fakes
 from fxgraft.capture import isolation
 from fxgraft.graph.identity import identify
-from fxgraft.observer import Observer, Role, Stage
-from fxgraft.pieces.share import Piece
+from fxgraft.observer import Choice, MatchedSite, Observer, Piece, Refusal, Role, Run, Stage
 from fxgraft.report.records import GraphRecord, SiteRecord
-from fxgraft.rewrite import Pass, Refusal, Rule, Site
+from fxgraft.rewrite import Pass, Rule
 from fxgraft.testing.blame import broken
 from fxgraft.testing.trials.frozen import freeze, wiring
-from fxgraft.testing.watch.compile_trace import Built, Journey, Rewrites, Step
+from fxgraft.testing.watch.compile_trace import Built, CompileTrace, Rewrites, Step
 from fxgraft.testing.watch.inspector import Inspector
 from fxgraft.testing.watch.shadow import Shadow
-from fxgraft.tune.autotuner import Choice
 
 if TYPE_CHECKING:
-    from fxgraft.offload import Block
+    from fxgraft.observer import Block
 
 
 class Recorder(Observer):
-    """Keeps a `Journey` for each graph. `before_run` is shown the inputs of every run of a compiled graph."""
+    """Keeps a `CompileTrace` for each graph. `before_run` is shown the inputs of every run of a compiled graph."""
 
     def __init__(self, passes: Mapping[str, Pass], inspector: Inspector, on_stage: Callable[[Stage], object]) -> None:
         self.passes, self.inspector, self.on_stage = passes, inspector, on_stage
         self.before_run: Callable[[Built, Sequence[Any]], object] | None = inspector.inspect
-        self.journeys: list[Journey] = []
+        self.journeys: list[CompileTrace] = []
         self.seconds: dict[str, float] = defaultdict(float)
         self.runs = 0
         self.unfinished: Stage | None = None
@@ -47,7 +45,7 @@ class Recorder(Observer):
     def captured(self, graph_module: fx.GraphModule) -> Observer:
         # A graph that was never built is one that Dynamo dropped, to capture its frame again.
         self.journeys = [each for each in self.journeys if each.built]
-        self.journeys.append(Journey(aot.working_copy(graph_module), isolation.recompile_reason()))
+        self.journeys.append(CompileTrace(aot.working_copy(graph_module), isolation.recompile_reason()))
         return _Watcher(self, self.journeys[-1])
 
     @property
@@ -58,7 +56,7 @@ class Recorder(Observer):
 class _Watcher(Observer):
     """Follows one captured graph."""
 
-    def __init__(self, recorder: Recorder, journey: Journey) -> None:
+    def __init__(self, recorder: Recorder, journey: CompileTrace) -> None:
         self._recorder, self._journey = recorder, journey
         self._wiring: list[Any] = []
         self._frozen = journey.captured
@@ -83,6 +81,8 @@ class _Watcher(Observer):
         self._record = self._passed = GraphRecord(self._journey.captured, lowered, lowered)
 
     def before_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
+        if name not in self._recorder.passes:
+            return
         if post_grad:
             by_piece = {} if self._is_repeat else self._built.post_grad
             self._rewrites = by_piece.setdefault(self._place, Rewrites())
@@ -92,7 +92,7 @@ class _Watcher(Observer):
         self._graph = graph
         self._record.before.setdefault(name, frozen)
 
-    def fired(self, name: str, site: Site) -> None:
+    def fired(self, name: str, site: MatchedSite) -> None:
         if self._is_repeat:
             return
         modules = site.before(), site.after()
@@ -105,6 +105,9 @@ class _Watcher(Observer):
 
     def after_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
         before, after = self._frozen, self._freeze(graph)
+        if name not in self._recorder.passes:
+            self._passed.built_in |= {} if after is before else {name: after}
+            return
         self._rewrites.last = after
         if self._is_repeat:
             return
@@ -128,7 +131,7 @@ class _Watcher(Observer):
     def final(self, graph_module: fx.GraphModule, role: Role) -> None:
         passed = self._passed
         reason = None if role == "backward" else self._journey.recompile_reason
-        passed = replace(passed, before=dict(passed.before), after=dict(passed.after))
+        passed = replace(passed, before=dict(passed.before), after=dict(passed.after), built_in=dict(passed.built_in))
         self._record = replace(passed, final=freeze(graph_module.graph), role=role, recompile_reason=reason)
         self._journey.built.append(Built(role, self._record, Rewrites() if role == "backward" else self._rewrites))
 
@@ -146,10 +149,11 @@ class _Watcher(Observer):
     def tuned(self, choice: Choice) -> None:
         self._journey.choices.append(choice)
 
-    def compiled(self, run: aot.Run, role: Role) -> aot.Run:
-        recorder, built = self._recorder, self._built
+    def compiled(self, run: Run, role: Role) -> Run:
+        built = self._built
 
         def watched(inputs: list[Any]) -> Sequence[Any]:
+            recorder = self._recorder  # This keeps `self` alive, to which the autotuner reports at the first call.
             recorder.runs += 1
             if recorder.before_run is not None:
                 with fakes.real_tensors():  # A first run is under a mode of torch's, which can raise before we judge.

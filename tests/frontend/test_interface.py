@@ -155,7 +155,7 @@ def settings():
 
 
 @pytest.mark.parametrize(
-    "place", ["fxgraft.capture.reuse.layer_reuse.Template", "fxgraft.backend.link", "fxgraft.cache.store._seal"]
+    "place", ["fxgraft.capture.reuse.layer_reuse.Template", "fxgraft.backend.Program.link", "fxgraft.cache.store._seal"]
 )
 @torch.no_grad()
 def test_an_interrupt_leaves_no_broken_cache_and_no_changed_setting(tmp_path, monkeypatch, place):

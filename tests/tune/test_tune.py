@@ -9,7 +9,7 @@ from watching import Watch
 
 import fxgraft as fg
 from fxgraft.kernels.linear.op import KERNELS, _read
-from fxgraft.tune import choices
+from fxgraft.tune import autotuner, first_call, linear_sites
 
 
 class Choices(Watch):
@@ -42,9 +42,9 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(choices, "_measured", {})
+    monkeypatch.setattr(autotuner, "_measured", {})
     monkeypatch.setattr(linear_sites, "_POOL_BYTES", 1 << 20)
-    for module in (contest, linear):
+    for module in (first_call, linear_sites):
         monkeypatch.setattr(module, "timed", clock.timed)
     return clock
 
@@ -115,7 +115,7 @@ def test_a_choice_is_stored(linear_kernels, clock, tmp_path):
     linear_kernels(aten=1, onednn=0.1, few_rows=1)
     for trials_expected in (True, False):
         clock.trials = 0
-        choices._measured.clear()
+        autotuner._measured.clear()
         fast, watch = compiled(layers(), cache=tmp_path)
         fast(torch.randn(4, 128))
         assert bool(clock.trials) == trials_expected

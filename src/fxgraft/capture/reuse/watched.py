@@ -1,0 +1,110 @@
+"""What is noted of one capture as Dynamo traces it: its reads, its mutations and its indexed calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch._dynamo import exc
+from torch._dynamo.variables.base import VariableTracker
+from torch._guards import Source
+
+from fxgraft.capture import sources
+from fxgraft.capture.guards import unguarded
+from fxgraft.capture.reads import Reads
+from fxgraft.capture.reuse import indexed, layer_calls
+from fxgraft.capture.reuse.attribute_reads import AttributeReads
+from fxgraft.capture.reuse.layer_calls import Arguments, bookkeeping, modes
+from fxgraft.capture.reuse.mutations import Changes
+
+_NO_INDEXED_CALLS, _NO_REUSE = "fxgraft_no_indexed_calls", "fxgraft_no_reuse"
+"""Notes on Dynamo's speculation log, which outlives a restart of the capture."""
+
+
+class CallStart:
+    """The capture's state as a call begins."""
+
+    def __init__(self, reuse: WatchedCapture, tx: Any, module: Any, arguments: Arguments) -> None:
+        output = reuse.output
+        self.under = sources.Under(sources.unwrapped(module.source))
+        self.arguments, self.changes, self.depth = arguments, len(reuse.changes.log), len(tx.nn_module_stack)
+        self.net = reuse.changes.net()
+        self.last_node = layer_calls.last_node(output.graph)
+        self.reads, self.calls = len(reuse.reads.all()), len(reuse.indexed_calls)
+        self.attributes_read = len(reuse.changes.attributes_read)
+        self.assumed, self.unclear_reads = reuse.assumed.count, len(reuse.unclear_reads)
+        self.modes, self.bookkeeping = modes(output), bookkeeping(output)
+
+
+class WatchedCapture:
+    """Hooks into one capture before it first reads the model. With a reason in `off`, every layer is traced."""
+
+    def __init__(self, tx: Any, off: str | None, on_track: Callable[[VariableTracker], None]) -> None:
+        self._off = off or getattr(tx.speculation_log, _NO_REUSE, None)
+        self.unclear_reads: list[str] = []
+        self.attribute_reads = AttributeReads(self._on_unclear_read)
+        self.output = tx.output
+        self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
+        self.reads = Reads(self.output, self.values)
+        self.missing_keys, self.inlined = unguarded.MissingKeys(), unguarded.Inlined()
+        self.assumed = unguarded.Assumed(self.output)
+        self.changes = Changes(self.output, on_track)
+        self.indexed_calls: list[indexed.IndexedCall] = []
+        self._open: list[CallStart] = []
+        """The calls that are being traced to become templates, outermost first."""
+        self._unguarded: list[Source] = []
+        self._is_in_indexed_call = self._has_copied = False
+        enter, indexing = self.output.push_tx, not hasattr(tx.speculation_log, _NO_INDEXED_CALLS)
+
+        def entered(inner: Any) -> None:
+            self.missing_keys.watch(inner)
+            self.inlined.watch(inner)
+            if not self._off:
+                self.attribute_reads.watch(inner)
+            if indexing and not self._off:
+                inner.inline_user_function_return = functools.partial(self._inline, inner)
+            enter(inner)
+
+        self.output.push_tx = entered
+
+    def _inline(self, tx: Any, function: Any, args: Any, kwargs: Any, **options: Any) -> VariableTracker:
+        if (
+            self._open
+            and args
+            and not self._is_in_indexed_call
+            and self.output.current_tracer is self.output.root_tracer
+        ):
+            start, owner = self._open[-1], args[0].unwrap()
+            if indexed.is_method_of(function, owner) and any(each.unwrap() is owner for each in start.arguments.leaves):
+                indices = [
+                    each for each in (*args, *kwargs.values()) if indexed.is_index(each) and start.under(each.source)
+                ]
+                if indices:
+                    return self.run_indexed(indexed.IndexedCall(function, args, kwargs, indices), tx)
+        return type(tx).inline_user_function_return(tx, function, args, kwargs, **options)
+
+    def run_indexed(self, call: indexed.IndexedCall, tx: Any) -> VariableTracker:
+        self._is_in_indexed_call = True
+        self._unguarded += call.indices.values()
+        try:
+            result = call.run(tx, self.changes)
+        except exc.ObservedException:
+            self._start_over(tx)
+        finally:
+            self._is_in_indexed_call = False
+        self.indexed_calls.append(call)
+        return result
+
+    def _on_unclear_read(self, tx: Any, read: str) -> None:
+        """A copied layer's result has the layout of a traced one's, and nothing else of it."""
+        self.unclear_reads.append(read)
+        if self._has_copied:
+            self._start_over(tx, _NO_REUSE, read)
+
+    def _start_over(self, tx: Any, note: str = _NO_INDEXED_CALLS, reason: str = "") -> NoReturn:
+        """Have Dynamo capture the frame again, with no reuse, or with indexed calls as part of their layers."""
+        reason = reason or "equal layers got unequal results for their indices"
+        tx.speculation_log.clear()
+        setattr(tx.speculation_log, note, reason)
+        raise exc.RestartAnalysis(restart_reason=reason)

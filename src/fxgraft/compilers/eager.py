@@ -1,0 +1,16 @@
+"""The compiler that runs a piece op by op."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from fxgraft.compilers.protocol import Compiler, Settings
+from fxgraft.graph.codegen import PythonCode
+from fxgraft.observer import Code
+
+
+class Eager(Compiler):
+    def compile(self, module: fx.GraphModule, settings: Settings) -> Code:
+        if settings.autotuner is not None:
+            settings.autotuner(module.graph)
+        return PythonCode.of(module)

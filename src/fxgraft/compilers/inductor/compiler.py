@@ -1,0 +1,110 @@
+"""Compiling a piece with Inductor, inside the compile of the graph that it was cut from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxgraft._torch import fakes, toolchain
+from fxgraft._torch.bare import bare_call, lifted_constants
+from fxgraft.cache.machine import machine
+from fxgraft.compilers.inductor import builds, config, hooks
+from fxgraft.compilers.inductor.old_values import note_overlaps
+from fxgraft.compilers.protocol import Compiler, Settings, example_inputs
+from fxgraft.graph.identity import identify
+from fxgraft.graph.values import value_of
+from fxgraft.observer import Code
+
+
+class Inductor(Compiler):
+    runs_post_grad_passes = True
+
+    def start(self) -> None:
+        toolchain.prepare()
+
+    def compile(self, module: fx.GraphModule, settings: Settings) -> Code:
+        toolchain.wait()
+        earlier, last = config.post_grad_hooks(settings.inductor_config), None
+        # Kernels are chosen last, so that no pass finds its pattern replaced by one.
+        if settings.autotuner is not None and (earlier or settings.post_grad_passes):
+            last = settings.autotuner.choose_for_linear_layers
+        elif settings.autotuner is not None:
+            settings.autotuner(module.graph)
+        module.recompile()
+        note_overlaps(module.graph)
+        hook = hooks.post_grad_hook(settings.post_grad_passes, settings.observer, earlier, last)
+        entries = {**settings.inductor_config, config.POST_GRAD_HOOK: hooks.keeping_strides(module, hook)}
+        # Torch's own key leaves out the instruction set, though the code that it stores is written for one.
+        key = f"{identify(module).key} {machine()}" if settings.cache else None
+        return _compile(module, example_inputs(module), _entries_for(module, entries, key), key)
+
+    def wait(self, code: Code) -> None:
+        if isinstance(code, builds.BuiltPiece):
+            code.finish()
+
+
+def _entries_for(module: fx.GraphModule, entries: Mapping[str, Any], key: str | None) -> dict[str, Any]:
+    """Return Inductor's config for one piece."""
+    tensors = [leaf for leaf in fakes.tree_leaves(list(map(value_of, module.graph.nodes))) if torch.is_tensor(leaf)]
+    found = dict(entries)
+    # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops.
+    if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors):
+        found.setdefault("emulate_precision_casts", True)
+    if key is None:
+        found |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+    if any(tensor.is_cpu for tensor in tensors):
+        with config.configured(entries):
+            config.require_cpp_compiler()
+    if all(tensor.is_cpu for tensor in tensors) and config.setting(builds.SCHEDULER_HOOK, entries) is None:
+        found[builds.SCHEDULER_HOOK] = builds.scheduler_hook()
+    return found
+
+
+def _compile(module: fx.GraphModule, inputs: Sequence[Any], entries: dict[str, Any], key: str | None) -> Code:
+    """Run Inductor. `key` goes into the keys of torch's caches, which miss some of what it covers."""
+    from torch._functorch import config as functorch_config
+    from torch._guards import TracingContext, tracing
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    mode = fakes.mode_of(inputs)
+    for node in module.graph.nodes:  # The partitioner has acted on these marks, and a second trace would again.
+        node.meta = {name: value for name, value in node.meta.items() if name not in ("recompute", "ac_graph_id")}
+    direct = []
+
+    def inner(graph: fx.GraphModule, graph_inputs: Sequence[Any], **options: Any) -> Any:
+        held = [module.get_buffer(name) for name in lifted_constants(graph)]
+        compiled: Any = compile_fx_inner(graph, graph_inputs, **options)
+        source = getattr(compiled, "source_code", "")
+        call = bare_call(graph, len(inputs), len(held))
+        if call is not None and not call.returned and builds.is_self_contained(source):
+            scope = getattr(compiled.current_callable, "__globals__", {})
+            if scope.get("call") == compiled.current_callable and not compiled.torchbind_constants:
+                direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}, held))
+        return compiled
+
+    with (
+        fakes.real_tensors(),
+        tracing(TracingContext(mode)),
+        _floats_hidden(mode),
+        fakes.as_lowered(),
+        torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag}fxgraft {key}"),  # type: ignore[attr-defined]
+        # A hit in AOTAutograd's cache would pass `inner` by.
+        functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+    ):
+        wrapped: Any = compile_fx(module, inputs, inner_compile=inner, config_patches=entries)
+    return direct[0] if len(direct) == 1 else wrapped
+
+
+@contextmanager
+def _floats_hidden(mode: fakes.FakeTensorMode) -> Iterator[None]:
+    """Hide the open floats, as AOTAutograd has Dynamo fix each one that its graph does not use as a number."""
+    values = mode.shape_env.backed_var_to_val if mode.shape_env else {}
+    hidden = {symbol: values.pop(symbol) for symbol in list(values) if not symbol.is_integer}
+    try:
+        yield
+    finally:
+        values.update(hidden)

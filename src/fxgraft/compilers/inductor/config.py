@@ -1,0 +1,85 @@
+"""Inductor's settings and tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from fxgraft._torch.operators import OpOverload
+
+POST_GRAD_HOOK = "post_grad_custom_post_pass"
+PARTITION_OPS = "custom_should_partition_ops"
+
+
+class MissingCompiler(RuntimeError):
+    """Inductor found no C++ compiler."""
+
+
+def settings(mode: str | None = None, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """`torch.compile`'s `mode` and `options` as entries of Inductor's config. Raises for one that does not exist."""
+    if not options and not mode:
+        return {}
+    wrapper = torch._TorchCompileInductorWrapper(mode, None, None)
+    for name, value in (options or {}).items():
+        try:
+            wrapper.apply_options({name: value})
+        except RuntimeError as error:
+            raise ValueError(
+                f"Inductor cannot take the option {name!r}: {str(error).partition(', known options')[0]}"
+            ) from None
+    return wrapper.config
+
+
+def configured(entries: Mapping[str, Any]) -> AbstractContextManager[None]:
+    from torch._inductor import config
+
+    return config.patch(dict(entries))
+
+
+def setting(name: str, entries: Mapping[str, Any]) -> Any:
+    from torch._inductor import config
+
+    return entries[name] if name in entries else getattr(config, name)
+
+
+def post_grad_hooks(entries: Mapping[str, Any]) -> list[Any]:
+    """The post-grad passes that Inductor would run with these entries."""
+    hook = setting(POST_GRAD_HOOK, entries)
+    return [] if hook is None else list(hook) if isinstance(hook, (list, tuple)) else [hook]
+
+
+def decompositions() -> Mapping[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return select_decomp_table()
+
+
+def is_lowered_by_inductor(op: OpOverload) -> bool:
+    """Whether Inductor writes the op's code itself or takes it apart, and so never calls it."""
+    from torch._inductor import lowering
+
+    if op in decompositions() or op._can_decompose():
+        return True
+    return op in lowering.lowerings and op not in lowering.fallbacks
+
+
+def partition_name(op: OpOverload) -> str:
+    """The name by which the scheduler knows exactly this overload."""
+    from torch._inductor.utils import get_op_names
+
+    return get_op_names(op)[1]
+
+
+def require_cpp_compiler() -> None:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        raise MissingCompiler(
+            "Inductor needs a C++ compiler and found none: install g++ or set CXX, "
+            'or use Backend(compiler="eager"), which is --compiler eager on the command line'
+        ) from None
