@@ -118,7 +118,7 @@ def test_comments_and_what_is_not_reached_do_not_count():
 
 
 def test_another_process_gets_the_same_key():
-    script = f"from fxgraft.runtime.fingerprint import key_of\ns = {{'__name__': 'users_rules'}}\nexec({SOURCE!r}, s)"
+    script = f"from fxgraft.cache.fingerprint import key_of\ns = {{'__name__': 'users_rules'}}\nexec({SOURCE!r}, s)"
     done = subprocess.run(
         [sys.executable, "-c", f"{script}\nprint(key_of(s['value']))"], capture_output=True, text=True
     )
