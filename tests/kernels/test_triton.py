@@ -50,7 +50,7 @@ def test_kernel_agrees_with_its_pattern(name, dtype):
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from fxgraft.runtime.kernels import triton_kernels as kernels
+from fxgraft.kernels import triton_kernels as kernels
 
 for kernel, types, constants in [
     (kernels._add_rms_norm, ["*bf16"] * 5 + ["fp32"], {"width": 576, "block": 1024}),
