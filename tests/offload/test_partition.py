@@ -52,6 +52,23 @@ def test_global_finds_fewer_blocks_than_fast():
     assert shape(fewest) == [("Mock", 2), ("PyTorch", 2), ("Mock", 3)]
 
 
+def test_global_offloads_more_ops_even_if_that_takes_more_blocks():
+    def program(x, y):
+        return ((x + 1).tanh() + (y + x).tanh()).relu()
+
+    fast, best = (plan(program, *tensors(4, 4), min_block_size=2, strategy=name) for name in ("fast", "global"))
+    assert shape(fast) == [("PyTorch", 4), ("Mock", 2)]
+    assert shape(best) == [("Mock", 2), ("PyTorch", 2), ("Mock", 2)]
+
+
+def test_global_moves_a_spare_call_to_a_block_that_is_too_small():
+    def program(x):
+        return x.sin().cos().tanh().exp(), x.neg()
+
+    blocks = plan(program, *tensors(4), min_block_size=2, strategy="global")
+    assert shape(blocks) == [("Mock", 2), ("PyTorch", 1), ("Mock", 2)]
+
+
 def test_plan_compiles_nothing_and_leaves_the_graph():
     module, delegate = make_fx(chain)(*tensors(4)), Mock()
     before = str(module.graph)

@@ -51,7 +51,7 @@ def outcome(program, args):
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_any_plan_gives_eagers_result_and_global_has_no_more_blocks(seed):
+def test_any_plan_gives_eagers_result_and_global_is_no_worse(seed):
     rng = random.Random(seed)
     program, args = random_program(rng), tensors((4, 4), (4, 4))
     module = make_fx(program, tracing_mode="fake")(*args)
@@ -65,5 +65,5 @@ def test_any_plan_gives_eagers_result_and_global_has_no_more_blocks(seed):
         taken = [block for block in watch.blocks if block.delegate is not None]
         assert all(block.ops >= least for block in taken)
         assert all(len(block.reasons) >= block.ops for block in watch.blocks if block.delegate is None)
-        counts[strategy] = len(watch.blocks), len(taken)
-    assert all(map(int.__le__, counts["global"], counts["fast"]))
+        counts[strategy] = -sum(block.ops for block in taken), len(taken), len(watch.blocks)
+    assert counts["global"] <= counts["fast"]

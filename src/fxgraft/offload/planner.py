@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from fxgraft.lower.constants import fold_constants
 from fxgraft.lower.tidy import drop_idle
 from fxgraft.offload.kinds import Kind, counts_as_compute, is_declared, is_store, kind_of
 from fxgraft.offload.order import Needs, needs_of
-from fxgraft.offload.strategies import Owner, Step, greedily, in_order
+from fxgraft.offload.strategies import Owner, Step, Strategy, from_the_end, in_order, reordered
 from fxgraft.offload.support import Kept, Support, why_no_delegate
 from fxgraft.offload.writes import separate_arithmetic
 from fxgraft.split import is_outside
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 Refusals = dict[tuple[fx.Node, Support], str]
 """Why a call is not given to a delegate that supports it."""
 _Problem = tuple[Needs, Mapping[fx.Node, Owner]]
-_Strategy = Callable[[Needs, Mapping[fx.Node, Owner]], list[Step]]
 
 
 @dataclass
@@ -78,23 +77,35 @@ class Planner:
         early, late = self._of_kind(Kind.VIEW), self._of_kind(Kind.CHECK, Kind.WRITE) - self._compute
         start = self._problem(failures)
 
-        def arranged(strategy: _Strategy) -> Plan:
+        def arranged(strategy: Strategy) -> Plan:
             return self._arranged(strategy, start, dict(failures), min_block_size)
 
         fast = arranged(functools.partial(in_order, early=early, late=late))
         if self._options.strategy == "fast":
             return fast
-        plans = [fast, *(arranged(functools.partial(greedily, torch_first=first)) for first in (True, False))]
-        # Merging can lift blocks over `min_block_size`, and so give more of them than the fast plan has.
-        fewer = [each for each in plans if len(each.steps) <= len(fast.steps)]
-        fewer = [each for each in fewer if len(each.offloaded) <= len(fast.offloaded)]
-        return min(fewer, key=lambda each: (-sum(map(self.ops, each.offloaded)), len(each.offloaded), len(each.steps)))
+        forward = [
+            functools.partial(reordered, torch_first=first, compute=self._compute, least=min_block_size)
+            for first in (True, False)
+        ]
+        best = min([fast, *map(arranged, forward)], key=self._rank)
+        if len(best.refusals) == len(failures):
+            return best
+        # Some block was too small. Its calls may fit an earlier block, and without it two others may join.
+        strategies = [*forward, *(functools.partial(from_the_end, strategy) for strategy in forward)]
+        best = min([best, *map(arranged, strategies[2:])], key=self._rank)
+        rest = self._problem(best.refusals)
+        joined = [self._arranged(strategy, rest, dict(best.refusals), min_block_size) for strategy in strategies]
+        return min([best, *joined], key=self._rank)
+
+    def _rank(self, plan: Plan) -> tuple[int, int, int]:
+        """The best plan offloads the most ops, and has the fewest blocks for that."""
+        return -sum(map(self.ops, plan.offloaded)), len(plan.offloaded), len(plan.steps)
 
     def _problem(self, refusals: Refusals) -> _Problem:
         owners = self._owners(refusals)
         return needs_of(self.kinds, owners, self._declared), owners
 
-    def _arranged(self, strategy: _Strategy, start: _Problem, refusals: Refusals, least: int) -> Plan:
+    def _arranged(self, strategy: Strategy, start: _Problem, refusals: Refusals, least: int) -> Plan:
         """A block that is too small for one delegate is offered to the next."""
         steps: list[Step] = []
         at_start = len(refusals)

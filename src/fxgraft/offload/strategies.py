@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -20,6 +20,9 @@ Owner = Support | None
 class Step:
     owner: Owner
     nodes: list[fx.Node] = field(default_factory=list)
+
+
+Strategy = Callable[[Needs, Mapping[fx.Node, Owner]], list[Step]]
 
 
 def in_order(
@@ -55,7 +58,60 @@ def in_order(
     return [step for step in steps if step.nodes]
 
 
-def greedily(needs: Needs, owners: Mapping[fx.Node, Owner], torch_first: bool) -> list[Step]:
+def reordered(
+    needs: Needs, owners: Mapping[fx.Node, Owner], torch_first: bool, compute: Collection[fx.Node], least: int
+) -> list[Step]:
+    """Run each call as early as it can, and then put calls off where that gives a block `least` compute ops."""
+    steps = _greedily(needs, owners, torch_first)
+    if all(step.owner is None or _count(step.nodes, compute) >= least for step in steps):
+        return steps
+    followers = _turned(needs)
+    place = {node: position for position, step in enumerate(steps) for node in step.nodes}
+    latest: dict[Owner, Step] = {}
+    for position, step in enumerate(steps):
+        if step.owner is not None and (earlier := latest.get(step.owner)) is not None:
+            movable: dict[fx.Node, None] = {}
+            for node in reversed(earlier.nodes):
+                if all(follower in movable or place[follower] >= position for follower in followers[node]):
+                    movable[node] = None
+            moved = dict.fromkeys(_worth_moving(list(movable), earlier, step, compute, least), position)
+            earlier.nodes = [node for node in earlier.nodes if node not in moved]
+            step.nodes[:0] = reversed(moved)
+            place.update(moved)
+        latest[step.owner] = step
+    return [step for step in steps if step.nodes]
+
+
+def _worth_moving(
+    movable: list[fx.Node], earlier: Step, later: Step, compute: Collection[fx.Node], least: int
+) -> list[fx.Node]:
+    """A block that is too small gives all that it can. Another gives what it can spare, if that saves the later one."""
+    spare, lacking = _count(earlier.nodes, compute) - least, least - _count(later.nodes, compute)
+    if spare < 0:
+        return movable
+    ends = [end for end, node in enumerate(movable, start=1) if node in compute]
+    return movable[: ends[lacking - 1]] if 0 < lacking <= min(spare, len(ends)) else []
+
+
+def _count(nodes: Collection[fx.Node], compute: Collection[fx.Node]) -> int:
+    return sum(node in compute for node in nodes)
+
+
+def from_the_end(strategy: Strategy, needs: Needs, owners: Mapping[fx.Node, Owner]) -> list[Step]:
+    """Apply a strategy to the graph run backwards, so that what it would do early is done late."""
+    return [Step(step.owner, step.nodes[::-1]) for step in reversed(strategy(_turned(needs), owners))]
+
+
+def _turned(needs: Needs) -> Needs:
+    """For each call, from the last to the first, those that must follow it."""
+    followers: Needs = {node: [] for node in reversed(needs)}
+    for node, before in needs.items():
+        for source in before:
+            followers[source].append(node)
+    return followers
+
+
+def _greedily(needs: Needs, owners: Mapping[fx.Node, Owner], torch_first: bool) -> list[Step]:
     """Each step takes all that its owner can run by then.
 
     With one delegate, no schedule has fewer steps than the better of the two starts, or fewer delegate steps than the
