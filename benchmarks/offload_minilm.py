@@ -1,8 +1,11 @@
 """A fully offloaded MiniLM beside a plain ONNX Runtime session of the exported model.
 
 python benchmarks/offload_minilm.py
+
+The export needs the package `onnxscript`.
 """
 
+import copy
 import logging
 import statistics
 import time
@@ -70,7 +73,7 @@ if __name__ == "__main__":
             inputs[1][-1, -length // 4 :] = 0
             calls = {
                 "plain session": plain_session(model, inputs),
-                "frozen": offloaded(model, inputs, frozen=True),
+                "frozen": offloaded(copy.deepcopy(model), inputs, frozen=True),  # Mapped weights are not packed.
                 "live": offloaded(model, inputs, frozen=False),
             }
             for call in calls.values():

@@ -1,4 +1,4 @@
-"""Calls whose conversion by the exporter is wrong, or that the runtime has no kernel for, still give eager's result."""
+"""Calls for which the runtime's own op or optimiser would give another result still give eager's."""
 
 import math
 
@@ -27,18 +27,22 @@ def row_filled(x):
     return y
 
 
+def near_layer_norm(x, power, keepdim):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / torch.sqrt(centred.pow(power).mean(-1, keepdim=keepdim) + 1e-5) * x[0] + x[1]
+
+
 def padded_attention(x):
     allowed = x[0, 0, :, :1] > 0
     return F.scaled_dot_product_attention(x, x, x, allowed & (x[0, 0] > -0.9))
 
 
-REPAIRED = {
+OFFLOADED = {
     "amax": (lambda x: (x.amax(1), x.amin(0, keepdim=True), x.max(), x.min()), ODD),
     "argmax": (lambda x: (x.argmax(1), x.argmin(), *x.max(0), *x.min(1, keepdim=True)), ODD),
     "sign": (torch.sign, ODD),
     "clamp by a tensor": (lambda x: x.clamp_max(x[0, 1]), ODD),
     "log1p": (lambda x: (x.log1p(), x.expm1()), SMALL),
-    "logaddexp": (lambda x: torch.logaddexp(x, x * 2), SMALL),
     "remainder": (lambda x: (x % 0.7, x % -3.0), torch.tensor([1e7, -1e7, 2.5, -6.0])),
     "floor division": (lambda x: torch.div(x, 3, rounding_mode="floor"), LARGE),
     "broadcast copy": (row_filled, GRID),
@@ -51,10 +55,18 @@ REPAIRED = {
         GRID,
     ),
     "query with nothing to attend to": (padded_attention, IMAGE),
-    "ops of two opsets": (lambda x: F.grid_sample(F.gelu(x), x.permute(0, 2, 3, 1), align_corners=False), IMAGE),
+    "fourth moment": (lambda x: near_layer_norm(x, 4, True), IMAGE[0, 0]),
+    "mean without keepdim": (lambda x: near_layer_norm(x, 2, False), IMAGE[0, 0]),
+    "norm far from zero": (lambda x: F.layer_norm(x, [4]), GRID + 4096),
+    "scale before a product": (lambda x: (x * 1e-20) @ x.T, GRID * 1e20),
+    "pooling": (lambda x: F.max_pool2d(x[None], 2, 1, 1), ODD),
+    "repeated index": (lambda x: x.index_put((INDEX[1],), x[:2], accumulate=True), GRID),
     "tiny addend": (lambda x: (x * 0 + 1e-9).log(), GRID),
 }
 OTHERS = {
+    "logaddexp": (lambda x: torch.logaddexp(x, x * 2), SMALL),
+    "log_ndtr": (torch.special.log_ndtr, torch.tensor([-6.0, -20.0])),
+    "order of ties and NaN": (lambda x: (*(x * 0).topk(2), *x.sort(stable=True)), ODD),
     "atan2": (lambda x: torch.atan2(x * 0, -x), GRID),
     "diagonal": (lambda x: x.diagonal() + 1, ODD),
     "integer power": (lambda x: x**1 + (x % 5) ** (x % 3), LARGE),
@@ -80,9 +92,9 @@ def run(program, x):
     return blocks
 
 
-@pytest.mark.parametrize("name", REPAIRED)
-def test_a_repaired_call_runs_on_the_runtime(name):
-    assert coverage(run(*REPAIRED[name])) == 1
+@pytest.mark.parametrize("name", OFFLOADED)
+def test_a_call_runs_on_the_runtime(name):
+    assert coverage(run(*OFFLOADED[name])) == 1
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -94,6 +106,7 @@ def test_a_call_is_right_wherever_it_runs(name):
     ("program", "x"),
     [
         (lambda x: torch.stack([x.log1p(), (x / 100).expm1()]), SMALL),
+        (lambda x: torch.stack([x.sigmoid(), F.silu(x), x.softmax(0).log()]), torch.tensor([-60.0, -20.0, 20.0])),
         (lambda x: (x * 0.1 + 0.3).log10().masked_fill(x > 5, 0.7) + F.gelu(x) + (x @ x.T).sum(), GRID.double()),
     ],
 )
@@ -101,6 +114,50 @@ def test_precision_is_eagers(program, x):
     backend = fg.Backend(compiler="eager", offload=fg.Offload(fg.delegates.OnnxRuntime(), min_block_size=1))
     result = torch.compile(program, backend=backend)(x)
     torch.testing.assert_close(result, program(x), rtol=8 * torch.finfo(x.dtype).eps, atol=0)
+
+
+def offloaded_whole(program):
+    offload = fg.Offload(fg.delegates.OnnxRuntime(), require_full=True)
+    return torch.compile(program, backend=fg.Backend(compiler="eager", offload=offload))
+
+
+@pytest.mark.parametrize(
+    ("program", "x"),
+    [
+        (lambda x: x.half().floor().float(), torch.tensor([0.99999, 2049.0, 7e4])),
+        (lambda x: torch.where((x * x).isinf(), x + 1 - x, x), torch.tensor([300.0, 2.0, 4096.0]).half()),
+        (lambda x: x.float().long() + x.to(torch.int8).long() + x.bool().long(), LARGE),
+        (lambda x: torch.stack([(x * 3).sum(), x.amax(), x.clamp(min=5).cumsum(0)[-1]]), torch.tensor([2**55 + 1, 2])),
+        (lambda x: 1 / torch.stack([x + 0, torch.where(x == 0, x, -x), x.trunc()]), torch.tensor([-0.0, 0.0, -0.5])),
+    ],
+    ids=["cast to half", "half arithmetic", "chains of casts", "large integers", "sign of zero"],
+)
+def test_roundings_are_exactly_eagers(program, x):
+    assert torch.equal(offloaded_whole(program)(x), program(x))
+
+
+@pytest.mark.parametrize("program", [F.embedding, lambda index, x: x.gather(1, index)])
+def test_a_negative_index_raises_as_in_eager(program):
+    run = offloaded_whole(program)
+    assert torch.equal(run(INDEX, GRID), program(INDEX, GRID))
+    with pytest.raises(Exception, match=r"(?i)out of"):
+        run(-INDEX, GRID)
+
+
+def test_an_op_that_is_not_verified_stays_in_torch_though_its_parts_are_supported():
+    (block,) = run(torch.erfc, GRID)
+    assert block.delegate is None and "shown to give PyTorch's result" in block.reasons[0]
+
+
+def test_a_kernel_that_fails_its_test_is_not_used(monkeypatch):
+    from fxgraft.delegates.onnx import kernels, support
+
+    for op_type in ("Sin", "LayerNormalization"):
+        convert, _, *rest = kernels._PROBES[op_type]
+        monkeypatch.setitem(kernels._PROBES, op_type, (convert, torch.cos, *rest))
+    monkeypatch.setattr(support.Support, "_all", {})
+    taken, left = run(lambda x: F.layer_norm(x, [4]).sin(), GRID)
+    assert taken.delegate is not None and "the installed Sin kernel" in left.reasons[0]
 
 
 def test_a_negated_view_keeps_its_sign():

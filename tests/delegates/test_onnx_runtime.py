@@ -1,4 +1,3 @@
-import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -66,13 +65,53 @@ def test_each_instance_of_a_model_gets_its_own_weights(frozen):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_changed_weights_are_seen(frozen):
     model, (x,) = mlp(), tensors((3, 8))
+    view = model[0].weight.numpy()
     run = compiled(model, frozen_weights=frozen)
     run(x)
-    model[1].running_mean.add_(1)
-    torch.testing.assert_close(run(x), model(x))
-    before = copy.deepcopy(model)
-    model[3].weight.mul_(2)
-    torch.testing.assert_close(run(x), (before if frozen else model)(x))
+    for change in (
+        lambda: model[3].weight.mul_(2),
+        lambda: model[1].running_mean.data.add_(1),
+        lambda: (model.train()(x * 3 + 5), model.eval()),
+        lambda: setattr(model[3].bias, "data", torch.randn(4)),
+        lambda: view[0].fill(1),
+        lambda: model.load_state_dict(mlp().state_dict()),
+    ):
+        change()
+        torch.testing.assert_close(run(x), model(x))
+
+
+def test_a_weight_that_keeps_changing_is_read_live(sessions):
+    model, (x,) = mlp(), tensors((3, 8))
+    run, started = compiled(model, frozen_weights=True), []
+    for _ in range(6):
+        model[0].weight.data.add_(0.1)
+        torch.testing.assert_close(run(x), model(x))
+        started.append(len(sessions))
+    assert started[0] < started[3] == started[5] and len(sessions[-1]()._inputs) == 2
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+        self.body = nn.Sequential(nn.Conv2d(16, 16, 3, 1, 1, groups=16), nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16))
+        self.gate, self.head = nn.Conv2d(16, 16, 1), nn.Sequential(nn.Conv2d(16, 5, 1), nn.BatchNorm2d(5))
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = (self.body(x) + x).relu()
+        return x, self.head(self.gate(x.mean((2, 3), keepdim=True)) + x)
+
+
+def test_frozen_convolutions_through_fg_compile_at_two_sizes():
+    model = Residual().requires_grad_(False)
+    model(torch.randn(4, 3, 9, 9) * 3 + 1)  # It gives the batch norms statistics.
+    offload = fg.Offload(fg.delegates.OnnxRuntime(frozen_weights=True), require_full=True)
+    run = fg.compile(model.eval(), fg.Backend(offload=offload))
+    for x in tensors((2, 3, 9, 9), (3, 3, 12, 12), (3, 3, 14, 14)):
+        x[0, 0, 0, 0] = torch.nan
+        torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-4, equal_nan=True)
+        model.body[2].running_var.data.mul_(2)
 
 
 def test_frozen_weights_are_embedded_once_and_freed_with_the_model(sessions):
@@ -133,7 +172,7 @@ def test_padded_batches_agree_at_every_size(model_type):
     left[0, :3] = right[1, -4:] = 0
     calls = [(torch.randint(50, mask.shape), mask) for mask in (left, right)]
     watch = offloaded(program, *calls, delegate=fg.delegates.OnnxRuntime(), dynamic=True)
-    assert watch.graphs == 1 and coverage(watch.blocks) >= 0.95
+    assert watch.graphs == 1 and coverage(watch.blocks) == 1
 
 
 def test_an_index_out_of_range_raises_and_prints_nothing(capfd):

@@ -77,8 +77,8 @@ def _require_writable(path: Path) -> None:
 def _backend(rules: Path | None, compiler: Compiler, offload: Runtime | None, device: str | None) -> "fg.Backend":
     require_recent_torch()
     passes = None if rules is None else files.load_rules(rules)
-    if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise UsageError("--offload onnxruntime needs more packages: pip install onnx onnxruntime onnxscript")
+    if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise UsageError("--offload onnxruntime needs more packages: pip install onnx onnxruntime")
     if compiler is Compiler.inductor:
         require_cpp_compiler(device)
     chosen = None if offload is None else fg.Offload(fg.delegates.OnnxRuntime())

@@ -15,6 +15,6 @@ def __getattr__(name: str) -> Any:
         from fxgraft.delegates.onnx import OnnxRuntime
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"The OnnxRuntime delegate needs {error.name}: pip install onnx onnxruntime onnxscript", name=error.name
+            f"The OnnxRuntime delegate needs {error.name}: pip install onnx onnxruntime", name=error.name
         ) from error
     return OnnxRuntime

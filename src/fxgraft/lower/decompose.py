@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,7 +24,6 @@ from fxgraft.lower.tidy import drop_idle
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
-REPAIRED = "fxgraft_repaired"
 _OWN_VALUE = ("val", "example_value", "tensor_meta", "unbacked_bindings", "eager_input_vals", "original_aten")
 
 
@@ -69,29 +67,20 @@ class Decomposer:
         accepts: Callable[[fx.Node], bool],
         may_open: Callable[[fx.Node], bool] = lambda node: True,
         fold: bool = False,
-        own: Mapping[OpOverload, Callable[..., Any]] | None = None,
-        whole: Iterable[OpOverload] = (),
     ) -> None:
-        """`own` decompositions come before the usual ones, and a call of its own op in one is marked `REPAIRED`.
-
-        The composite ops in `whole` are offered to `accepts` unopened.
-        """
-        self._dialect = replace(_IN_ATEN, whole=frozenset(whole))
-        self._accepts, self._may_open, self._fold, self._own = accepts, may_open, fold, own or {}
+        self._accepts, self._may_open, self._fold = accepts, may_open, fold
         self._bodies: dict[Hashable, fx.GraphModule | None] = {}
 
     def body(self, node: fx.Node, above: tuple[Any, ...] = ()) -> fx.GraphModule | None:
         """A graph from the call's input nodes to the results that are used, with their strides, if there is one."""
         op: Any = node.target
-        function = self._own.get(op) or decomposition_of(op)
+        function = decomposition_of(op)
         if op in above or function is None or not self._may_open(node):
             return None
         if any(value_of(each) is None for each in (node, *node.all_input_nodes)):
             return None
         if (key := call_key(node)) not in self._bodies:
-            body = _one_step(node, function, self._dialect)
-            for each in body.graph.find_nodes(op="call_function", target=op) if body and op in self._own else ():
-                each.meta[REPAIRED] = True
+            body = _one_step(node, function, _IN_ATEN)
             self._bodies[key] = self._accepted(body, (*above, op))
         return self._bodies[key]
 

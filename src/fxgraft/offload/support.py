@@ -108,7 +108,8 @@ class Support:
         return f"it is not supported by {self.name}" + (f" ({detail})" if detail else "")
 
     def _takes_opened(self, node: fx.Node) -> bool:
-        body = None if is_preserved(node) else self._decomposer.body(node)
+        may_open = getattr(self.delegate, "decompose", True) and not is_preserved(node)
+        body = self._decomposer.body(node) if may_open else None
         if body is None or not all(self._sizes.knows(value_of(each)) for each in body.graph.nodes if _is_size(each)):
             return False
         self.bodies[node] = body

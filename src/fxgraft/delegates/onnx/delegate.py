@@ -12,7 +12,6 @@ from fxgraft.delegates.onnx.convert import converted
 from fxgraft.delegates.onnx.frozen import FrozenSessions
 from fxgraft.delegates.onnx.session import Provider, Session, checked_providers
 from fxgraft.delegates.onnx.support import Support
-from fxgraft.graph.values import value_of
 from fxgraft.offload.block import CACHE, WEIGHT
 
 
@@ -20,6 +19,8 @@ class OnnxRuntime:
     """Runs blocks on ONNX Runtime. `docs/offload.md` describes the arguments."""
 
     name = "OnnxRuntime"
+    decompose = False
+    """It decomposes for itself, and only where that is shown to keep the result."""
 
     def __init__(
         self,
@@ -41,16 +42,10 @@ class OnnxRuntime:
     def compile(self, graph_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., list[torch.Tensor]]:
         model = converted(graph_module, Support.of(self.providers), graph_module.meta.get(CACHE))
         threads = self.threads or torch.get_num_threads()
+        live = Session(model, self.providers, threads, {})  # If the runtime cannot load it, the block falls back.
         placeholders = graph_module.graph.find_nodes(op="placeholder")
-        results: Any = graph_module.graph.output_node().args[0]
-        dtypes = [value_of(node).dtype for node in results]
-
-        def start(model: bytes, embedded: dict[str, torch.Tensor]) -> Session:
-            return Session(model, self.providers, threads, dtypes, embedded)
-
-        live = start(model, {})
         weights = [position for position, node in enumerate(placeholders) if node.meta.get(WEIGHT)]
-        return FrozenSessions(model, weights, start) if self.frozen_weights and weights else live
+        return FrozenSessions(model, weights, self.providers, threads) if self.frozen_weights and weights else live
 
     def __repr__(self) -> str:
         return f"OnnxRuntime({list(self.providers)}, frozen_weights={self.frozen_weights}, threads={self.threads})"

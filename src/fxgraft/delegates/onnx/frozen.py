@@ -1,4 +1,4 @@
-"""Sessions with weights embedded.
+"""Sessions with weights embedded, which are made again when a weight changes.
 
 One compiled graph serves every instance of a model, and one block every layer like it. So weights are embedded at the
 first call that brings them, and each set of parameters has a session of its own for as long as it lives.
@@ -6,72 +6,79 @@ first call that brings them, and each set of parameters has a session of its own
 
 from __future__ import annotations
 
+import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import torch
 
-from fxgraft._torch.counters import version_of
-from fxgraft.delegates.onnx.session import Session
+from fxgraft.delegates.onnx.embed import convolution_inputs, embedded_session
+from fxgraft.delegates.onnx.session import Provider, Session
+from fxgraft.write_watch import WriteWatch
+
+log = logging.getLogger(__name__)
+
+_MOST_CHANGES = 2
+"""A tensor that changes more often is state and no weight, and is read live from then on."""
 
 
 @dataclass
 class _Entry:
     session: Session
-    watchers: list[weakref.ref[torch.Tensor]]
-    buffers: list[tuple[int, weakref.ref[torch.Tensor], int | None]]
-    """The position, identity and write count of each embedded weight that is no parameter."""
+    watches: dict[int, WriteWatch]
+    """One for each embedded weight, by its position among the arguments."""
+    changes: Counter[int]
+    parameters: list[weakref.ref[torch.Tensor]]
 
-    def is_current(self, args: Sequence[Any]) -> bool:
-        return all(args[i] is tensor() and version_of(args[i]) == count for i, tensor, count in self.buffers)
+    def changed(self, args: Sequence[Any]) -> list[int]:
+        return [position for position, watch in self.watches.items() if watch.changed(args[position])]
 
 
 class FrozenSessions:
-    """A buffer that changes is state and no weight, so from then on buffers are read live."""
+    """Runs a block on a session that holds the current values of the weights among its arguments."""
 
-    def __init__(
-        self, model: bytes, weights: Sequence[int], start: Callable[[bytes, dict[str, torch.Tensor]], Session]
-    ) -> None:
-        self._model, self._weights, self._start = model, weights, start
+    def __init__(self, model: bytes, weights: Sequence[int], providers: Sequence[Provider], threads: int) -> None:
+        self._model, self._weights, self._providers, self._threads = model, weights, providers, threads
         self._entries: dict[Hashable, _Entry] = {}
         self._parameters: list[int] | None = None
         self._lock = threading.Lock()
+        self._has_warned = False
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         if self._parameters is None:
             self._parameters = [i for i in self._weights if isinstance(args[i], torch.nn.Parameter)]
         key = tuple([id(args[i]) for i in self._parameters])
         entry = self._entries.get(key)
-        if entry is None or not entry.is_current(args):
+        if entry is None or entry.changed(args):
             with self._lock:
-                entry = self._entries[key] = self._embed(key, args, self._parameters, with_buffers=entry is None)
+                entry = self._entries.get(key)
+                if entry is None or entry.changed(args):
+                    changes = Counter() if entry is None else entry.changes + Counter(entry.changed(args))
+                    entry = self._entries[key] = self._embed(key, args, self._parameters, changes)
         return entry.session(*args)
 
-    def _embed(self, key: Hashable, args: Sequence[Any], parameters: Sequence[int], with_buffers: bool) -> _Entry:
-        others = [i for i in self._weights if with_buffers and i not in parameters]
-        buffers = [(i, weakref.ref(args[i]), version_of(args[i])) for i in others if version_of(args[i]) is not None]
-        weights = {f"input{i}": args[i] for i in (*parameters, *(each[0] for each in buffers))}
+    def _embed(self, key: Hashable, args: Sequence[Any], parameters: Sequence[int], changes: Counter[int]) -> _Entry:
+        # Comparing a weight at each call costs more than packing it saves, unless a convolution reads it.
+        worth_comparing = convolution_inputs(self._model)
+        steady = [i for i in self._weights if changes[i] <= _MOST_CHANGES]
+        watches = {i: WriteWatch(args[i]) for i in steady if i in worth_comparing or WriteWatch.is_cheap_for(args[i])}
+        if (live := [i for i in parameters if i not in watches]) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "frozen_weights leaves %d of a block's %d parameters unpacked: they keep changing, or their memory is "
+                "mapped from a file or shared with another tensor or array. copy.deepcopy(model) has its own.",
+                len(live),
+                len(parameters),
+            )
         owner = weakref.ref(self)
 
         def forget(_: object) -> None:
             if (sessions := owner()) is not None:
                 sessions._entries.pop(key, None)
 
-        watchers = [weakref.ref(args[i], forget) for i in parameters]
-        return _Entry(self._start(_with_initializers(self._model, weights), weights), watchers, buffers)
-
-
-def _with_initializers(model: bytes, weights: dict[str, torch.Tensor]) -> bytes:
-    """The weights' data stays outside the model, which could not hold more than 2 GB."""
-    proto = onnx.load_model_from_string(model)
-    for value in [each for each in proto.graph.input if each.name in weights]:
-        initializer = proto.graph.initializer.add(name=value.name, data_type=value.type.tensor_type.elem_type)
-        initializer.dims.extend(weights[value.name].shape)
-        initializer.data_location = onnx.TensorProto.EXTERNAL
-        initializer.external_data.add(key="location", value="embedded")
-        proto.graph.input.remove(value)
-    return proto.SerializeToString()
+        session = embedded_session(self._model, args, watches.keys(), self._providers, self._threads)
+        return _Entry(session, watches, changes, [weakref.ref(args[i], forget) for i in parameters])

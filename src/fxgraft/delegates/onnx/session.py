@@ -9,14 +9,14 @@ from typing import Any
 import onnxruntime as ort
 import torch
 
-from fxgraft._torch.onnx import onnx_dtype
+from fxgraft._torch.storages import address_for_reading
+from fxgraft.delegates.onnx.builder import NUMBER_DTYPES, ONNX_DTYPES
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
 _CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4
 """Errors come as exceptions, and need not be printed too."""
-_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float32}
 
 
 def checked_providers(providers: str | Sequence[Provider] | None) -> tuple[Provider, ...]:
@@ -28,6 +28,10 @@ def checked_providers(providers: str | Sequence[Provider] | None) -> tuple[Provi
     return chosen
 
 
+def is_cpu_only(providers: Sequence[Provider]) -> bool:
+    return all(_name(provider) == _CPU for provider in providers)
+
+
 def _name(provider: Provider) -> str:
     return provider if isinstance(provider, str) else provider[0]
 
@@ -36,39 +40,41 @@ def load(
     model: bytes,
     providers: Sequence[Provider],
     threads: int,
-    optimise: bool = True,
     embedded: Mapping[str, ort.OrtValue] | None = None,
 ) -> ort.InferenceSession:
+    """Start a session that runs the model node for node.
+
+    The runtime's optimiser is off. Its rewrites are not identities, and it can only be told which ones to leave out,
+    so a new release would bring new ones.
+    """
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads
     # Workers spin between the ops of one run, and sleep as soon as it ends, which leaves the cores to torch.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if not optimise:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if embedded:
         options.add_external_initializers(list(embedded), list(embedded.values()))
     return ort.InferenceSession(model, options, list(providers), enable_fallback=False)
 
 
 class Session:
-    """Takes a block's arguments; those that are `embedded`, by input name, are ignored."""
+    """Runs a model on a block's arguments. `embedded` has the data of the model's external initializers."""
 
     def __init__(
         self,
         model: bytes,
         providers: Sequence[Provider],
         threads: int,
-        dtypes: Sequence[torch.dtype],
         embedded: Mapping[str, torch.Tensor],
     ) -> None:
         # The runtime may go on reading these, so they are copies that live as long as it does.
         self._embedded = {name: _copied(tensor) for name, tensor in embedded.items()}
         self._session = load(model, providers, threads, embedded=self._embedded)
-        self._inputs = [(int(each.name.removeprefix("input")), each.name) for each in self._session.get_inputs()]
-        self._outputs = [each.name for each in self._session.get_outputs()]
-        self._dtypes = dtypes
-        self._reads_in_place = all(_name(each) == _CPU for each in providers)
+        self._inputs = [(int(arg.name.removeprefix("input")), arg.name) for arg in self._session.get_inputs()]
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._is_bool = [output.type == "tensor(bool)" for output in self._session.get_outputs()]
+        self._reads_in_place = is_cpu_only(providers)
         self._threads = threading.local()
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
@@ -79,29 +85,29 @@ class Session:
         for position, name in self._inputs:
             tensor = args[position]
             if not isinstance(tensor, torch.Tensor):
-                held.append(tensor := torch.tensor(tensor, dtype=_NUMBERS[type(tensor)], device="cpu"))
+                held.append(tensor := torch.tensor(tensor, dtype=NUMBER_DTYPES[type(tensor)], device="cpu"))
             elif not tensor.is_contiguous():
                 held.append(tensor := tensor.contiguous())
             # A binding is an address, so a weight is bound once and is still read afresh. Other providers copy it.
-            place = tensor.data_ptr(), tensor.shape
+            place = address_for_reading(tensor), tensor.shape
             if bound.get(name) != place:
-                binding.bind_input(name, "cpu", 0, int(onnx_dtype(tensor.dtype)), place[1], place[0])
+                binding.bind_input(name, "cpu", 0, ONNX_DTYPES[tensor.dtype], place[1], place[0])
                 bound[name] = place if self._reads_in_place else None
         for name in self._outputs:
             binding.bind_output(name)
         try:
             self._session.run_with_iobinding(binding)
-            return [_tensor(each, dtype) for each, dtype in zip(binding.get_outputs(), self._dtypes, strict=True)]
+            return list(map(_tensor, binding.get_outputs(), self._is_bool))
         finally:
             binding.clear_binding_outputs()
 
 
-def _tensor(value: ort.OrtValue, dtype: torch.dtype) -> torch.Tensor:
+def _tensor(value: ort.OrtValue, is_bool: bool) -> torch.Tensor:
     tensor = torch.from_dlpack(value._ortvalue)  # In 1.23, which Python 3.10 gets, the wrapper has no DLPack.
-    return tensor.view(dtype) if dtype == torch.bool and tensor.dtype == torch.uint8 else tensor
+    return tensor.view(torch.bool) if is_bool and tensor.dtype == torch.uint8 else tensor
 
 
 def _copied(tensor: torch.Tensor) -> ort.OrtValue:
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
     array = tensor.detach().clone(memory_format=torch.contiguous_format).view(bits).numpy()
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(onnx_dtype(tensor.dtype)))
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, ONNX_DTYPES[tensor.dtype])

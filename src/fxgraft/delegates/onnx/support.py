@@ -1,50 +1,60 @@
-"""Which calls ONNX Runtime can run.
+"""Which calls ONNX Runtime runs.
 
-A call is translated alone and the providers are asked to load it, which takes milliseconds and finds a kernel that is
-missing for a dtype. The answer then holds for all calls of that op with the same dtypes, ranks and options.
+It gets an op in a dtype only if `verified.py` lists the pair. The call, or else its decomposition, is then converted
+alone and the providers are asked to load it, which finds a kernel that they lack.
 """
 
 from __future__ import annotations
 
+import functools
 import logging
 import operator
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes, onnx, operators
+from fxgraft._torch import decompositions, fakes
 from fxgraft._torch.operators import OpOverload
-from fxgraft.delegates.onnx import faults
-from fxgraft.delegates.onnx.convert import to_model
-from fxgraft.delegates.onnx.repairs import REPAIRS
+from fxgraft.delegates.onnx.builder import ONNX_DTYPES, Unconvertible
+from fxgraft.delegates.onnx.convert import converter_of, is_torchs, to_model
+from fxgraft.delegates.onnx.kernels import inexact_kernels
 from fxgraft.delegates.onnx.session import Provider, load
-from fxgraft.graph import arguments, edit, effects
+from fxgraft.delegates.onnx.verified import VERIFIED
+from fxgraft.graph import edit, effects
 from fxgraft.graph.values import dtype_name, is_number, sizes, value_of
-from fxgraft.lower.decompose import REPAIRED, Decomposer, call_key, used_results
+from fxgraft.lower.decompose import Decomposer, call_key, used_results
 
 log = logging.getLogger(__name__)
 
-_DTYPES = frozenset(
-    {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool}
-    | {torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8}
-)
+Conversion = tuple[str, str]
+"""The names of an overload and of a dtype."""
+
+_VERIFIED = frozenset((op, dtype) for dtypes, ops in VERIFIED.items() for op in ops.split() for dtype in dtypes.split())
 
 
 class Support:
+    """Answers for one list of providers. The sweep passes an `allows` of its own, to try what is not listed yet."""
+
     _all: ClassVar[dict[str, Support]] = {}
 
-    def __init__(self, providers: Sequence[Provider]) -> None:
-        self.providers = providers
-        self._trials: dict[Hashable, str | None] = {}
-        self._opened: dict[Hashable, bool] = {}
+    def __init__(
+        self, providers: Sequence[Provider], allows: Callable[[Conversion], bool] = _VERIFIED.__contains__
+    ) -> None:
+        self.providers, self._allows = providers, allows
+        self._whole: dict[Hashable, str | None] = {}
+        self._decomposed: dict[Hashable, bool] = {}
 
     @classmethod
     def of(cls, providers: Sequence[Provider]) -> Support:
-        """Answers hold for the installed runtime, so a process finds each once."""
+        """Return the shared answers. They hold for the installed runtime, so a process finds each once."""
         return cls._all.setdefault(repr(providers), cls(providers))
+
+    @functools.cached_property
+    def inexact(self) -> frozenset[str]:
+        return inexact_kernels(self.providers)
 
     def why_not(self, node: fx.Node) -> str | None:
         if node.target is operator.getitem and isinstance(value_of(node.args[0]), (tuple, list)):
@@ -53,82 +63,71 @@ class Support:
             return obstacle
         if (why := self._why_not_whole(node)) is None:
             return None
-        if (key := call_key(node)) not in self._opened:
-            self._opened[key] = self.decomposer().body(node) is not None
-        return None if self._opened[key] else why
+        if (key := call_key(node)) not in self._decomposed:
+            body = self.decomposer().body(node)
+            self._decomposed[key] = body is not None and self._trial(body) is None
+        return None if self._decomposed[key] else why
 
     def takes_whole(self, node: fx.Node) -> bool:
         return _obstacle(node) is None and self._why_not_whole(node) is None
 
     def decomposer(self) -> Decomposer:
-        # The runtime folds the transpose and the scale of attention into a product that no reshape stands around.
-        return Decomposer(self.takes_whole, own=REPAIRS, whole=[torch.ops.aten.matmul.default])
+        return Decomposer(self.takes_whole, self._may_decompose)
+
+    def _may_decompose(self, node: fx.Node) -> bool:
+        """A decomposition needs no sweep where it is the op's definition. Torch's others may differ at edge values."""
+        if converter_of(node) is not None or _obstacle(node) is not None:
+            return False
+        op: Any = node.target
+        is_definition = not is_torchs(node) or decompositions.registered(op) == op.decompose
+        return is_definition or self._allows(conversion_of(node))
 
     def _why_not_whole(self, node: fx.Node) -> str | None:
-        if not onnx.has_converter(node.target):
-            return "the exporter has no converter for it"
-        if REPAIRED not in node.meta and (fault := faults.fault_in(node)):
-            return fault
-        if (key := _key(node)) not in self._trials:
-            self._trials[key] = self._trial(node)
-        return self._trials[key]
+        if not self._allows(conversion := conversion_of(node)):
+            return f"it has no conversion for {conversion[1]} that is shown to give PyTorch's result"
+        if converter_of(node) is None:
+            return "it has no conversion for these arguments"
+        if (key := call_key(node)) not in self._whole:
+            self._whole[key] = self._trial(_alone(node))
+        return self._whole[key]
 
-    def _trial(self, node: fx.Node) -> str | None:
-        dtypes = ", ".join(dict.fromkeys(dtype_name(each.dtype) for each in _tensors(node)))
+    def _trial(self, module: fx.GraphModule) -> str | None:
         try:
-            model = to_model(_alone(node))
-        except Exception:
-            log.debug("%s cannot be translated", node.format_node(), exc_info=True)
-            return f"the exporter cannot convert it with these arguments in {dtypes}"
-        try:
-            load(model, self.providers, threads=1, optimise=False)
+            load(to_model(module, self), self.providers, threads=1)
+        except Unconvertible as refusal:
+            return str(refusal)
         except Exception as error:
-            log.debug("%s cannot be loaded", node.format_node(), exc_info=True)
+            log.debug("This cannot be loaded:\n%s", module.graph, exc_info=True)
             missing = re.search(r"implementation for (\w+)", str(error))
-            return f"it has no {missing[1] if missing else 'fitting'} kernel for {dtypes}"
+            return f"it has no {missing[1]} kernel for this dtype" if missing else "it cannot load the conversion"
         return None
 
 
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    values = [*map(value_of, node.all_input_nodes), *used_results(node).values()]
-    return [each for each in values if isinstance(each, torch.Tensor)]
+def conversion_of(node: fx.Node) -> Conversion:
+    """Return the call's op, and the dtype that holds its first result and its operands other than indices."""
+    operands = [value for value in map(value_of, node.all_input_nodes) if isinstance(value, torch.Tensor)]
+    operands = operands if torch.Tag.pointwise in getattr(node.target, "tags", ()) else operands[:1]
+    results = [value for value in fakes.tree_leaves(value_of(node)) if isinstance(value, torch.Tensor)]
+    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in operands + results[:1]], torch.bool)
+    return str(node.target), dtype_name(dtype)
 
 
 def _obstacle(node: fx.Node) -> str | None:
-    if not isinstance(node.target, OpOverload) or any(value_of(each) is None for each in (node, *node.all_input_nodes)):
+    inputs = list(map(value_of, node.all_input_nodes))
+    if not isinstance(node.target, OpOverload) or any(value is None for value in (value_of(node), *inputs)):
         return "it takes only dispatcher ops whose dtypes are known"
     if effects.is_random(node):
         return "its random numbers are not torch's"
     if effects.has_effect(node) or is_number(node):
         return "it takes only pure functions that give tensors"
-    for tensor in _tensors(node):
+    for tensor in (value for value in (*inputs, *used_results(node).values()) if isinstance(value, torch.Tensor)):
         if tensor.device.type != "cpu":
             return f"it takes only tensors on the CPU, not on {tensor.device.type}"
-        if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
+        if tensor.dtype not in ONNX_DTYPES or tensor.layout != torch.strided:
             return f"it takes no {dtype_name(tensor.dtype)} tensors of layout {tensor.layout}"
         if 0 in sizes(tensor.shape) or fakes.depends_on_data(tensor):
             return "it treats empty tensors differently"
     return None
-
-
-def _key(node: fx.Node) -> Hashable:
-    """The op, the dtypes and ranks, and every argument that is neither a size nor an operand."""
-    given = arguments(node)
-    parameters = operators.schema_of(node.target).arguments  # type: ignore[arg-type]
-    parts = (
-        _outline(given[each.name], exact=not re.search("SymInt|number|Tensor|float", str(each.real_type)))
-        for each in parameters
-    )
-    return node.target, *parts, *((i, _outline(each, exact=False)) for i, each in used_results(node).items())
-
-
-def _outline(argument: Any, exact: bool) -> Hashable:
-    value = value_of(argument)
-    if isinstance(value, torch.Tensor):
-        return value.dtype, value.dim(), bool(fakes.symbols_in(value))
-    if isinstance(value, (list, tuple)):
-        return tuple(_outline(each, exact) for each in value)
-    return repr(value) if exact and not isinstance(argument, fx.Node) else type(value).__name__
 
 
 def _alone(node: fx.Node) -> fx.GraphModule:
