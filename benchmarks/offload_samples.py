@@ -98,7 +98,7 @@ def op_db_calls(dtype, samples):
 
 
 def lowered_calls(dtype):
-    """Calls that `op_db` lacks or only a lowered graph has, and sizes at which the runtime takes its vectorised kernels."""
+    """Calls that `op_db` lacks, such as a lowered graph's, and sizes that reach the runtime's vectorised kernels."""
 
     def make(*shape):
         return (torch.randn(shape) * (1 if dtype.is_floating_point else 9)).to(dtype)

@@ -229,7 +229,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--write", action="store_true", help="try every conversion, and rewrite verified.py")
     parser.add_argument("--only", default="", metavar="REGEX", help="try only the ops whose names match")
-    parser.add_argument("--seed", type=int, default=0, help="decides where the edge values go")
+    parser.add_argument("--seed", type=int, default=1, help="decides where the edge values go")
     options = parser.parse_args()
     if options.write and options.only:
         parser.error("--write needs all ops")

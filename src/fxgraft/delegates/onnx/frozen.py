@@ -6,6 +6,7 @@ first call that brings them, and each set of parameters has a session of its own
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 import weakref
@@ -46,7 +47,6 @@ class FrozenSessions:
         self._entries: dict[Hashable, _Entry] = {}
         self._parameters: list[int] | None = None
         self._lock = threading.Lock()
-        self._has_warned = False
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         if self._parameters is None:
@@ -66,14 +66,8 @@ class FrozenSessions:
         worth_comparing = convolution_inputs(self._model)
         steady = [i for i in self._weights if changes[i] <= _MOST_CHANGES]
         watches = {i: WriteWatch(args[i]) for i in steady if i in worth_comparing or WriteWatch.is_cheap_for(args[i])}
-        if (live := [i for i in parameters if i not in watches]) and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "frozen_weights leaves %d of a block's %d parameters unpacked: they keep changing, or their memory is "
-                "mapped from a file or shared with another tensor or array. copy.deepcopy(model) has its own.",
-                len(live),
-                len(parameters),
-            )
+        if not all(i in watches for i in parameters):
+            _warn_of_live_parameters()
         owner = weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -82,3 +76,11 @@ class FrozenSessions:
 
         session = embedded_session(self._model, args, watches.keys(), self._providers, self._threads)
         return _Entry(session, watches, changes, [weakref.ref(args[i], forget) for i in parameters])
+
+
+@functools.cache
+def _warn_of_live_parameters() -> None:
+    log.warning(
+        "frozen_weights reads some parameters live, unpacked: they keep changing, or their memory is mapped from a "
+        "file or shared with another tensor or array. Those of copy.deepcopy(model) have memory of their own."
+    )

@@ -83,13 +83,13 @@ class Support:
         return is_definition or self._allows(conversion_of(node))
 
     def _why_not_whole(self, node: fx.Node) -> str | None:
-        if not self._allows(conversion := conversion_of(node)):
-            return f"it has no conversion for {conversion[1]} that is shown to give PyTorch's result"
+        conversion = conversion_of(node)
+        unlisted = f"it has no conversion for {conversion[1]} that is shown to give PyTorch's result"
         if converter_of(node) is None:
-            return "it has no conversion for these arguments"
+            return "its decomposition has parts that it cannot run" if self._allows(conversion) else unlisted
         if (key := call_key(node)) not in self._whole:
             self._whole[key] = self._trial(_alone(node))
-        return self._whole[key]
+        return self._whole[key] or (None if self._allows(conversion) else unlisted)
 
     def _trial(self, module: fx.GraphModule) -> str | None:
         try:
