@@ -101,8 +101,8 @@ def backend_for(rules: Path | None, compiler: Compiler, offload: Runtime | None,
     require_cache_settings()
     require_recent_torch()
     passes = None if rules is None else files.load_rules(rules)
-    if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise UsageError("--offload onnxruntime needs more packages: pip install onnx onnxruntime onnxscript")
+    if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise UsageError("--offload onnxruntime needs more packages: pip install onnx onnxruntime")
     if compiler is Compiler.inductor:
         require_cpp_compiler(device)
     chosen = None if offload is None else fg.Offload(fg.delegates.OnnxRuntime())
