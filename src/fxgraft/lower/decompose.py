@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -67,14 +67,16 @@ class Decomposer:
         accepts: Callable[[fx.Node], bool],
         may_open: Callable[[fx.Node], bool] = lambda node: True,
         fold: bool = False,
+        own: Mapping[Any, Callable[..., Any]] | None = None,
     ) -> None:
-        self._accepts, self._may_open, self._fold = accepts, may_open, fold
+        """Take the decompositions in `own` before the usual ones."""
+        self._accepts, self._may_open, self._fold, self._own = accepts, may_open, fold, own or {}
         self._bodies: dict[Hashable, fx.GraphModule | None] = {}
 
     def body(self, node: fx.Node, above: tuple[Any, ...] = ()) -> fx.GraphModule | None:
         """A graph from the call's input nodes to the results that are used, with their strides, if there is one."""
         op: Any = node.target
-        function = decomposition_of(op)
+        function = self._own.get(op) or decomposition_of(op)
         if op in above or function is None or not self._may_open(node):
             return None
         if any(value_of(each) is None for each in (node, *node.all_input_nodes)):

@@ -13,6 +13,8 @@ from torch import fx
 
 from fxgraft._torch import aot, fakes
 from fxgraft._torch.operators import OpOverload
+from fxgraft.cache.machine import own_version
+from fxgraft.cache.store import Cache
 from fxgraft.delegates.onnx.builder import NUMBER_DTYPES, Builder, Unconvertible, Value
 from fxgraft.delegates.onnx.converters import CONVERTERS
 from fxgraft.graph import op_name
