@@ -11,7 +11,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from fxgraft._torch import fakes
-from fxgraft._torch.effects import is_collective
+from fxgraft.graph.traits import is_collective
 
 
 class FunctionalCollectives(TorchFunctionMode):

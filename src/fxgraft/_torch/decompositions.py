@@ -7,8 +7,8 @@ from typing import Any
 
 from torch._decomp import decomposition_table
 
-from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.operators import OpOverload
+from fxgraft.graph.traits import is_dispatched
 
 EXPORT_GUARDS = "_guards_fn"
 """The child module through which an exported program checks its inputs."""

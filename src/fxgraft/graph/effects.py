@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import effects, operators, rng
+from fxgraft._torch import operators, rng
 from fxgraft._torch.operators import OpOverload
+from fxgraft.graph import traits
 from fxgraft.graph.names import called_op
 from fxgraft.graph.queries import arguments
 from fxgraft.graph.source import ORIGIN
@@ -25,7 +26,7 @@ def viewed(node: fx.Node) -> fx.Node | None:
         return source if isinstance(source, fx.Node) and viewed(source) is not None else None
     if not isinstance(node.target, OpOverload):
         return None
-    position = effects.aliased_argument(node.target)
+    position = traits.aliased_argument(node.target)
     if position is None:
         return None
     base = node.args[position] if position < len(node.args) else list(arguments(node).values())[position]
@@ -91,12 +92,12 @@ def must_draw_outside_compiler(node: fx.Node) -> bool:
 
 def is_ordered(node: fx.Node) -> bool:
     """Whether the node is a collective or has a declared effect. Such nodes keep their order among themselves."""
-    return effects.is_ordered(node.target) or holds_collective(node)
+    return traits.is_ordered(node.target) or holds_collective(node)
 
 
 def inherit_collectives(replaced: Iterable[fx.Node], added: Iterable[fx.Node]) -> None:
     """Note that any custom op which takes the place of a collective may hold it now."""
-    if any(effects.is_collective(node.target) or holds_collective(node) for node in replaced):
+    if any(traits.is_collective(node.target) or holds_collective(node) for node in replaced):
         for node in filter(is_custom, added):
             node.meta[_HOLDS_COLLECTIVE] = True
 

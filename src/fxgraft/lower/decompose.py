@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, fx
 
 from fxgraft._torch import decompositions, fakes, operators
-from fxgraft._torch.new_guards import guards_forbidden
 from fxgraft._torch.operators import OpOverload
-from fxgraft._torch.tracing import Dialect, trace
 from fxgraft.graph import edit, effects
+from fxgraft.graph.symbols import guards_forbidden
 from fxgraft.graph.values import is_number, signature, sizes, strides, value_of, widened
 from fxgraft.lower import attention
 from fxgraft.lower.constants import fold_constants
 from fxgraft.lower.tidy import drop_idle
+from fxgraft.lower.tracing import Dialect, trace
 
 log = logging.getLogger(__name__)
 aten = torch.ops.aten

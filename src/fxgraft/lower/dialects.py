@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from fxgraft._torch.tracing import Dialect
+from fxgraft.lower.tracing import Dialect
 
 aten = torch.ops.aten
 

@@ -11,13 +11,13 @@ from torch import fx
 from fxgraft._torch import aot, fakes
 from fxgraft._torch.collectives import drop_copies_back
 from fxgraft._torch.operators import packet_name
-from fxgraft._torch.stand_ins import StandIns
-from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import op_name
 from fxgraft.lower import rng
 from fxgraft.lower.dialects import set_dialects, with_opened
 from fxgraft.lower.floats import note_floats, open_floats
 from fxgraft.lower.layers import lower_layers_once
+from fxgraft.lower.stand_ins import StandIns
+from fxgraft.lower.tracing import Dialect
 from fxgraft.lower.training import mark_backward
 from fxgraft.lower.written_views import correct_slices, write_data_dependent_slices_as_copies
 from fxgraft.observer import Role, Run

@@ -13,8 +13,6 @@ import torch
 from torch import fx
 
 from fxgraft._torch import aot, fakes
-from fxgraft._torch.stand_ins import Hidden, StandIns
-from fxgraft._torch.tracing import Dialect, trace
 from fxgraft.errors import headline
 from fxgraft.graph import edit, effects
 from fxgraft.graph.captured import is_plain_op
@@ -22,6 +20,8 @@ from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.repeats import find_layers
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import signature, value_of
+from fxgraft.lower.stand_ins import Hidden, StandIns
+from fxgraft.lower.tracing import Dialect, trace
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator
 from torch import fx
 
 from fxgraft._torch import decompositions, operators
-from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.operators import OpOverload
-from fxgraft._torch.stand_ins import can_stay_whole
-from fxgraft._torch.tracing import Dialect
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
 from fxgraft.graph.split_marks import is_outside
+from fxgraft.graph.traits import is_dispatched
 from fxgraft.lower import attention
 from fxgraft.lower.decompose import Decomposer, decomposition_of, splice
 from fxgraft.lower.dialects import DEFAULT
+from fxgraft.lower.stand_ins import can_stay_whole
+from fxgraft.lower.tracing import Dialect
 from fxgraft.lower.variants import with_lowered_variants
 
 _PRESERVED = "fxgraft_preserved"

@@ -19,7 +19,7 @@ from fxgraft.graph.identity import FROM_BASE
 from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.source import where
 from fxgraft.graph.values import value_of
-from fxgraft.lower.updates import is_wrapped_write
+from fxgraft.passes.updates import is_wrapped_write
 
 aten = torch.ops.aten
 

@@ -9,10 +9,10 @@ import operator
 import torch
 from torch import fx
 
-from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fxgraft.graph import captured, effects
+from fxgraft.graph import traits as schemas
 from fxgraft.graph.sizes import SIZE_QUERIES
 from fxgraft.graph.values import attribute, is_number, value_of
 

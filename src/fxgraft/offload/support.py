@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import OpSet, effects, op_name
+from fxgraft.graph import traits as schemas
 from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import is_number, value_of

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import edit, effects
+from fxgraft.graph import traits as schemas
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import signature, value_of
 from fxgraft.offload.kinds import Kind, is_store, kind_of

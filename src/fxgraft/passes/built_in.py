@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Mapping
 
 from torch import fx
 
-from fxgraft.lower.chosen_backends import open_to_chosen_backends
 from fxgraft.lower.options import Lowering, graphs_of
 from fxgraft.observer import Observer
+from fxgraft.passes.chosen_backends import open_to_chosen_backends
 from fxgraft.passes.fp32_accumulate import widen_products
 from fxgraft.passes.in_place import put_writes_in_place
 from fxgraft.passes.shared_heads import share_heads

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import effects as schemas
 from fxgraft._torch import fakes, operators, wrappers, writes
 from fxgraft.graph import View, arguments, edit, effects, output
+from fxgraft.graph import traits as schemas
 from fxgraft.graph.source import ORIGIN
 from fxgraft.graph.values import sizes, value_of
-from fxgraft.lower import updates
-from fxgraft.lower.updates import SCATTERED_VIEW, Update
 from fxgraft.lower.written_views import count_from_bases
+from fxgraft.passes import updates
+from fxgraft.passes.updates import SCATTERED_VIEW, Update
 
 aten = torch.ops.aten
 

@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 from fxgraft._torch import aot, fakes
-from fxgraft._torch.effects import CONTEXTS, SET_GRAD_MODE
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.graph.outline import is_free, outline
 from fxgraft.graph.split_marks import runs_between
+from fxgraft.graph.traits import CONTEXTS, SET_GRAD_MODE
 from fxgraft.graph.values import attribute, value_of
 
 _VIEW_NAMES = "view reshape flatten unflatten squeeze unsqueeze t transpose permute expand select narrow slice movedim"

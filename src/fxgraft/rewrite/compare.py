@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.new_guards import always_equal
 from fxgraft.graph import layout
 from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.layout import Layout
+from fxgraft.graph.symbols import always_equal
 from fxgraft.graph.values import attribute, describe, dtype_name, sizes, value_of
 from fxgraft.rewrite.forms import ITEM
 from fxgraft.rewrite.graph_index import GraphIndex

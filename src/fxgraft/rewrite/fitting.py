@@ -10,12 +10,12 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.new_guards import always_equal
-from fxgraft._torch.tracing import Trace
 from fxgraft.graph import effects, layout
+from fxgraft.graph.symbols import always_equal
 from fxgraft.graph.values import describe, sizes, strides, value_of
+from fxgraft.lower.tracing import Trace
 from fxgraft.lower.training import BACKWARD
-from fxgraft.lower.updates import is_wrapped_write
+from fxgraft.passes.updates import is_wrapped_write
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.terms import Ref, holds, looks_at, seen_through

@@ -10,11 +10,11 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.new_guards import GuardNeeded, guards_forbidden
-from fxgraft._torch.tracing import Dialect, Trace, trace
 from fxgraft.errors import headline
 from fxgraft.graph import effects, layout, op_name, output
+from fxgraft.graph.symbols import GuardNeeded, guards_forbidden
 from fxgraft.graph.values import describe, dtype_name, mode_of, signature, value_of
+from fxgraft.lower.tracing import Dialect, Trace, trace
 from fxgraft.rewrite import bindings, fitting, soundness
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.forms import ITEM

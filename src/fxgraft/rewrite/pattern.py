@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.tracing import Dialect
 from fxgraft.graph.values import signature
+from fxgraft.lower.tracing import Dialect
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.signatures import by_position, check_same_parameters, parameters_of
 from fxgraft.rewrite.skeleton import Skeleton

@@ -8,9 +8,9 @@ from typing import Any
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.tracing import trace
 from fxgraft.errors import headline
 from fxgraft.lower.dialects import DEFAULT
+from fxgraft.lower.tracing import trace
 from fxgraft.rewrite.pattern import HasExample, Pattern
 from fxgraft.rewrite.signatures import by_position, check_same_parameters
 from fxgraft.rewrite.skeleton import Malformed

@@ -11,9 +11,9 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.tracing import Dialect, Trace, trace
 from fxgraft.errors import headline
 from fxgraft.graph import edit
+from fxgraft.lower.tracing import Dialect, Trace, trace
 from fxgraft.rewrite.forms import EMPTY, ITEM
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import NUMBERS, number_in, same_number

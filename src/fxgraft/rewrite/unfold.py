@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes, wrappers, writes
-from fxgraft._torch.new_guards import always_equal
 from fxgraft.graph import View, arguments, edit, effects, layout, output
 from fxgraft.graph.identity import FROM_BASE
+from fxgraft.graph.symbols import always_equal
 from fxgraft.graph.values import signature, sizes, value_of
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.skeleton import Skeleton

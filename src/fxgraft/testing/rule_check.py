@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.tracing import Trace, trace
 from fxgraft.errors import headline
 from fxgraft.graph.values import describe, signature
 from fxgraft.lower.dialects import DEFAULT
+from fxgraft.lower.tracing import Trace, trace
 from fxgraft.report.verdict import Verdict
 from fxgraft.rewrite import Rule
 from fxgraft.rewrite.signatures import by_position

@@ -11,7 +11,7 @@ from torch import fx
 from fxgraft._torch import fakes, operators, writes
 from fxgraft.graph import arguments, called_op, edit, effects
 from fxgraft.graph.values import value_of
-from fxgraft.lower.updates import SCATTERED_VIEW, is_wrapped_write
+from fxgraft.passes.updates import SCATTERED_VIEW, is_wrapped_write
 
 aten = torch.ops.aten
 

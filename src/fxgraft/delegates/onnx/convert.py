@@ -17,12 +17,12 @@ from onnxscript.version_converter import ConvertVersionPass
 from torch import fx
 
 from fxgraft._torch import aot, fakes, onnx
-from fxgraft._torch.new_guards import guards_forbidden
 from fxgraft._torch.operators import OpOverload
 from fxgraft.cache.machine import own_version
 from fxgraft.cache.store import Cache
 from fxgraft.graph import op_name
 from fxgraft.graph.identity import identify
+from fxgraft.graph.symbols import guards_forbidden
 from fxgraft.graph.values import attribute, is_number, mode_of, value_of
 from fxgraft.lower.decompose import splice
 

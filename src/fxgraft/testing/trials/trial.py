@@ -12,10 +12,10 @@ from torch import Tensor, fx
 from fxgraft._torch import fakes
 from fxgraft._torch.operators import OpOverload
 from fxgraft._torch.precision import widen
-from fxgraft._torch.stand_ins import can_stay_whole
 from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph import called_op, effects
+from fxgraft.lower.stand_ins import can_stay_whole
 from fxgraft.report.records import Measure
 from fxgraft.testing.trials.audit import Auditor, Breach
 from fxgraft.testing.trials.evaluate import call, evaluate, may_communicate, safe_to_write

@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fxgraft._torch import fakes
 from fxgraft._torch.collectives import FunctionalCollectives, drop_copies_back
 from fxgraft._torch.operators import OpOverload
-from fxgraft._torch.stand_ins import StandIns
+from fxgraft.lower.stand_ins import StandIns
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxgraft._torch import fakes, sdpa
-from fxgraft._torch.effects import is_dispatched
 from fxgraft._torch.operators import OpOverload
+from fxgraft.graph.traits import is_dispatched
 
 
 @dataclass

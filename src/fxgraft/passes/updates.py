@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import effects as schemas
 from fxgraft._torch import fakes, wrappers, writes
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import arguments, effects, layout
+from fxgraft.graph import traits as schemas
 from fxgraft.graph.sizes import SIZE_QUERIES
 from fxgraft.graph.source import ORIGIN
 from fxgraft.graph.values import sizes, strides, value_of
