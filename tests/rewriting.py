@@ -3,8 +3,7 @@
 from watching import Watch
 
 from fxgraft._torch import fakes
-from fxgraft.lower.dialects import DEFAULT
-from fxgraft.lower.tracing import trace
+from fxgraft.lower.tracing import DEFAULT, trace
 from fxgraft.rewrite import name_passes, run_passes
 
 

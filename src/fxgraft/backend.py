@@ -14,19 +14,18 @@ import torch
 from torch import fx
 
 from fxgraft._torch import aot
-from fxgraft._torch.bare import bare_call
+from fxgraft._torch.aot import bare_call
 from fxgraft.cache.store import Cache
 from fxgraft.compilers import compiler_for
 from fxgraft.compilers.function import CompileFunction
 from fxgraft.compilers.inductor import config
 from fxgraft.compilers.protocol import Compiler, Settings
-from fxgraft.graph import OpSet, split_marks
+from fxgraft.graph import OpSet, edit, split_marks
 from fxgraft.graph.effects import holds_collective, must_draw_outside_compiler
 from fxgraft.graph.listing import Listing, input_names
 from fxgraft.graph.names import OpName
-from fxgraft.lower.functional import lower
+from fxgraft.lower.functional import inline_regions, lower
 from fxgraft.lower.options import Lowering
-from fxgraft.lower.regions import inline_regions
 from fxgraft.lower.written_views import absolute_offset_readers
 from fxgraft.observer import Code, Observer, Piece, Role, Run
 from fxgraft.offload import Offload
@@ -146,7 +145,7 @@ class _Stages:
             self._autotuner.start(inputs)
         with self._lowering:
             self._lowering.enter_context(self._observer.stage("lower"))
-            module = aot.working_copy(captured)
+            module = edit.working_copy(captured)
             inline_regions(module)
             split_marks.mark(module.graph.nodes, backend.split_at)
             dialect = backend.lowering.dialect()
@@ -220,7 +219,7 @@ class _Stages:
 
         def compile_piece(piece: Piece) -> Code:
             observer.compiling(piece)
-            return self._compiler.compile(aot.working_copy(piece.graph), self._settings)
+            return self._compiler.compile(edit.working_copy(piece.graph), self._settings)
 
         with observer.stage("compile"):
             each_apart = self._backend.post_grad_passes

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from fxgraft._torch.operators import is_dispatched
 from fxgraft.compilers.inductor import config
 from fxgraft.compilers.inductor.hooks import post_grad_hook
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
-from fxgraft.graph.traits import is_dispatched
 from fxgraft.observer import Observer
 from fxgraft.rewrite import Pass, name_passes
 

@@ -3,14 +3,14 @@ import torch
 from watching import agrees, tensors
 
 import fxgraft as fg
-from fxgraft.lower.dialects import DEFAULT
+from fxgraft.lower.tracing import DEFAULT
 
 
 @pytest.mark.parametrize("name", sorted(set(fg.patterns.__all__) - {"attention"}))
 def test_each_spelling_traces_and_is_looked_for_in_its_own_graph(name):
     pattern = getattr(fg.patterns, name)
     for spelling in pattern.spellings:
-        assert spelling in pattern.spellings_in(spelling.skeleton(pattern.example, DEFAULT).scene)
+        assert spelling in pattern.spellings_in(spelling.skeleton(pattern.example, DEFAULT).index)
 
 
 def gated(activation):

@@ -1,8 +1,9 @@
-"""AOTAutograd, set up to keep writes to inputs in the graph."""
+"""AOTAutograd, set up to keep input mutations in the graph, and what it knows of the graph being compiled."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from fxgraft._torch import fakes, versions
+from fxgraft._torch import versions
 from fxgraft.observer import Run
 
 versions.require_recent()
+
+from torch._functorch._aot_autograd.descriptors import BufferAOTInput, PlainAOTInput  # noqa: E402
 
 
 def autograd(
@@ -35,8 +38,8 @@ def autograd(
     def compiler(build: Callable[[fx.GraphModule], Run]) -> Callable[..., Any]:
         def compile_graph(module: fx.GraphModule, _: Any) -> Run:
             run = build(module)
-            if (context := TracingContext.try_get()) and context.fw_metadata:
-                context.fw_metadata.bw_donated_idxs = []  # Autograd takes None to mean that some were donated.
+            if metadata := _metadata():
+                metadata.bw_donated_idxs = []  # Autograd takes None to mean that some were donated.
 
             def boxed(args: list[Any]) -> Sequence[Any]:
                 return run(args)
@@ -63,6 +66,11 @@ def autograd(
         )(captured, inputs)
 
 
+def _metadata() -> Any:
+    context = TracingContext.try_get()
+    return context and context.fw_metadata
+
+
 def _backward_autocast() -> Any:
     """Trace the backward pass outside autocast, where `backward()` is meant to be called, unless the user chose a mode.
 
@@ -86,32 +94,6 @@ def take_inputs_as_list(graph: fx.Graph) -> None:
     graph.set_codegen(fx.graph._BoxedCodeGen())
 
 
-def working_copy(captured: fx.GraphModule) -> fx.GraphModule:
-    """A copy to edit, with the notes that Dynamo leaves for AOTAutograd. Fake values and weights are shared."""
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    graph.output(graph.graph_copy(captured.graph, copies))
-    graph.set_codegen(captured.graph._codegen)
-    for node in captured.graph.find_nodes(op="placeholder"):
-        if hasattr(node, "_dynamo_source"):
-            copies[node]._dynamo_source = node._dynamo_source
-    module = fakes.lazy_module(captured, graph)
-    module.meta.update(captured.meta)
-    for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
-        if hasattr(captured, name):
-            setattr(module, name, getattr(captured, name))
-    for name, child in list(module.named_children()):
-        if isinstance(child, fx.GraphModule):
-            setattr(module, name, working_copy(child))
-    return module
-
-
-def call_like(module: fx.GraphModule, original: fx.GraphModule) -> None:
-    """Have `module` take and give values as `original` does, such as an exported module's nested ones."""
-    module.graph.set_codegen(original.graph._codegen)
-    module.recompile()
-
-
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor that AOTAutograd is tracing stands for a `torch.Tensor`, and no subclass."""
     return type(tensor) is FunctionalTensor and not torch._C._are_functorch_transforms_active()
@@ -127,30 +109,58 @@ def autocast_is_on() -> bool:
 
 def input_position(placeholder: fx.Node) -> int | None:
     """Which input of the captured graph a lowered graph's placeholder is, if it is one as it stands."""
-    from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-
     description = placeholder.meta.get("desc")
     return description.idx if isinstance(description, PlainAOTInput) else None
 
 
-def source_name(captured_placeholder: fx.Node) -> str:
-    """Return the expression by which the frame reaches an input of the captured graph."""
-    source = getattr(captured_placeholder, "_dynamo_source", None)
-    return captured_placeholder.name if source is None else source.name
-
-
-def is_weight(captured_placeholder: fx.Node, value: Any) -> bool:
-    """Whether an input of the captured graph is a parameter or a buffer."""
-    static = captured_placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    return isinstance(value, torch.nn.Parameter) or (isinstance(value, torch.Tensor) and bool(static))
-
-
 def outputs_rebuilt_from_inputs() -> set[int]:
     """Positions among the outputs of the graph now being compiled that AOTAutograd makes again from an input."""
-    context = TracingContext.try_get()
-    metadata = context and context.fw_metadata
-    if not metadata:
+    if not (metadata := _metadata()):
         return set()
     first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
     kinds = (OutputType.alias_of_input, OutputType.is_input)
     return {first + i for i, each in enumerate(metadata.output_info) if each.output_type in kinds}
+
+
+@dataclass(frozen=True)
+class BareCall:
+    """All that is left of the wrapper. `written` are the positions of the inputs that the graph writes."""
+
+    written: tuple[int, ...]
+    returned: Mapping[int, int]
+    """For each output that is one of the inputs, that input's position."""
+
+    def __call__(self, run: Run, *args: Any) -> Sequence[Any]:
+        if self.written:
+            torch.autograd.graph.increment_version([args[position] for position in self.written])
+        with torch.no_grad(), torch._C._DisableAutocast():
+            outputs = list(run(list(args)))
+        for output, position in self.returned.items():
+            outputs[output] = args[position]
+        return outputs
+
+
+def lifted_constants(lowered: fx.GraphModule) -> list[str]:
+    """The names of the module's own tensors, which AOTAutograd passes before the inputs."""
+    descriptions = [node.meta.get("desc") for node in lowered.graph.find_nodes(op="placeholder")]
+    return [each.target for each in descriptions if isinstance(each, BufferAOTInput)]
+
+
+def bare_call(lowered: fx.GraphModule, input_count: int, constant_count: int = 0) -> BareCall | None:
+    """For the inference graph now being compiled, if its inputs and outputs are those of the graph it was made from."""
+    if not (metadata := _metadata()):
+        return None
+    positions = [input_position(node) for node in lowered.graph.find_nodes(op="placeholder")]
+    simple = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.is_input)
+    bare = (
+        positions == [None] * constant_count + list(range(input_count))
+        and not (metadata.tokens or metadata.num_mutated_inp_runtime_indices or metadata.num_intermediate_bases)
+        and metadata.grad_enabled_mutation is None
+        and not metadata.is_rng_op_functionalized
+        and all(each.output_type in simple for each in metadata.output_info)
+        and all(isinstance(getattr(each, "unwrapped_idx", None), int) for each in metadata.subclass_fw_graph_out_meta)
+    )
+    returned = {
+        i: each.base_idx for i, each in enumerate(metadata.output_info) if each.output_type is OutputType.is_input
+    }
+    return BareCall(tuple(metadata.mutated_graph_handled_indices_seen_by_autograd), returned) if bare else None

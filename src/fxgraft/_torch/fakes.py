@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
+from torch._guards import detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import symbolic_shapes
@@ -121,8 +121,22 @@ def guards_ignored(mode: FakeTensorMode) -> AbstractContextManager[None]:
     return mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
 
 
-def symbol_range(mode: FakeTensorMode, symbol: sympy.Symbol) -> str:
-    return str(mode.shape_env.var_to_range.get(symbol)) if mode.shape_env else ""
+@contextmanager
+def checking_guards(env: Any, check: Callable[[Any, sympy.Basic, sympy.Basic], None]) -> Iterator[None]:
+    """Have a `ShapeEnv` call `check(env, expression, value)` before it adds a guard, unless it has a check already."""
+    if env is None or "_check_frozen" in vars(env):
+        yield
+        return
+
+    def check_first(expression: sympy.Basic, value: sympy.Basic) -> None:
+        check(env, expression, value)
+        type(env)._check_frozen(env, expression, value)
+
+    vars(env)["_check_frozen"] = check_first
+    try:
+        yield
+    finally:
+        del vars(env)["_check_frozen"]
 
 
 def carry_guards(mode: FakeTensorMode, compiled_for: Sequence[sympy.Symbol], used_for: Sequence[sympy.Symbol]) -> bool:
@@ -162,4 +176,11 @@ def lazy_module(owner: torch.nn.Module, graph: torch.fx.Graph) -> torch.fx.Graph
 def as_lowered() -> Iterator[None]:
     """No gradients and no autocast: a lowered graph has its backward and its casts spelled out."""
     with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Run ops for real, as a lowered graph does, and let other tracers start afresh with no fake mode of ours."""
+    with real_tensors(), tracing(None), as_lowered():
         yield

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
@@ -14,22 +15,13 @@ __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
 _FUNCTION_HOMES = ("torch", "torch.nn.functional", "torch.functional", "torch._tensor")
 _BUILTIN_HOMES = ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
-_TORCH_NAMESPACES = (
-    "aten",
-    "prims",
-    "prim",
-    "mkldnn",
-    "mkl",
-    "_c10d_functional",
-    "c10d_functional",
-    "c10d",
-    "inductor",
-)
+TORCH_NAMESPACES = {"aten", "prims", "prim", "mkldnn", "mkl", "inductor"}
+TORCH_NAMESPACES |= {"c10d", "c10d_functional", "_c10d_functional"}
 
 
 def is_custom(op: Any) -> bool:
     """Whether `op` is a dispatcher op that is not torch's own."""
-    return isinstance(op, OpOverload) and op.namespace not in _TORCH_NAMESPACES
+    return isinstance(op, OpOverload) and op.namespace not in TORCH_NAMESPACES
 
 
 def schema_of(overload: OpOverload) -> torch.FunctionSchema:
@@ -57,15 +49,27 @@ def find_packet(name: str) -> OpOverloadPacket | HigherOrderOperator | None:
     return found if isinstance(found, (OpOverloadPacket, HigherOrderOperator)) else None
 
 
-def overloads_of(packet: OpOverloadPacket) -> list[OpOverload]:
-    return [getattr(packet, name) for name in packet.overloads()]
+def overloads_of(op: Any) -> list[OpOverload]:
+    """Return the overloads that an overload, a packet or a packet's name stands for, and none for anything else."""
+    op = find_packet(op) if isinstance(op, str) else op
+    if isinstance(op, OpOverloadPacket):
+        return [getattr(op, name) for name in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []
 
 
-def overloads_behind(target: Any) -> list[OpOverload]:
-    """The overloads that a call of `target` may run; none if it is no dispatcher op."""
-    if isinstance(target, OpOverloadPacket):
-        return overloads_of(target)
-    return [target] if isinstance(target, OpOverload) else []
+def is_dispatched(op: OpOverload) -> bool:
+    """False for an overload that only TorchScript has, such as `aten::add.int`."""
+    return torch._C._dispatch_has_kernel(op.name())
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether tracing opens `op` by itself."""
+    return is_dispatched(op) and op._can_decompose()
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any] | None:
+    """A function that computes `op` from other ops. It may return `NotImplemented`."""
+    return decomposition_table.get(op) or (op.decompose if is_composite(op) else None)
 
 
 def all_op_names() -> list[str]:

@@ -11,9 +11,6 @@ from torch.nn import attention
 Backends = tuple[str, ...]
 """The names of the backends that are enabled, in order of priority."""
 
-CHOSEN_BACKENDS = "fxgraft_chosen_backends"
-"""The entry of `node.meta` that holds the `Backends` of a call which was traced under `sdpa_kernel`."""
-
 PUBLIC = torch.ops.aten.scaled_dot_product_attention.default
 
 SAFE_SOFTMAX = torch.ops.aten._safe_softmax.default

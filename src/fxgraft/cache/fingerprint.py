@@ -23,6 +23,7 @@ from fxgraft.cache import libraries
 from fxgraft.cache.code_digest import code_digest, names_in, nested_codes
 from fxgraft.cache.machine import own_version
 from fxgraft.errors import headline
+from fxgraft.graph import traits
 from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.names import OpSet
 
@@ -32,7 +33,6 @@ CONSTANTS: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes
 CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _SHOWN_BY_REPR: tuple[type, ...] = (*CONSTANTS, PurePath, re.Pattern, enum.Enum, torch.Tag, torch.finfo, torch.iinfo)
 _SHOWN_BY_REPR += (np.dtype, np.ufunc)
-_TORCH_NAMESPACES = ("aten", "prims", "mkldnn", "_c10d_functional")
 _IMMUTABLE_TYPE = 1 << 8
 _MOST_OBJECTS = 200_000
 
@@ -152,7 +152,7 @@ class _Digest:
         # An op that the code names as `torch.ops.space.name`, or through a namespace that it holds.
         spaces = {each.name for each in reached + held if isinstance(each, custom_ops.NAMESPACES[1])}
         spaces |= set(strings) & set(torch.ops) if "ops" in strings else set()
-        for space in sorted(spaces.difference(_TORCH_NAMESPACES)):
+        for space in sorted(spaces.difference(traits.TORCH_NAMESPACES)):
             yield [
                 operators.find_packet(f"{space}::{name}")
                 for name in names
@@ -185,7 +185,7 @@ def _op_parts(overload: OpOverload) -> Iterator[Any]:
     yield str(operators.schema_of(overload)), tuple(overload.tags)
     if (own := OWN_OPS.get(overload.name())) is not None and own.overload is overload:
         yield own.traced_parts()
-    elif overload.namespace not in _TORCH_NAMESPACES:
+    elif traits.is_custom(overload):
         code = custom_ops.tracing_code(overload)
         if code is None:
             raise Unkeyable(f"{overload.name()} is a composite op, or has a rule that torch does not show")

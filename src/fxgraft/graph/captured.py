@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxgraft._torch import operators
+from fxgraft._torch import fakes, operators
 from fxgraft._torch.operators import OpOverload, OpOverloadPacket
 
 _SAME = ("add", "sub", "mul", "pow", "matmul", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
@@ -106,29 +106,30 @@ def is_importable(target: Any) -> bool:
 
 @functools.cache
 def _changes_metadata(name: str) -> bool:
-    tags = [tag for overload in _overloads(_aten(name)) for tag in overload.tags]
+    tags = [tag for overload in operators.overloads_of(_aten(name)) for tag in overload.tags]
     return torch.Tag.inplace_view in tags or name in ("requires_grad_", "set_data")
 
 
 @functools.cache
 def _gives_values(name: str | None) -> bool:
     """An op with no result, such as `retain_grad`, is called for something else."""
-    return any(operators.schema_of(overload).returns for overload in _overloads(name))
+    return any(operators.schema_of(overload).returns for overload in operators.overloads_of(name))
 
 
-def _overloads(name: str | None) -> list[OpOverload]:
-    packet = None if name is None else operators.find_packet(name)
-    return operators.overloads_of(packet) if isinstance(packet, OpOverloadPacket) else []
+def overloads_called(node: Node) -> list[OpOverload]:
+    """Return the overloads that a call, captured or lowered, may run."""
+    if node.op not in ("call_function", "call_method"):
+        return []
+    return operators.overloads_of(node.target if isinstance(node.target, OpOverload) else packet_called(node))
 
 
 def resolve(node: Node) -> tuple[OpOverload | None, dict[str, Any] | None]:
     """The overload that a captured call reaches, and its arguments by name; None for what cannot be told."""
     name = packet_called(node)
-    packet = None if name is None else operators.find_packet(name)
+    overloads = operators.overloads_of(name)
     named = _by_signature(node) if inspect.isfunction(node.target) else None
-    if name is None or not isinstance(packet, OpOverloadPacket):
+    if name is None or not overloads:
         return None, named
-    overloads = operators.overloads_of(packet)
     numbers = not isinstance(node.target, OpOverloadPacket) and operators.takes_numbers_as_tensors(name)
     for overload in sorted(overloads, key=lambda each: operators.overload_name(each) not in ("default", "Tensor")):
         bound = _bind(overload, node, named)
@@ -183,7 +184,7 @@ def _may_be_tensor(argument: Any) -> bool:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool))
+    return isinstance(value, (int, float, complex, *fakes.SYMBOLIC))
 
 
 def _fits(kind: Any, argument: Any, numbers_as_tensors: bool) -> bool:

@@ -1,21 +1,24 @@
-"""Edits that keep each node's fake value and provenance up to date."""
+"""Copying graphs and parts of them, and edits that keep each node's fake value and provenance up to date."""
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx, nn
 
-from fxgraft._torch import fakes
+from fxgraft._torch import fakes, graph_modules
 from fxgraft.graph import effects
-from fxgraft.graph.source import PROVENANCE
-from fxgraft.graph.values import attribute, value_of
+from fxgraft.graph.meta import PROVENANCE
+from fxgraft.graph.values import attribute, evaluate, value_of
 
 
-def provenance(node: fx.Node) -> dict[str, Any]:
-    return {key: node.meta[key] for key in PROVENANCE if key in node.meta}
+def provenance(node: fx.Node, *more: str) -> dict[str, Any]:
+    """Return the entries of a node's `meta` that say where it came from, and those named in `more`."""
+    return {key: node.meta[key] for key in (*PROVENANCE, *more) if key in node.meta}
 
 
 def call(like: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
@@ -28,14 +31,9 @@ def call(like: fx.Node, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx
 
 def infer(node: fx.Node) -> None:
     """Work out a call's fake value from those of its arguments."""
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), _argument)
-    with fakes.running_fake(fakes.mode_of(fakes.tree_leaves((args, kwargs)))):
-        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
-
-
-def _argument(node: fx.Node) -> Any:
-    value = value_of(node)
-    return attribute(node) if value is None and node.op == "get_attr" else value
+    known = {arg: value_of(arg) for arg in node.all_input_nodes if value_of(arg) is not None or arg.op != "get_attr"}
+    with fakes.running_fake(fakes.mode_of(fakes.tree_leaves(list(known.values())))):
+        node.meta["val"] = evaluate(node, known)
 
 
 def copy_node(node: fx.Node, graph: fx.Graph, owner: nn.Module | None, arguments: Callable[[fx.Node], Any]) -> fx.Node:
@@ -73,11 +71,59 @@ def inline(
     return list(outputs) if isinstance(outputs, (list, tuple)) else [outputs], copies
 
 
+def working_copy(source: fx.GraphModule | fx.Graph) -> fx.GraphModule:
+    """Return a copy to edit, with the same nodes, names and order. Fake values and weights are shared.
+
+    The copy of a module also keeps its `meta`, its way to take and return values, and Dynamo's notes for AOTAutograd.
+    """
+    original, owner = (source.graph, source) if isinstance(source, fx.GraphModule) else (source, source.owning_module)
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in original.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].name = node.name
+    module = fakes.lazy_module(nn.Module() if owner is None else owner, graph)
+    for name, child in list(module.named_children()):
+        if isinstance(child, fx.GraphModule):
+            setattr(module, name, working_copy(child))
+    if isinstance(source, fx.GraphModule):
+        module.meta.update(source.meta)
+        graph_modules.call_like(module, source)
+        graph_modules.copy_dynamo_notes(module, source)
+    return module
+
+
+@dataclass
+class Region:
+    """A region collects nodes to `extract`, and the `inputs` that they read from the rest of the graph.
+
+    A node that `is_remade`, such as a view or a constant, is never an input: it joins each region that reads it.
+    """
+
+    is_remade: Callable[[fx.Node], bool] = lambda node: False
+    nodes: dict[fx.Node, None] = field(default_factory=dict)
+    inputs: dict[fx.Node, None] = field(default_factory=dict)
+
+    def add(self, node: fx.Node) -> None:
+        """Add a node, which must come after those that the region has."""
+        for source in node.all_input_nodes:
+            self.need(source)
+        self.nodes[node] = None
+
+    def need(self, node: fx.Node) -> None:
+        """Make a node's value available in the region."""
+        if node not in self.nodes and self.is_remade(node):
+            self.add(node)
+        elif node not in self.nodes:
+            self.inputs[node] = None
+
+
 def boundary(nodes: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
-    """What some nodes read from the rest of the graph, and those of them that the rest reads."""
-    inside = set(nodes)
-    inputs = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in inside)
-    return list(inputs), [node for node in nodes if not inside.issuperset(node.users)]
+    """Return what some nodes, in order, read from the rest of the graph, and those of them that the rest reads."""
+    region = Region()
+    for node in nodes:
+        region.add(node)
+    return list(region.inputs), [node for node in nodes if not node.users.keys() <= region.nodes.keys()]
 
 
 def extract(nodes: Iterable[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> fx.GraphModule:
@@ -91,6 +137,23 @@ def extract(nodes: Iterable[fx.Node], inputs: Sequence[fx.Node], outputs: Sequen
         copies[node] = copy_node(node, graph, owner, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
     return fakes.lazy_module(owner, graph)
+
+
+def items_of(call: fx.Node, metas: Iterable[dict[str, Any]]) -> list[fx.Node]:
+    """Add a `getitem` for each result of a call, with the `meta` given for it."""
+    items = []
+    for position, meta in enumerate(metas):
+        items.append(call.graph.call_function(operator.getitem, (call, position)))
+        items[-1].meta = meta
+    return items
+
+
+def replace_items(call: fx.Node, results: Any) -> None:
+    """Erase a call and its `getitem` nodes, and give the users of item `i` the value `results[i]`."""
+    for item in list(call.users):
+        item.replace_all_uses_with(results[item.args[1]])
+        call.graph.erase_node(item)
+    call.graph.erase_node(call)
 
 
 def erase_unused(nodes: Iterable[fx.Node]) -> None:

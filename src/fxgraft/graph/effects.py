@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import operators, rng
+from fxgraft._torch import operators, rng, wrappers
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import traits
+from fxgraft.graph.meta import BACKWARD, HOLDS_COLLECTIVE, ORIGIN
 from fxgraft.graph.names import called_op
 from fxgraft.graph.queries import arguments
-from fxgraft.graph.source import ORIGIN
-
-_HOLDS_COLLECTIVE = "fxgraft_holds_collective"
+from fxgraft.graph.values import nodes_in
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
@@ -36,7 +35,7 @@ def viewed(node: fx.Node) -> fx.Node | None:
 def is_view(node: fx.Node) -> bool:
     """Whether the node only looks at another's storage, so that it can be made again anywhere at no cost."""
     source: Any = node.args[0] if node.target is operator.getitem else node
-    return viewed(node) is not None and not written(source) and not is_ordered(source)
+    return viewed(node) is not None and traits.is_view(source.target) and not holds_collective(source)
 
 
 def root(node: fx.Node) -> fx.Node:
@@ -59,9 +58,17 @@ def written(node: fx.Node) -> list[fx.Node]:
     if not isinstance(node.target, OpOverload) or not operators.schema_of(node.target).is_mutable:
         return []
     bound = arguments(node)
-    found: list[fx.Node] = []
-    fx.node.map_arg([bound[each.name] for each in operators.written_arguments(node.target)], found.append)
-    return found
+    return nodes_in([bound[argument.name] for argument in operators.written_arguments(node.target)])
+
+
+def wraps_write(node: fx.Node) -> bool:
+    """Return whether the node is the functional wrapper of an op that may mutate."""
+    return wrappers.has_functional_writes(node) and isinstance(node.args[0], OpOverload)
+
+
+def is_wrapped_write(node: fx.Node) -> bool:
+    """Return whether the node is a functional wrapper that is given some tensor to copy and mutate."""
+    return wraps_write(node) and bool(wrappers.bases(node))
 
 
 def is_random(node: fx.Node) -> bool:
@@ -99,16 +106,21 @@ def inherit_collectives(replaced: Iterable[fx.Node], added: Iterable[fx.Node]) -
     """Note that any custom op which takes the place of a collective may hold it now."""
     if any(traits.is_collective(node.target) or holds_collective(node) for node in replaced):
         for node in filter(is_custom, added):
-            node.meta[_HOLDS_COLLECTIVE] = True
+            node.meta[HOLDS_COLLECTIVE] = True
 
 
 def holds_collective(node: fx.Node) -> bool:
-    return _HOLDS_COLLECTIVE in node.meta
+    return HOLDS_COLLECTIVE in node.meta
 
 
 def is_custom(node: fx.Node) -> bool:
     """Whether the node calls an op that is not torch's own, and so may do more than its schema says."""
-    return operators.is_custom(called_op(node))
+    return traits.is_custom(called_op(node))
+
+
+def forward_users(node: fx.Node) -> list[fx.Node]:
+    """Return the node's users, less those that only the backward pass needs."""
+    return [user for user in node.users if BACKWARD not in user.meta]
 
 
 def has_other_ranks() -> bool:

@@ -12,10 +12,8 @@ from torch import fx
 
 from fxgraft._torch import fakes, operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload
+from fxgraft.graph.meta import FROM_BASE
 from fxgraft.graph.values import attribute, mode_of, value_of
-
-FROM_BASE = "fxgraft_from_base"
-"""The entry of `node.meta` that marks an offset in a storage as counted from where a view's base begins."""
 
 
 class Identity(NamedTuple):
@@ -29,8 +27,8 @@ def identify(module: fx.GraphModule) -> Identity:
     """A digest of a graph's ops, constants, wiring, dtypes, devices, sizes, strides and the ranges of its symbols."""
     writer = _Writer()
     writer.module(module)
-    mode = mode_of(module.graph)
-    writer.text.extend(fakes.symbol_range(mode, symbol) for symbol in writer.symbols)
+    env: Any = mode_of(module.graph).shape_env
+    writer.text.extend(str(env.var_to_range.get(symbol)) for symbol in writer.symbols)
     return Identity(hashlib.sha256("\0".join(writer.text).encode()).hexdigest(), tuple(writer.symbols))
 
 

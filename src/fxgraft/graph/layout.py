@@ -18,39 +18,21 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft._torch.fakes import Size
 from fxgraft.graph.queries import arguments
-from fxgraft.graph.values import sizes, strides, value_of
-
-aten = torch.ops.aten
-
-RESHAPES = frozenset(
-    {
-        aten.view.default,
-        aten._unsafe_view.default,
-        aten.reshape.default,
-        aten.unsqueeze.default,
-        aten.squeeze.default,
-        aten.squeeze.dim,
-        aten.squeeze.dims,
-        aten.alias.default,
-        aten.detach.default,
-    }
-)
-PERMUTES = frozenset({aten.t.default, aten.transpose.int, aten.permute.default})
-_WINDOWS = frozenset({aten.slice.Tensor, aten.select.int})
-_SPLITS = frozenset({aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int, aten.unsafe_split.Tensor})
+from fxgraft.graph.traits import PERMUTES, REINDEXING_VIEWS, RESHAPES, SPLITS, aten
+from fxgraft.graph.values import shape_of, sizes, strides, value_of
 
 
-class Step(NamedTuple):
+class Strided(NamedTuple):
     dims: tuple[tuple[Size, Size], ...]
     """Sizes with their strides; none is of size 1, and no two neighbours could be one."""
     offset: Size
 
 
-Layout: TypeAlias = tuple[Step, ...]
+IndexMap: TypeAlias = tuple[Strided, ...]
 """The last step indexes the elements of the one before it. One step serves until a reshape needs a copy."""
 
 
-def whole(shape: Sequence[Size]) -> Layout:
+def whole(shape: Sequence[Size]) -> IndexMap:
     """Every element, in order."""
     return (_step([numel(shape)], [1], 0),)
 
@@ -77,26 +59,24 @@ def is_expanded(tensor: torch.Tensor) -> bool:
 def base_of(node: fx.Node) -> fx.Node | None:
     """The tensor that `node` is a view of, if `follow` knows that kind of view."""
     target = node.target
-    if target is operator.getitem and getattr(node.args[0], "target", None) in _SPLITS:
+    if target is operator.getitem and getattr(node.args[0], "target", None) in SPLITS:
         return node.args[0].args[0]  # type: ignore[union-attr, return-value]
-    if target in RESHAPES or target in PERMUTES or target in _WINDOWS or target is aten.expand.default:
-        return node.args[0]  # type: ignore[return-value]
-    return None
+    return node.args[0] if target in REINDEXING_VIEWS else None  # type: ignore[return-value]
 
 
-def follow(layout: Layout, node: fx.Node) -> Layout:
+def follow(layout: IndexMap, node: fx.Node) -> IndexMap:
     """The layout of the view `node`, given that of its base."""
     if node.target in RESHAPES:
         return layout
-    before, after = sizes(value_of(base_of(node)).shape), sizes(value_of(node).shape)
+    before, after = shape_of(base_of(node)), shape_of(node)
     if node.target is aten.expand.default:
         return broadcast(layout, before, after)
     if node.target in PERMUTES:
         return permute(layout, before, order_of(node, len(before)))
-    return window(layout, before, after, *_bounds(node, before))
+    return window(layout, before, after, *bounds(node))
 
 
-def permute(layout: Layout, shape: Sequence[Size], order: Sequence[int]) -> Layout:
+def permute(layout: IndexMap, shape: Sequence[Size], order: Sequence[int]) -> IndexMap:
     if _strides_as(layout[-1], shape) is None and (parts := _parts_of(layout[-1], shape)):
         dims = [each for dim in order for each in parts[dim]]
         return _close(layout[:-1], [size for size, _ in dims], [step for _, step in dims], layout[-1].offset)
@@ -104,14 +84,16 @@ def permute(layout: Layout, shape: Sequence[Size], order: Sequence[int]) -> Layo
     return _close(rest, [shape[dim] for dim in order], [steps[dim] for dim in order], offset)
 
 
-def broadcast(layout: Layout, shape: Sequence[Size], to: Sequence[Size]) -> Layout:
+def broadcast(layout: IndexMap, shape: Sequence[Size], to: Sequence[Size]) -> IndexMap:
     if shape == to or numel(shape) == numel(to):
         return layout
     rest, steps, offset = _open(layout, shape)
     return _close(rest, to, [0] * (len(to) - len(shape)) + steps, offset)
 
 
-def window(layout: Layout, shape: Sequence[Size], result: Sequence[Size], dim: int, start: Size, step: Size) -> Layout:
+def window(
+    layout: IndexMap, shape: Sequence[Size], result: Sequence[Size], dim: int, start: Size, step: Size
+) -> IndexMap:
     """A slice along `dim`, or a selection from it where `result` has one dimension fewer."""
     rest, steps, offset = _open(layout, shape)
     if isinstance(start, int) and isinstance(shape[dim], int):
@@ -125,7 +107,7 @@ def window(layout: Layout, shape: Sequence[Size], result: Sequence[Size], dim: i
     return _close(rest, result, steps, offset)
 
 
-def first_of_batch(layout: Layout, shape: Sequence[Size]) -> Layout | None:
+def first_of_batch(layout: IndexMap, shape: Sequence[Size]) -> IndexMap | None:
     """The layout of `tensor[0]`, if every `tensor[i]` is the same elements."""
     rest, steps, offset = _open(layout, shape)
     return _close(rest, shape[1:], steps[1:], offset) if steps[0] == 0 else None
@@ -143,8 +125,8 @@ def order_of(node: fx.Node, rank: int) -> list[int]:
     return order
 
 
-def _bounds(node: fx.Node, shape: Sequence[Size]) -> tuple[int, Size, Size]:
-    """The dimension, start and step of a slice, a selection or one part of a split."""
+def bounds(node: fx.Node) -> tuple[int, Size, Size]:
+    """The dimension, start and step of a slice or a selection, of its scatter, or of one part of a split."""
     if node.target is not operator.getitem:
         given = {name: fakes.to_sympy(value_of(each)) for name, each in arguments(node).items() if name != "self"}
         start = given.get("index", given.get("start"))
@@ -156,7 +138,7 @@ def _bounds(node: fx.Node, shape: Sequence[Size]) -> tuple[int, Size, Size]:
     return dim, sum(fakes.to_sympy(part.shape[dim]) for part in value_of(split)[:index]), 1
 
 
-def _open(layout: Layout, shape: Sequence[Size]) -> tuple[Layout, list[Size], Size]:
+def _open(layout: IndexMap, shape: Sequence[Size]) -> tuple[IndexMap, list[Size], Size]:
     """The last step as a stride for each dimension of `shape`, after the steps before it; or a new step."""
     steps = _strides_as(layout[-1], shape)
     if steps is not None:
@@ -164,7 +146,7 @@ def _open(layout: Layout, shape: Sequence[Size]) -> tuple[Layout, list[Size], Si
     return layout, list(row_major(shape)), 0
 
 
-def _strides_as(step: Step, shape: Sequence[Size]) -> list[Size] | None:
+def _strides_as(step: Strided, shape: Sequence[Size]) -> list[Size] | None:
     left = list(step.dims)
     steps: list[Size] = []
     taken: Size = 1
@@ -182,7 +164,7 @@ def _strides_as(step: Step, shape: Sequence[Size]) -> list[Size] | None:
     return None if left else steps[::-1]
 
 
-def _parts_of(step: Step, shape: Sequence[Size]) -> list[list[tuple[Size, Size]]] | None:
+def _parts_of(step: Strided, shape: Sequence[Size]) -> list[list[tuple[Size, Size]]] | None:
     """For each dimension of `shape`, the step's dimensions that were folded into it, as batch and heads often are."""
     left = list(step.dims)
     parts: list[list[tuple[Size, Size]]] = []
@@ -210,14 +192,14 @@ def _quotient(dividend: Size, divisor: Size) -> Size | None:
     return _normal(quotient) if quotient is not None and sympy.denom(sympy.together(quotient)) == 1 else None
 
 
-def _close(rest: Layout, shape: Sequence[Size], steps: Sequence[Size], offset: Size) -> Layout:
+def _close(rest: IndexMap, shape: Sequence[Size], steps: Sequence[Size], offset: Size) -> IndexMap:
     last = _step(shape, steps, offset)
     if rest and (last,) == whole([size for size, _ in rest[-1].dims]):
         return rest
     return (*rest, last)
 
 
-def _step(shape: Sequence[Size], steps: Sequence[Size], offset: Size) -> Step:
+def _step(shape: Sequence[Size], steps: Sequence[Size], offset: Size) -> Strided:
     dims: list[tuple[Size, Size]] = []
     for size, step in zip(shape, steps, strict=True):
         if size == 1:
@@ -225,7 +207,7 @@ def _step(shape: Sequence[Size], steps: Sequence[Size], offset: Size) -> Step:
         if dims and dims[-1][1] == _normal(size * step):
             size = size * dims.pop()[0]
         dims.append((_normal(size), _normal(step)))
-    return Step(tuple(dims), _normal(offset))
+    return Strided(tuple(dims), _normal(offset))
 
 
 def _normal(number: Size) -> Size:

@@ -14,18 +14,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes
-from fxgraft.graph import effects
+from fxgraft._torch import aot, fakes, graph_modules
+from fxgraft.graph import effects, traits
 from fxgraft.graph.identity import constant_name, tensor_digest
 from fxgraft.graph.names import op_name
 from fxgraft.graph.values import attribute, is_number, value_of
 
-_IDENTITIES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-
 
 def input_names(captured: fx.Graph) -> list[str]:
     """Return the expression by which the frame reaches each input of a captured graph."""
-    return [aot.source_name(node) for node in captured.find_nodes(op="placeholder")]
+    return [graph_modules.source_name(node) for node in captured.find_nodes(op="placeholder")]
 
 
 class Listing:
@@ -33,11 +31,11 @@ class Listing:
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[str] = ()) -> None:
         self._digests: dict[fx.Node, str] = {}
-        self._steps: list[tuple[str, fx.Node]] = []
+        self._calls: list[tuple[str, fx.Node]] = []
         self.is_static = not any(fakes.symbols_in(value_of(node)) for node in module.graph.find_nodes(op="placeholder"))
         unnamed = itertools.count()
         for node in module.graph.nodes:
-            if node.target in _IDENTITIES:
+            if node.target in traits.IDENTITIES:
                 self._digests[node] = self._text(node.args[0])
                 continue
             if is_number(node):
@@ -51,15 +49,15 @@ class Listing:
                 text = f"{op_name(node)} {self._text((node.args, node.kwargs))}"
             self._digests[node] = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
             if node.op not in ("placeholder", "get_attr") and not is_number(node) and not effects.is_view(node):
-                self._steps.append((self._digests[node], node))
+                self._calls.append((self._digests[node], node))
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256("".join(digest for digest, _ in self._steps).encode()).hexdigest()
+        return hashlib.sha256("".join(digest for digest, _ in self._calls).encode()).hexdigest()
 
     def first_difference(self, other: Listing) -> fx.Node | None:
         """Return this graph's first step that is not the other's."""
-        pairs = zip(self._steps, other._steps, strict=False)
+        pairs = zip(self._calls, other._calls, strict=False)
         return next((node for (mine, node), (others, _) in pairs if mine != others), None)
 
     def _text(self, value: Any) -> str:

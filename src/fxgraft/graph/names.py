@@ -48,13 +48,12 @@ class OpSet:
     @property
     def overloads(self) -> frozenset[OpOverload]:
         """Every overload that the names mean."""
-        found = set()
-        for name in self._packets | self._exact.keys():
-            packet = operators.find_packet(name)
-            for each in operators.overloads_of(packet) if isinstance(packet, OpOverloadPacket) else ():
-                if name in self._packets or operators.overload_name(each) in self._exact[name]:
-                    found.add(each)
-        return frozenset(found)
+        return frozenset(
+            op
+            for name in self._packets | self._exact.keys()
+            for op in operators.overloads_of(name)
+            if name in self._packets or operators.overload_name(op) in self._exact[name]
+        )
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -13,7 +12,7 @@ from torch import fx, nn
 
 from fxgraft._torch import fakes
 from fxgraft.graph import edit, effects
-from fxgraft.graph.identity import FROM_BASE
+from fxgraft.graph.meta import FROM_BASE
 from fxgraft.graph.values import is_number, value_of
 
 
@@ -38,36 +37,20 @@ def outline(
     """
     home: dict[fx.Node, Hashable] = {node: index for index, group in enumerate(groups) for node in group}
     loose = {node for node in module.graph.nodes if node.op not in ("placeholder", "output") and free(node)}
-    regions: dict[Hashable, _Region] = {index: _Region() for index in range(len(groups))}
-    order: list[fx.Node | _Region] = []
+    regions: dict[Hashable, edit.Region] = {index: edit.Region(loose.__contains__) for index in range(len(groups))}
+    order: list[fx.Node | edit.Region] = []
+    rest = edit.Region(loose.__contains__)
     for node in _items_after_tuples(module.graph, loose):
         if _is_item(node, loose):
             home[node] = home.get(node.args[0])  # type: ignore[arg-type]
-        region = regions.get(home.get(node))
-        if region is None:
+        region = regions.get(home.get(node), rest)
+        if region is rest:
             order.append(node)
-            continue
-        if not region.nodes:
+        elif not region.nodes:
             order.append(region)
-        region.add(node, loose)
-    wanted = _used_across(order, loose)
+        region.add(node)
+    wanted = {node for region in (rest, *regions.values()) for node in region.inputs}
     return _Top(loose, prefix).build(order, wanted)
-
-
-@dataclass
-class _Region:
-    nodes: dict[fx.Node, None] = field(default_factory=dict)
-    inputs: dict[fx.Node, None] = field(default_factory=dict)
-
-    def add(self, node: fx.Node, loose: set[fx.Node]) -> None:
-        for source in node.all_input_nodes:
-            if source in self.nodes:
-                continue
-            if source in loose:
-                self.add(source, loose)
-            else:
-                self.inputs[source] = None
-        self.nodes[node] = None
 
 
 def _is_item(node: fx.Node, loose: set[fx.Node]) -> bool:
@@ -86,20 +69,8 @@ def _items_after_tuples(graph: fx.Graph, loose: set[fx.Node]) -> list[fx.Node]:
         items = [user for user in node.users if user not in loose and _is_item(user, loose) and user.args[0] is node]
         return [node, *(each for item in sorted(items) for each in with_items(item))]
 
-    return [
-        each for node in graph.nodes if node not in loose and not _is_item(node, loose) for each in with_items(node)
-    ]
-
-
-def _used_across(order: Sequence[fx.Node | _Region], loose: set[fx.Node]) -> set[fx.Node]:
-    top = _Region()
-    wanted: set[fx.Node] = set()
-    for each in order:
-        if isinstance(each, _Region):
-            wanted.update(each.inputs)
-        else:
-            top.add(each, loose)
-    return wanted | top.inputs.keys()
+    leaders = [node for node in graph.nodes if node not in loose and not _is_item(node, loose)]
+    return [node for leader in leaders for node in with_items(leader)]
 
 
 class _Top:
@@ -113,9 +84,9 @@ class _Top:
         self._dims: dict[sympy.Symbol, tuple[fx.Node, int]] = {}
         self._children = 0
 
-    def build(self, order: Sequence[fx.Node | _Region], wanted: set[fx.Node]) -> fx.GraphModule:
+    def build(self, order: Sequence[fx.Node | edit.Region], wanted: set[fx.Node]) -> fx.GraphModule:
         for each in order:
-            if isinstance(each, _Region):
+            if isinstance(each, edit.Region):
                 self._call(each, [node for node in each.nodes if node in wanted and node not in self._loose])
             else:
                 self._copy(each)
@@ -135,7 +106,7 @@ class _Top:
             for dim, size in enumerate(value.shape):
                 self._dims.setdefault(fakes.to_sympy(size), (copy, dim))
 
-    def _call(self, region: _Region, outputs: list[fx.Node]) -> None:
+    def _call(self, region: edit.Region, outputs: list[fx.Node]) -> None:
         child = edit.extract(region.nodes, list(region.inputs), outputs)
         args = [self._copies[node] for node in region.inputs]
         given = {fakes.to_sympy(value_of(node)) for node in region.inputs if isinstance(value_of(node), torch.SymInt)}
@@ -150,9 +121,8 @@ class _Top:
         setattr(self._owner, name, child)
         call = self._graph.call_module(name, tuple(args))
         call.meta["val"] = tuple(map(value_of, outputs))
-        for position, node in enumerate(outputs):
-            item = self._graph.call_function(operator.getitem, (call, position))
-            item.meta = edit.provenance(node) | {"val": value_of(node)}
+        items = edit.items_of(call, [edit.provenance(node) | {"val": value_of(node)} for node in outputs])
+        for node, item in zip(outputs, items, strict=True):
             self._define(node, item)
 
     def _number(self, symbol: sympy.Symbol) -> fx.Node | None:

@@ -99,10 +99,8 @@ def _getitem(node: Node, index: int) -> Node | None:
     spellings = [index]
     if isinstance(value, (list, tuple)) and -len(value) <= index < len(value):
         spellings = [index % len(value), index % len(value) - len(value)]
-    for user in node.users:
-        if user.target is operator.getitem and user.args[0] is node and user.args[1] in spellings:
-            return user
-    return None
+    items = (user for user in node.users if user.target is operator.getitem and user.args[0] is node)
+    return next((item for item in items if item.args[1] in spellings), None)
 
 
 def _after_write(node: Node, text: str) -> Node | None:
@@ -118,7 +116,11 @@ def _after_write(node: Node, text: str) -> Node | None:
         argument = arguments(node)[name]
         return argument if element is None else argument[element]
     path = wrappers.written_path(node, name, element)
-    found = None if path is None else node
-    for index in path or ():
-        found = found and _getitem(found, index)
-    return found
+    return None if path is None else item_at(node, path)
+
+
+def item_at(node: Node | None, path: Iterable[int]) -> Node | None:
+    """Return the `getitem` that a path of indices leads to from a node, if there is one."""
+    for index in path:
+        node = node and _getitem(node, index)
+    return node

@@ -22,7 +22,6 @@ from fxgraft.graph.values import value_of
 _PERIODS_TRIED = 24
 _LEAST_SHARE = 0.04
 """Repeats that spare less of the whole graph than this are not worth more pieces."""
-
 _HEAVY = ("mm", "matmul", "linear", "conv", "attention", "einsum")
 
 

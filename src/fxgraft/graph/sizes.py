@@ -16,11 +16,6 @@ from fxgraft._torch import fakes
 from fxgraft.graph import edit
 from fxgraft.graph.values import value_of
 
-aten = torch.ops.aten
-
-SIZE_QUERIES = frozenset(
-    {aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default}
-)
 _FOLDS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,

@@ -10,12 +10,6 @@ from torch import fx
 
 from fxgraft.observer import Where
 
-PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack")
-"""The entries of `node.meta` that say so."""
-
-ORIGIN = "fxgraft_origin"
-"""The entry of `node.meta` on a node that a rule added. Its `rule` is that rule's name."""
-
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?!\s*File ")(.*))?')
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _MEMBER = re.compile(r"""\._modules\[['"]([^'"]*)['"]\]|\[['"]?(\w+)['"]?\]""")
@@ -35,6 +29,5 @@ def _module_path(source: str) -> str:
     match = re.fullmatch(r"[LG]\[['\"](\w+)['\"]\](\[\d+\])?(.*)", source)
     if not match:
         return source
-    return _MEMBER.sub(lambda member: f".{member[1] or member[2]}", match[3]).lstrip(".") or match[1].removeprefix(
-        "self"
-    )
+    path = _MEMBER.sub(lambda member: f".{member[1] or member[2]}", match[3]).lstrip(".")
+    return path or match[1].removeprefix("self")

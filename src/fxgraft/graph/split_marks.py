@@ -11,20 +11,18 @@ from collections.abc import Callable, Iterable
 
 from torch import fx
 
-from fxgraft.graph import OpSet
-
-_MARK = "fxgraft_outside"
+from fxgraft.graph import OpSet, meta
 
 
 def mark(nodes: Iterable[fx.Node], ops: OpSet | None = None) -> None:
     """Mark the nodes; or those of them that call one of `ops`."""
     for node in nodes:
         if ops is None or ops.matches(node):
-            node.meta["custom"] = node.meta.get("custom", {}) | {_MARK: True}  # Tracing hands on this entry.
+            meta.set_custom(node, meta.OUTSIDE)
 
 
 def is_outside(node: fx.Node) -> bool:
-    return node.op in ("call_function", "call_method", "call_module") and _MARK in node.meta.get("custom", ())
+    return node.op in ("call_function", "call_method", "call_module") and meta.has_custom(node, meta.OUTSIDE)
 
 
 def runs_between(graph: fx.Graph, outside: Callable[[fx.Node], bool] = is_outside) -> list[list[fx.Node]]:

@@ -1,16 +1,16 @@
-"""Running code on dynamic sizes without letting it narrow the sizes that a graph serves."""
+"""Reasoning about dynamic sizes without adding a guard, which would narrow the sizes that a graph serves."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import sympy
+import torch
 
-from fxgraft._torch.fakes import SYMBOLIC, FakeTensorMode, hint, to_sympy
+from fxgraft._torch import fakes
 
 _SIZES_TRIED = (*range(2, 13), 16, 63, 64, 1023, 1024, 2**20 + 1, 2**40, 2**40 + 1)
 
@@ -19,40 +19,54 @@ class GuardNeeded(Exception):
     """Code took a decision that holds for only some values of a dynamic size."""
 
 
-def guards_forbidden(mode: FakeTensorMode) -> AbstractContextManager[None]:
+def guards_forbidden(mode: fakes.FakeTensorMode) -> AbstractContextManager[None]:
     """Raise `GuardNeeded` in place of adding a guard, unless it says nothing new, as `n // 2 <= n` does not."""
-    return _forbidden(mode.shape_env)
+    return fakes.checking_guards(mode.shape_env, _check)
 
 
 def always_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Whether two shapes, or two sets of strides, are equal for all the sizes that the graph serves."""
-    if list(map(hint, first)) != list(map(hint, second)):
+    if list(map(fakes.hint, first)) != list(map(fakes.hint, second)):
         return False
-    pairs = [pair for pair in zip(first, second, strict=True) if to_sympy(pair[0]) != to_sympy(pair[1])]
-    symbolic = [each for pair in pairs for each in pair if isinstance(each, SYMBOLIC)]
+    pairs = [pair for pair in zip(first, second, strict=True) if fakes.to_sympy(pair[0]) != fakes.to_sympy(pair[1])]
+    symbolic = [each for pair in pairs for each in pair if isinstance(each, fakes.SYMBOLIC)]
     try:
-        with _forbidden(symbolic[0].node.shape_env if symbolic else None):
-            return all(hint(a) is not None and bool(a == b) for a, b in pairs)
+        with fakes.checking_guards(symbolic[0].node.shape_env if symbolic else None, _check):
+            return all(fakes.hint(a) is not None and bool(a == b) for a, b in pairs)
     except GuardNeeded:
         return False
 
 
-@contextmanager
-def _forbidden(env: Any) -> Iterator[None]:
-    if env is None or "_check_frozen" in vars(env):
-        yield
-        return
-    vars(env)["_check_frozen"] = functools.partial(_check, env)  # It calls this before it adds a guard.
-    try:
-        yield
-    finally:
-        del vars(env)["_check_frozen"]
+def may_be(mode: fakes.FakeTensorMode, symbol: sympy.Symbol, value: int) -> bool:
+    """Whether the graph's guards allow this value, with the other sizes as they are in the call being compiled."""
+    env = mode.shape_env
+    if env is None or value not in env.var_to_range[symbol]:
+        return False
+    values = {**env.backed_var_to_val, symbol: sympy.Integer(value)}
+    return all(each.expr.xreplace(values) is sympy.true for each in env.guards if symbol in each.expr.free_symbols)
+
+
+def fixed(example: Any, mode: fakes.FakeTensorMode, symbol: sympy.Symbol, value: int) -> Any:
+    """A fake tensor or a number like `example`, with `value` in the symbol's place."""
+    if symbol not in fakes.symbols_in(example):
+        return example
+    env: Any = mode.shape_env
+    if isinstance(example, torch.Tensor):
+        shape, strides, (offset,) = (
+            [fixed(each, mode, symbol, value) for each in numbers]
+            for numbers in (example.shape, example.stride(), [example.storage_offset()])
+        )
+        with fakes.real_tensors(), mode, torch.inference_mode(False), fakes.guards_ignored(mode):
+            return fakes.empty_at(shape, strides, offset, example.dtype, example.device)
+    expression = example.node.expr.xreplace({symbol: sympy.Integer(value)})
+    if not expression.free_symbols:
+        return example.node.pytype(expression)
+    return env.create_symintnode(expression, hint=int(expression.xreplace(env.backed_var_to_val)))
 
 
 def _check(env: Any, expression: sympy.Basic, value: sympy.Basic) -> None:
     if not _seems_implied(env, expression, value):
         raise GuardNeeded(str(expression))
-    type(env)._check_frozen(env, expression, value)
 
 
 def _seems_implied(env: Any, expression: sympy.Basic, value: sympy.Basic) -> bool:

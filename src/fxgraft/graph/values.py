@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -37,9 +37,8 @@ def strides(tensor: torch.Tensor) -> tuple[fakes.Size, ...]:
     """The strides that matter: that of a dimension of size 1 is given as 0."""
     if tensor.layout != torch.strided:
         return ()
-    return tuple(
-        0 if size == 1 else step for size, step in zip(sizes(tensor.shape), sizes(tensor.stride()), strict=True)
-    )
+    pairs = zip(sizes(tensor.shape), sizes(tensor.stride()), strict=True)
+    return tuple(0 if size == 1 else stride for size, stride in pairs)
 
 
 def signature(value: Any) -> Hashable:
@@ -70,3 +69,29 @@ def is_number(node: fx.Node) -> bool:
 def widened(x: torch.Tensor) -> torch.Tensor:
     """In float32, unless it is wider already."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def shape_of(node: Any) -> tuple[fakes.Size, ...]:
+    """Return the `sizes` of a node's tensor."""
+    return sizes(value_of(node).shape)
+
+
+def offset_of(tensor: torch.Tensor) -> fakes.Size:
+    return fakes.to_sympy(tensor.storage_offset())
+
+
+def nodes_in(arguments: Any) -> list[fx.Node]:
+    """Return the nodes among nested arguments, with repeats."""
+    found: list[fx.Node] = []
+    fx.node.map_arg(arguments, found.append)
+    return found
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in fakes.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def evaluate(node: fx.Node, known: Mapping[fx.Node, Any]) -> Any:
+    """Run a call on the `known` values of its inputs, or on the attributes that the others name."""
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: known[arg] if arg in known else attribute(arg))
+    return node.target(*args, **kwargs)  # type: ignore[operator]

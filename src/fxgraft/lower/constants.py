@@ -11,9 +11,9 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.untraced import untraced
-from fxgraft.graph import edit, effects
-from fxgraft.graph.values import attribute, signature, value_of
+from fxgraft._torch.fakes import untraced
+from fxgraft.graph import edit, effects, traits
+from fxgraft.graph.values import evaluate, signature, value_of
 from fxgraft.lower.tidy import drop_dead
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,7 @@ _LITERAL = torch.ops.aten.lift_fresh_copy.default
 def fold_constants(module: fx.GraphModule, keep: Callable[[fx.Node], bool]) -> None:
     """Calls to `keep` stay calls. So does one whose result is written or returned: it must be new each time."""
     graph = module.graph
-    seeds = [node for node in graph.nodes if node.op == "call_function" and _is_seed(node)]
-    if not seeds:
+    if not any(node.op == "call_function" and _is_seed(node) for node in graph.nodes):
         return
     changing = effects.written_roots(graph) | effects.returned_roots(graph)
     known: dict[fx.Node, Any] = {}
@@ -61,7 +60,7 @@ def _is_seed(node: fx.Node) -> bool:
 def _may_fold(node: fx.Node) -> bool:
     value = value_of(node)
     return (
-        getattr(node.target, "namespace", None) == "aten"
+        traits.is_aten(node.target)
         and isinstance(value, torch.Tensor)
         and value.layout == torch.strided
         and not fakes.symbols_in(value)
@@ -71,12 +70,9 @@ def _may_fold(node: fx.Node) -> bool:
 
 
 def _run(node: fx.Node, known: dict[fx.Node, Any]) -> torch.Tensor | None:
-    args, kwargs = fx.node.map_arg(
-        (node.args, node.kwargs), lambda each: known[each] if each in known else attribute(each)
-    )
     try:
         with torch.inference_mode(False), untraced():
-            value = node.target(*args, **kwargs)  # type: ignore[operator]
+            value = evaluate(node, known)
     except Exception:  # The call will raise the same to the program, which may be ready for it.
         log.debug("%s was not folded", node.format_node(), exc_info=True)
         return None

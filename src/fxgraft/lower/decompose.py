@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxgraft._torch import decompositions, fakes, operators
+from fxgraft._torch import fakes, operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import edit, effects
+from fxgraft.graph.meta import OWN_VALUE, REPAIRED
 from fxgraft.graph.symbols import guards_forbidden
+from fxgraft.graph.traits import aten
 from fxgraft.graph.values import is_number, signature, sizes, strides, value_of, widened
 from fxgraft.lower import attention
 from fxgraft.lower.constants import fold_constants
@@ -23,10 +25,6 @@ from fxgraft.lower.tidy import drop_idle
 from fxgraft.lower.tracing import Dialect, trace
 
 log = logging.getLogger(__name__)
-aten = torch.ops.aten
-
-REPAIRED = "fxgraft_repaired"
-_OWN_VALUE = ("val", "example_value", "tensor_meta", "unbacked_bindings", "eager_input_vals", "original_aten")
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
@@ -58,7 +56,7 @@ _IN_ATEN = Dialect(
 def decomposition_of(op: Any) -> Callable[..., Any] | None:
     if not isinstance(op, OpOverload) or operators.schema_of(op).is_mutable:
         return None
-    return _OURS.get(op) or decompositions.registered(op)
+    return _OURS.get(op) or operators.decomposition(op)
 
 
 class Decomposer:
@@ -131,7 +129,7 @@ def _position(item: Any) -> int:
 
 def inherited_meta(node: fx.Node) -> dict[str, Any]:
     """What the nodes that take a call's place keep of it: its source, and its marks for later stages."""
-    return {key: each for key, each in node.meta.items() if key not in _OWN_VALUE}
+    return {key: each for key, each in node.meta.items() if key not in OWN_VALUE}
 
 
 def splice(node: fx.Node, body: fx.GraphModule, made_for: fx.Node | None = None) -> None:
@@ -141,12 +139,10 @@ def splice(node: fx.Node, body: fx.GraphModule, made_for: fx.Node | None = None)
         results, copies = edit.inline(graph, body, node.all_input_nodes, inherited_meta(node))
     if isinstance(value_of(node), Tensor):
         node.replace_all_uses_with(results[0])
+        graph.erase_node(node)
     else:
         by_position = dict(zip(used_results(made_for or node), results, strict=True))
-        for item in list(node.users):
-            item.replace_all_uses_with(by_position.get(_position(item)))  # type: ignore[arg-type]
-            graph.erase_node(item)
-    graph.erase_node(node)
+        edit.replace_items(node, [by_position.get(position) for position in range(len(value_of(node)))])
     edit.erase_unused(copies.values())
 
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes
-from fxgraft._torch.collectives import drop_copies_back
+from fxgraft._torch import aot, fakes, graph_modules
 from fxgraft._torch.operators import packet_name
-from fxgraft.graph import op_name
+from fxgraft.graph import edit, op_name
+from fxgraft.graph.meta import BACKWARD, OPEN_FLOAT
+from fxgraft.graph.subgraphs import graph_modules_in
+from fxgraft.graph.values import attribute, nodes_in, tensors_in, value_of
 from fxgraft.lower import rng
-from fxgraft.lower.dialects import set_dialects, with_opened
-from fxgraft.lower.floats import note_floats, open_floats
 from fxgraft.lower.layers import lower_layers_once
 from fxgraft.lower.stand_ins import StandIns
-from fxgraft.lower.tracing import Dialect
-from fxgraft.lower.training import mark_backward
+from fxgraft.lower.tidy import drop_copies_back
+from fxgraft.lower.tracing import Dialect, set_dialects, with_opened
 from fxgraft.lower.written_views import correct_slices, write_data_dependent_slices_as_copies
 from fxgraft.observer import Role, Run
 
@@ -37,27 +38,25 @@ def lower(
     The callable returned has the captured graph's behaviour: its writes to inputs, aliasing and gradients.
     """
     stand_ins = StandIns(dialect.preserved_ops)
-    placeholders = captured.graph.find_nodes(op="placeholder")
-    weights = {
-        i: value
-        for i, (node, value) in enumerate(zip(placeholders, inputs, strict=False))
-        if aot.is_weight(node, value)
-    }
-    floats = open_floats(captured.graph)
+    given = enumerate(zip(captured.graph.find_nodes(op="placeholder"), inputs, strict=False))
+    weights = {position: value for position, (node, value) in given if graph_modules.is_weight(node, value)}
+    floats = _open_floats(captured.graph)
     rng.keep_unused_draws(captured)
-    _keep_whole(captured, dialect, stand_ins, lower_layers_once(captured, dialect, stand_ins) if layers_once else ())
+    _preserve_ops(captured, dialect, stand_ins, lower_layers_once(captured, dialect, stand_ins) if layers_once else ())
     write_data_dependent_slices_as_copies(captured)
 
     def rewrite(module: fx.GraphModule, forward_outputs: int | None) -> None:
         stand_ins.expand(module)
         drop_copies_back(module.graph)
         correct_slices(module.graph)
-        note_floats(module.graph, floats)
+        for node in module.graph.find_nodes(op="placeholder"):
+            if (position := aot.input_position(node)) in floats:
+                node.meta[OPEN_FLOAT] = floats[position]
         module.graph.eliminate_dead_code()
         if dialect.finish is not None:
             dialect.finish(module)
         if forward_outputs is not None:
-            mark_backward(module.graph, forward_outputs)
+            _mark_backward(module.graph, forward_outputs)
         set_dialects(module, [dialect] if forward_outputs is None else with_opened(dialect))
         later.rewrite(module, joint=forward_outputs is not None)
 
@@ -89,11 +88,27 @@ def lower(
     )
 
 
-def _keep_whole(
+def inline_regions(captured: fx.GraphModule) -> None:
+    """Inline each `torch.compiler.nested_compile_region`, so that no pattern is cut at its edge."""
+    graph = captured.graph
+    for call in graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
+        if not all(user.target is operator.getitem for user in call.users):
+            continue
+        reference, _, *inputs = call.args
+        body = attribute(reference)
+        inline_regions(body)
+        with graph.inserting_before(call):
+            outputs, _ = edit.inline(graph, body, inputs)
+        edit.replace_items(call, outputs)
+        edit.erase_unused([reference])
+        captured.recompile()
+
+
+def _preserve_ops(
     captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns, layers: Sequence[fx.GraphModule]
 ) -> None:
     names = {packet_name(op) for op in dialect.preserved_ops}
-    for module in dict.fromkeys(each for each in (*captured.modules(), *layers) if isinstance(each, fx.GraphModule)):
+    for module in dict.fromkeys([*graph_modules_in(captured), *layers]):
         for node in module.graph.nodes:
             if node.op in ("call_function", "call_method") and op_name(node).partition(".")[0] in names:
                 function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
@@ -103,10 +118,28 @@ def _keep_whole(
 
 def _unopened(function: Callable[..., Any], stand_ins: StandIns) -> Callable[..., Any]:
     def unopened(*args: Any, **kwargs: Any) -> Any:
-        tensors = [each for each in fakes.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        tensors = tensors_in((args, kwargs))
         if not all(map(aot.is_plain, tensors)) or aot.needs_gradient(tensors):
             return function(*args, **kwargs)
         with stand_ins.catching():
             return function(*args, **kwargs)
 
     return unopened
+
+
+def _open_floats(captured: fx.Graph) -> dict[int, torch.SymFloat]:
+    """Return by position the floats that Dynamo passes as tensors. Lowering forgets which float each was."""
+    inputs = enumerate(captured.find_nodes(op="placeholder"))
+    items = [(position, value_of(user)) for position, node in inputs for user in node.users if user.target == "item"]
+    return {at: value for at, value in items if isinstance(value, torch.SymFloat) and fakes.hint(value) is not None}
+
+
+def _mark_backward(graph: fx.Graph, forward_outputs: int) -> None:
+    """Mark the nodes of a joint graph that only the backward pass needs."""
+    forward = set(nodes_in(graph.output_node().args[0][:forward_outputs]))  # type: ignore[index]
+    for node in reversed(graph.nodes):
+        acts_in_forward = node.meta.get("partitioner_tag") in ("is_forward", "must_be_in_forward") and node.is_impure()
+        if node in forward or (node.op == "call_function" and acts_in_forward):
+            forward.update(node.all_input_nodes)
+        elif node.op == "call_function":
+            node.meta[BACKWARD] = True

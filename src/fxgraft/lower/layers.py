@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from torch import fx
 
 from fxgraft._torch import aot, fakes
 from fxgraft.errors import headline
-from fxgraft.graph import edit, effects
+from fxgraft.graph import edit, effects, meta
 from fxgraft.graph.captured import is_plain_op
 from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.repeats import find_layers
@@ -60,10 +59,8 @@ def _between_writes(nodes: Sequence[fx.Node]) -> list[list[fx.Node]]:
     """The longer runs of a layer that keep clear of what is written, such as its KV cache."""
 
     def touches_written(node: fx.Node) -> bool:
-        return any(
-            isinstance(value := value_of(each), torch.Tensor) and fakes.was_written(value)
-            for each in node.all_input_nodes
-        )
+        values = map(value_of, node.all_input_nodes)
+        return any(isinstance(value, torch.Tensor) and fakes.was_written(value) for value in values)
 
     runs = [list(run) for touches, run in itertools.groupby(nodes, touches_written) if not touches]
     return [run for run in runs if _SHORTEST_PART <= len(run) < len(nodes)]
@@ -85,9 +82,11 @@ def _lowered(layer: fx.GraphModule, dialect: Dialect) -> fx.GraphModule | None:
     """The layer in functional ATen; None if AOTAutograd must see it, for its writes, effects or aliasing."""
     mode = fakes.mode_of([])
     args = [fakes.fresh(value_of(node), mode) for node in layer.graph.find_nodes(op="placeholder")]
+    for position, node in enumerate(layer.graph.nodes):  # So that each traced node tells which it came from.
+        meta.set_custom(node, meta.POSITION, position)
     try:
         with fx.traceback.preserve_node_meta():
-            traced = trace(_Numbering(layer).run, args, mode, replace(dialect, finish=None))
+            traced = trace(fx.Interpreter(layer).run, args, mode, replace(dialect, finish=None))
     except Exception as error:
         log.info("Each copy of a repeated layer is lowered, as lowering it alone raised %s", headline(error))
         return None
@@ -95,15 +94,6 @@ def _lowered(layer: fx.GraphModule, dialect: Dialect) -> fx.GraphModule | None:
     own_storage = len(set(roots)) == len(roots) and all(root.op == "call_function" for root in roots)
     pure = not traced.written and not any(map(effects.has_effect, traced.module.graph.nodes))
     return traced.module if pure and own_storage and not reads_offsets(traced.module) else None
-
-
-class _Numbering(fx.Interpreter):
-    """Runs a layer so that each traced node tells which of the layer's nodes it came from."""
-
-    def run(self, *args: Any, **options: Any) -> Any:
-        for position, node in enumerate(self.graph.nodes):
-            node.meta["custom"] = node.meta.get("custom", {}) | {"fxgraft_position": position}
-        return super().run(*args, **options)
 
 
 class _Layer:
@@ -131,8 +121,8 @@ class _Layer:
         sources = list(self._captured.graph.nodes)
         for copy in copies.values():
             copy.meta["custom"] = custom = dict(copy.meta.get("custom", {}))
-            if "fxgraft_position" in custom:
-                copy.meta.update(edit.provenance(sources[custom.pop("fxgraft_position")]))
+            if meta.POSITION in custom:
+                copy.meta.update(edit.provenance(sources[custom.pop(meta.POSITION)]))
             if "partitioner_tag" in stand_in.meta:
                 copy.meta["partitioner_tag"] = stand_in.meta["partitioner_tag"]
         return outputs
@@ -145,8 +135,7 @@ def _replace(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Seque
     graph, inside = nodes[0].graph, set(nodes)
     with graph.inserting_before(nodes[-1].next):
         call = graph.call_function(repeated_layer, tuple(inputs))
-        for position, node in enumerate(outputs):
-            item = graph.call_function(operator.getitem, (call, position))
-            item.meta = edit.provenance(node) | {"example_value": value_of(node)}
-            node.replace_all_uses_with(item, lambda user: user not in inside)
+        items = edit.items_of(call, [edit.provenance(node) | {"example_value": value_of(node)} for node in outputs])
+    for node, item in zip(outputs, items, strict=True):
+        node.replace_all_uses_with(item, lambda user: user not in inside)
     edit.erase_unused(nodes)

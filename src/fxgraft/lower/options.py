@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from torch import fx
 
-from fxgraft._torch import decompositions, operators
-from fxgraft._torch.operators import OpOverload
-from fxgraft.graph import OpSet, op_name
+from fxgraft._torch import operators
+from fxgraft._torch.operators import OpOverload, is_dispatched
+from fxgraft.graph import OpSet, meta, op_name, traits
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
 from fxgraft.graph.split_marks import is_outside
-from fxgraft.graph.traits import is_dispatched
+from fxgraft.graph.subgraphs import graphs_to_edit
+from fxgraft.graph.traits import can_be_preserved
 from fxgraft.lower import attention
 from fxgraft.lower.decompose import Decomposer, decomposition_of, splice
-from fxgraft.lower.dialects import DEFAULT
-from fxgraft.lower.stand_ins import can_stay_whole
-from fxgraft.lower.tracing import Dialect
-from fxgraft.lower.variants import with_lowered_variants
+from fxgraft.lower.tracing import DEFAULT, Dialect
 
-_PRESERVED = "fxgraft_preserved"
+_VARIANTS = "native_{} _{} _fused_{} _native_{}_legit _native_{}_legit_no_training _native_{}_legit_functional"
 
 
 class Lowering:
@@ -51,12 +49,12 @@ class Lowering:
     def mark_preserved(self, module: fx.GraphModule) -> None:
         """Mark the calls that a delegate must take whole, or leave."""
         for node in filter(with_lowered_variants(self.preserve).matches, module.graph.nodes):
-            node.meta["custom"] = node.meta.get("custom", {}) | {_PRESERVED: True}
+            meta.set_custom(node, meta.PRESERVED)
 
     def decompose_calls(self, module: fx.GraphModule) -> None:
         """Decompose each call of an op that is named in `decompose`."""
         decomposer = Decomposer(accepts=lambda node: not self._is_opened(node))
-        for graph in graphs_of(module):
+        for graph in graphs_to_edit(module):
             for node in [each for each in graph.nodes if self._is_opened(each) and not is_outside(each)]:
                 if (body := decomposer.body(node)) is None:
                     raise ValueError(
@@ -73,18 +71,18 @@ class Lowering:
         return f"Lowering({names}, fp32_accumulate={self.fp32_accumulate})"
 
 
+def with_lowered_variants(ops: OpSet) -> OpSet:
+    """The ops, and their lowered selves: `native_layer_norm` for `layer_norm`, `_softmax` for `softmax`."""
+    overloads = ops.overloads
+    names = {operators.packet_name(op).removeprefix("aten::") for op in overloads if traits.is_aten(op)}
+    packets = (operators.find_packet(f"aten::{form.format(name)}") for name in names for form in _VARIANTS.split())
+    fused: list[OpOverload] = list(attention.DECOMPOSITIONS) if attention.PUBLIC in overloads else []
+    return OpSet([ops, *fused, *filter(None, packets)])
+
+
 def is_preserved(node: fx.Node) -> bool:
     """Whether the user asked that this call's op stay one node."""
-    return _PRESERVED in node.meta.get("custom", ())
-
-
-def graphs_of(module: fx.GraphModule) -> Iterator[fx.Graph]:
-    """The module's graph and those of its branches and loops, to edit."""
-    for each in list(module.modules()):
-        if isinstance(each, fx.GraphModule):
-            yield each.graph
-            if each is not module:
-                each.recompile()
+    return meta.has_custom(node, meta.PRESERVED)
 
 
 def _overloads(name: str) -> frozenset[OpOverload]:
@@ -95,7 +93,7 @@ def _overloads(name: str) -> frozenset[OpOverload]:
 
 def _check_preserved(name: str) -> None:
     functional = [op for op in _overloads(name) if is_dispatched(op) and not operators.schema_of(op).is_mutable]
-    if functional and all(decompositions.is_composite(op) and not can_stay_whole(op) for op in functional):
+    if functional and all(operators.is_composite(op) and not can_be_preserved(op) for op in functional):
         raise ValueError(f"{name} cannot be preserved: it may return its input or a view of it, or more than tensors")
 
 

@@ -16,9 +16,10 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxgraft._torch import fakes, operators, rng
-from fxgraft.graph import edit, effects
+from fxgraft.graph import edit, effects, traits
+from fxgraft.graph.meta import BACKWARD
+from fxgraft.graph.subgraphs import graph_modules_in
 from fxgraft.graph.values import value_of
-from fxgraft.lower.training import BACKWARD
 from fxgraft.ops import op
 
 _CALL_NUMBER = "fxgraft_call_number"
@@ -35,14 +36,14 @@ fx.node.has_side_effect(keep_alive.overload)
 
 def keep_unused_draws(captured: fx.GraphModule) -> None:
     """Give a user to each unused call of a custom op that may draw, as it still moves the generator on."""
-    for module in [child for child in captured.modules() if isinstance(child, fx.GraphModule)]:
+    for module in graph_modules_in(captured):
         unused: set[fx.Node] = set()
         for node in reversed(module.graph.nodes):
             tensors = fakes.tree_leaves(value_of(node))
             is_new = all(type(tensor) is fakes.FakeTensor and not fakes.was_written(tensor) for tensor in tensors)
             if node.op == "output" or not (tensors and is_new and unused.issuperset(node.users)):
                 continue
-            if not any(map(_is_custom_and_may_draw, operators.overloads_behind(node.target))):
+            if not any(map(_is_custom_and_may_draw, operators.overloads_of(node.target))):
                 unused.add(node)
                 continue
             with module.graph.inserting_before(node.next):
@@ -51,7 +52,7 @@ def keep_unused_draws(captured: fx.GraphModule) -> None:
 
 
 def _is_custom_and_may_draw(overload: Any) -> bool:
-    return operators.is_custom(overload) and (rng.is_random(overload) or rng.is_opaque(overload))
+    return traits.is_custom(overload) and (rng.is_random(overload) or rng.is_opaque(overload))
 
 
 def _keep_results(results: Any) -> None:

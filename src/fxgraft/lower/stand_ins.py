@@ -7,20 +7,20 @@ of our own stands in for the call while tracing runs, and is swapped for the rea
 from __future__ import annotations
 
 import itertools
-import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxgraft._torch import fakes, sdpa
+from fxgraft._torch import fakes, operators, sdpa, tracing
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph.traits import is_dispatched
+from fxgraft.graph import edit, traits
+from fxgraft.graph.meta import CHOSEN_BACKENDS
+from fxgraft.graph.subgraphs import graphs_to_edit
 
 
 @dataclass
@@ -52,8 +52,8 @@ _STAND_IN = torch.ops.fxgraft_tracing.stand_in.default
 class StandIns:
     """The calls hidden during one trace."""
 
-    def __init__(self, whole: frozenset[OpOverload]) -> None:
-        self._whole = frozenset(filter(can_stay_whole, whole))
+    def __init__(self, preserved: frozenset[OpOverload]) -> None:
+        self._preserved = frozenset(filter(traits.can_be_preserved, preserved))
         self._calls: dict[int, Hidden] = {}
         self._backends = sdpa.enabled_backends()
 
@@ -67,42 +67,26 @@ class StandIns:
         _hidden[key] = self._calls[key] = hidden
         return _STAND_IN(tensors, sizes, key)
 
-    @contextmanager
-    def catching(self) -> Iterator[None]:
-        """Hide the ops that are to stay whole. Only for code that needs no gradient.
-
-        Below autograd, a composite op reaches a dispatch mode unopened, after autocast has cast its arguments.
-        """
-        if not self._whole:
-            yield
-            return
-        with torch._C._AutoDispatchBelowAutograd(), _Catch(self._whole, self._hide_op):
-            yield
+    def catching(self) -> AbstractContextManager[None]:
+        """Hide the preserved ops for a `with` block, which must need no gradient."""
+        return tracing.intercepting(self._preserved, self._hide_op) if self._preserved else nullcontext()
 
     def expand(self, module: fx.GraphModule) -> None:
         """Put the hidden calls into the traced graph."""
-        for each in module.modules():
-            if isinstance(each, fx.GraphModule) and self._calls:
-                for node in each.graph.find_nodes(op="call_function", target=_STAND_IN):
-                    self._expand(node)
-                if each is not module:
-                    each.recompile()
-
-    def _expand(self, node: fx.Node) -> None:
-        tensors, sizes, key = node.args
-        with node.graph.inserting_before(node):
-            results: Any = self._calls[key].emit(node, list(tensors), list(sizes))  # type: ignore[index, arg-type]
-        for user in list(node.users):
-            user.replace_all_uses_with(results[user.args[1]])
-            node.graph.erase_node(user)
-        node.graph.erase_node(node)
+        for graph in graphs_to_edit(module) if self._calls else ():
+            for node in graph.find_nodes(op="call_function", target=_STAND_IN):
+                tensors, sizes, key = node.args
+                with graph.inserting_before(node):
+                    results = self._calls[key].emit(node, list(tensors), list(sizes))
+                edit.replace_items(node, results)
 
     def _hide_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         leaves, structure = fakes.tree_flatten((args, kwargs))
         tensors = [i for i, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
         sizes = [i for i, each in enumerate(leaves) if isinstance(each, torch.SymInt)]
         constants = [None if i in tensors + sizes else each for i, each in enumerate(leaves)]
-        single = [str(each.type) for each in op._schema.returns] == ["Tensor"]
+        returns = operators.schema_of(op).returns
+        single = [str(each.type) for each in returns] == ["Tensor"]
         chosen = self.chosen_backends()
 
         def arguments(values: list[Any]) -> Any:
@@ -119,39 +103,8 @@ class StandIns:
             call = stand_in.graph.call_function(op, *arguments(tensors + sizes))
             call.meta = stand_in.meta | {"val": values[0] if single else tuple(values), "original_aten": op}
             if chosen is not None:
-                call.meta[sdpa.CHOSEN_BACKENDS] = chosen
-            if single:
-                return [call]
-            items = [stand_in.graph.call_function(operator.getitem, (call, i)) for i in range(len(values))]
-            for item, value in zip(items, values, strict=True):
-                item.meta = call.meta | {"val": value}
-            return items
+                call.meta[CHOSEN_BACKENDS] = chosen
+            return [call] if single else edit.items_of(call, [call.meta | {"val": value} for value in values])
 
         results = self.call(Hidden(run, emit), [leaves[i] for i in tensors], [leaves[i] for i in sizes])
-        return results[0] if single else results if len(op._schema.returns) == 1 else tuple(results)
-
-
-def can_stay_whole(op: OpOverload) -> bool:
-    """Whether `op` is a composite that returns new tensors and nothing else, so that it can stand in a graph."""
-    schema = op._schema
-    return (
-        is_dispatched(op)
-        and op._can_decompose()
-        and all(each.alias_info is None for each in schema.arguments)
-        and torch.Tag.maybe_aliasing_or_mutating not in op.tags
-        and bool(schema.returns)
-        and all(str(each.type) in ("Tensor", "List[Tensor]") for each in schema.returns)
-    )
-
-
-class _Catch(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, ops: frozenset[OpOverload], hide: Callable[[OpOverload, Any, Any], Any]) -> None:
-        super().__init__()
-        self._ops, self._hide = ops, hide
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._ops:
-            return self._hide(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        return results[0] if single else results if len(returns) == 1 else tuple(results)

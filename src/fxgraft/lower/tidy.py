@@ -8,35 +8,30 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes
-from fxgraft.graph import edit, effects
+from fxgraft.graph import edit, effects, traits
 from fxgraft.graph.split_marks import is_outside
-from fxgraft.graph.values import sizes, strides, value_of
-
-aten = torch.ops.aten
+from fxgraft.graph.traits import OFTEN_IDLE_VIEWS, aten
+from fxgraft.graph.values import offset_of, shape_of, sizes, strides, value_of
 
 _CAST = aten._to_copy.default
 _COPIES = frozenset({aten.clone.default, _CAST})
 _SCALINGS = frozenset({aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar})
-_PLAIN_VIEWS = frozenset(
-    {
-        aten.alias.default,
-        aten.detach.default,
-        aten.view.default,
-        aten._unsafe_view.default,
-        aten.expand.default,
-        aten.slice.Tensor,
-        aten.to.dtype,
-        aten.contiguous.default,
-    }
-)
-_CANDIDATES = _COPIES | _SCALINGS | _PLAIN_VIEWS | {aten.cat.default, operator.getitem}
+_CANDIDATES = _COPIES | _SCALINGS | OFTEN_IDLE_VIEWS | {aten.cat.default, operator.getitem}
 
 
 def drop_metadata_assertions(graph: fx.Graph) -> None:
     """Remove the checks of dtype and device that `torch.export` puts before each cast. Tracing has made them."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
+
+
+def drop_copies_back(graph: fx.Graph) -> None:
+    """Remove the idle copy that an in-place collective lowers to, so that it has one form with its functional twin."""
+    for copy in graph.find_nodes(op="call_function", target=aten.copy.default):
+        result: Any = copy.args[1]
+        if traits.is_collective(getattr(result, "target", None)) and len(result.users) == 1 and _alike(copy, result):
+            copy.replace_all_uses_with(result)
+            graph.erase_node(copy)
 
 
 def drop_dead(graph: fx.Graph) -> None:
@@ -66,7 +61,7 @@ def drop_idle(graph: fx.Graph) -> None:
 def _drop_missing_item(node: fx.Node) -> None:
     """A backward op gives None for a gradient that was not asked for."""
     values, index = value_of(node.args[0]), node.args[1]
-    is_aten = getattr(node.all_input_nodes[0].target, "namespace", None) == "aten"
+    is_aten = traits.is_aten(node.all_input_nodes[0].target)
     if is_aten and isinstance(values, (tuple, list)) and isinstance(index, int) and values[index] is None:
         node.replace_all_uses_with(None)  # type: ignore[arg-type]
 
@@ -89,7 +84,7 @@ def _only_part(cat: fx.Node) -> fx.Node | None:
     parts: Any = cat.args[0]
     if value is None:
         return None
-    full = [each for each in parts if 0 not in sizes(value_of(each).shape)]
+    full = [each for each in parts if 0 not in shape_of(each)]
     if full and len(full) < len(parts) and all(value_of(each).dtype == value.dtype for each in parts):
         with cat.graph.inserting_before(cat):
             trial = edit.call(cat, cat.target, full, *cat.args[1:], **cat.kwargs)  # type: ignore[arg-type]
@@ -113,13 +108,13 @@ def _alike(node: fx.Node, source: Any) -> bool:
         and a.layout == b.layout == torch.strided
         and (a.dtype, a.device, a.is_conj(), a.is_neg()) == (b.dtype, b.device, b.is_conj(), b.is_neg())
         and (sizes(a.shape), strides(a)) == (sizes(b.shape), strides(b))
-        and fakes.to_sympy(a.storage_offset()) == fakes.to_sympy(b.storage_offset())
+        and offset_of(a) == offset_of(b)
         and not node.kwargs.get("pin_memory")
     )
 
 
 def _may_share(node: fx.Node, source: fx.Node, written: set[fx.Node], returned: set[fx.Node]) -> bool:
-    if node.target in _PLAIN_VIEWS:
+    if node.target in OFTEN_IDLE_VIEWS:
         return all(user.op != "output" for user in node.users)
     root = effects.root(source)
     if node in written or root in written or any("as_strided" in str(user.target) for user in node.users):

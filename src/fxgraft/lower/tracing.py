@@ -6,20 +6,19 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import TracingContext, tracing
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxgraft._torch import fakes
-from fxgraft._torch.collectives import FunctionalCollectives, drop_copies_back
+from fxgraft._torch import fakes, tracing
 from fxgraft._torch.operators import OpOverload
+from fxgraft.graph.meta import DIALECTS
+from fxgraft.graph.traits import aten
 from fxgraft.lower.stand_ins import StandIns
+from fxgraft.lower.tidy import drop_copies_back
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,23 @@ class Dialect:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Dialect:
         return self
+
+
+DEFAULT = Dialect(frozenset({aten.scaled_dot_product_attention.default, aten.rms_norm.default}))
+
+
+def with_opened(dialect: Dialect) -> tuple[Dialect, Dialect]:
+    """Return a dialect, and the same with no op preserved: autograd decomposes each call that needs a gradient."""
+    return dialect, replace(dialect, preserved_ops=frozenset())
+
+
+def set_dialects(module: fx.GraphModule, dialects: Sequence[Dialect]) -> None:
+    module.meta[DIALECTS] = tuple(dialects)
+
+
+def dialects_of(graph: fx.Graph) -> tuple[Dialect, ...]:
+    """Return the dialects in which a pattern is traced to be sought in a graph. Replacements are in the first."""
+    return getattr(graph.owning_module, "meta", {}).get(DIALECTS, with_opened(DEFAULT))
 
 
 @dataclass(frozen=True)
@@ -65,26 +81,17 @@ def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTen
     written: list[int] = []
 
     def functional(*values: Any) -> list[Any]:
-        with _functionalize_in_python():
+        with tracing.functionalizing():
             given = list(args)
             for position, value in zip(inputs, values, strict=True):
-                given[position] = FunctionalTensor.to_functional(value) if isinstance(value, torch.Tensor) else value
-            with stand_ins.catching(), FunctionalCollectives():
+                given[position] = tracing.to_functional(value)
+            with stand_ins.catching(), tracing.FunctionalCollectives():
                 returned = function(*given)
             results = [each for each in fakes.tree_leaves(returned) if each is not None]
-            written.extend(position for position in inputs if _has_write(given[position]))
-            return fakes.tree_map_only(FunctionalTensor, _unwrap, results + [given[each] for each in written])
+            written.extend(position for position in inputs if tracing.was_mutated(given[position]))
+            return list(map(tracing.from_functional, results + [given[position] for position in written]))
 
-    with (
-        fakes.real_tensors(),
-        tracing(TracingContext(mode)),
-        _real_constants_allowed(mode),
-        enable_python_dispatcher(),
-        torch.inference_mode(False),
-        fakes.as_lowered(),
-        _failures_unlogged(),
-        mode,
-    ):
+    with tracing.tracing_fakes(mode), _failures_unlogged():
         module = make_fx(functional, dict(dialect.decompositions()))(*(args[each] for each in inputs))
     stand_ins.expand(module)
     drop_copies_back(module.graph)
@@ -93,15 +100,6 @@ def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTen
         dialect.finish(module)
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     return Trace(module, inputs, count - len(written), tuple(written))
-
-
-@contextmanager
-def _real_constants_allowed(mode: fakes.FakeTensorMode) -> Iterator[None]:
-    before, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
-    try:
-        yield
-    finally:
-        mode.allow_non_fake_inputs = before
 
 
 @contextmanager
@@ -120,24 +118,3 @@ def _failures_unlogged() -> Iterator[None]:
     finally:
         for logger in loggers:
             logger.removeFilter(keep)
-
-
-@contextmanager
-def _functionalize_in_python() -> Iterator[None]:
-    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
-    with torch._C._ExcludeDispatchKeyGuard(keys), FunctionalTensorMode():
-        yield
-
-
-def _has_write(value: Any) -> bool:
-    if not isinstance(value, FunctionalTensor):
-        return False
-    torch._sync(value)
-    if torch._functionalize_has_metadata_mutation(value.elem):
-        raise RuntimeError("it changes the shape or strides of an argument in place")
-    return bool(torch._functionalize_has_data_mutation(value.elem))  # type: ignore[attr-defined]
-
-
-def _unwrap(value: FunctionalTensor) -> torch.Tensor:
-    torch._sync(value)
-    return torch._from_functional_tensor(value.elem)

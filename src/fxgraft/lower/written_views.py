@@ -10,18 +10,17 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from fxgraft._torch import fakes, operators, writes
-from fxgraft.graph import arguments, edit, effects
-from fxgraft.graph.identity import FROM_BASE
+from fxgraft._torch import fakes, operators, wrappers
+from fxgraft.graph import arguments, edit, effects, traits
+from fxgraft.graph.effects import is_wrapped_write
+from fxgraft.graph.meta import FROM_BASE
 from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.source import where
-from fxgraft.graph.values import value_of
-from fxgraft.passes.updates import is_wrapped_write
-
-aten = torch.ops.aten
+from fxgraft.graph.subgraphs import graph_modules_in
+from fxgraft.graph.traits import aten
+from fxgraft.graph.values import offset_of, tensors_in, value_of
 
 _OFFSET = aten.sym_storage_offset.default
 
@@ -31,9 +30,9 @@ def write_data_dependent_slices_as_copies(captured: fx.GraphModule) -> None:
 
     Torch would branch on those bounds to describe the slice. A view of another rank, as by `select`, is no trouble.
     """
-    for module in [child for child in captured.modules() if isinstance(child, fx.GraphModule)]:
+    for module in graph_modules_in(captured):
         for node in module.graph.nodes:
-            overloads = filter(operators.is_custom, operators.overloads_behind(node.target))
+            overloads = filter(traits.is_custom, operators.overloads_of(node.target))
             if writing := [overload for overload in overloads if operators.written_arguments(overload)]:
                 node.target = _through_copies(node.target, writing)
                 module.recompile()
@@ -41,12 +40,12 @@ def write_data_dependent_slices_as_copies(captured: fx.GraphModule) -> None:
 
 def _through_copies(op: Callable[..., Any], overloads: Sequence[operators.OpOverload]) -> Callable[..., Any]:
     def through_copies(*args: Any, **kwargs: Any) -> Any:
-        bases = [id(writes.base_of(leaf)) for leaf in fakes.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        bases = [id(wrappers.base_of(tensor)) for tensor in tensors_in((args, kwargs))]
         views = {
             id(view): view
             for overload in overloads
             for view in _written_tensors(overload, args, kwargs)
-            if _is_data_dependent_slice(view) and bases.count(id(writes.base_of(view))) == 1  # An overlap must stay.
+            if _is_data_dependent_slice(view) and bases.count(id(wrappers.base_of(view))) == 1  # An overlap must stay.
         }
         copies = {key: view.clone() for key, view in views.items()}
         args, kwargs = fakes.tree_map(lambda leaf: copies.get(id(leaf), leaf), (args, kwargs))
@@ -63,11 +62,11 @@ def _written_tensors(overload: operators.OpOverload, args: Sequence[Any], kwargs
     written = [given.get(argument.name) for argument in operators.written_arguments(overload)]
     if any(item is None for value in written if isinstance(value, (list, tuple)) for item in value):
         raise NotImplementedError(f"Torch cannot trace {overload} with None in a list that it writes: leave it out")
-    return [leaf for leaf in fakes.tree_leaves(written) if isinstance(leaf, Tensor)]
+    return tensors_in(written)
 
 
 def _is_data_dependent_slice(view: Tensor) -> bool:
-    base = writes.base_of(view)
+    base = wrappers.base_of(view)
     return base is not view and base.ndim == view.ndim and fakes.depends_on_data(view)
 
 
@@ -76,9 +75,9 @@ def correct_slices(graph: fx.Graph) -> None:
     sizes = Sizes(graph)
     _pin_data_dependent_offsets(graph, sizes)
     for node in filter(is_wrapped_write, graph.nodes):
-        for prefix, base in writes.views(node, "slice_dim").items():
+        for prefix, base in wrappers.views(node, "slice_dim").items():
             value, dim = value_of(base), node.kwargs[f"{prefix}slice_dim"]
-            before = value.storage_offset() // value.stride(dim) if writes.counts_slices_from_storage() else 0
+            before = value.storage_offset() // value.stride(dim) if wrappers.counts_slices_from_storage() else 0
             for name in f"{prefix}slice_start", f"{prefix}slice_end":
                 node.update_kwarg(name, _difference(node, node.kwargs[name], before, sizes))
 
@@ -94,7 +93,7 @@ def count_from_bases(graph: fx.Graph) -> None:
 
     for node in graph.nodes:
         if is_wrapped_write(node):
-            for prefix, base in writes.views(node, "storage_offset").items():
+            for prefix, base in wrappers.views(node, "storage_offset").items():
                 name = f"{prefix}storage_offset"
                 node.update_kwarg(name, from_base(node, base, node.kwargs[name]))
         elif node.target is not _OFFSET and node.meta.pop(FROM_BASE, False):
@@ -119,7 +118,7 @@ def absolute_offset_readers(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def _begins_its_storage(value: Any) -> bool:
-    return isinstance(value, Tensor) and fakes.to_sympy(value.storage_offset()) == 0
+    return isinstance(value, Tensor) and offset_of(value) == 0
 
 
 def _uses_absolute_offset(node: fx.Node) -> bool:

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes
-from fxgraft._torch.untraced import untraced
+from fxgraft._torch import fakes
+from fxgraft._torch.fakes import untraced
 from fxgraft.cache.store import Cache
+from fxgraft.graph import edit as aot
 from fxgraft.graph.identity import identify
 from fxgraft.graph.values import mode_of, value_of
 from fxgraft.offload.block import CACHE, WEIGHT

@@ -13,7 +13,7 @@ from fxgraft._torch import operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fxgraft.graph import captured, effects
 from fxgraft.graph import traits as schemas
-from fxgraft.graph.sizes import SIZE_QUERIES
+from fxgraft.graph.traits import SIZE_QUERIES
 from fxgraft.graph.values import attribute, is_number, value_of
 
 aten = torch.ops.aten

@@ -17,8 +17,7 @@ from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import is_number, value_of
 from fxgraft.lower.decompose import Decomposer
-from fxgraft.lower.options import is_preserved
-from fxgraft.lower.variants import with_lowered_variants
+from fxgraft.lower.options import is_preserved, with_lowered_variants
 from fxgraft.observer import Delegate, delegate_name
 
 

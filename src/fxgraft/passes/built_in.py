@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 
 from torch import fx
 
-from fxgraft.lower.options import Lowering, graphs_of
+from fxgraft.graph.subgraphs import graphs_to_edit
+from fxgraft.lower.options import Lowering
 from fxgraft.observer import Observer
 from fxgraft.passes.chosen_backends import open_to_chosen_backends
 from fxgraft.passes.fp32_accumulate import widen_products
@@ -22,7 +23,7 @@ def functional_passes(lowering: Lowering, shares_heads: bool) -> dict[str, Built
     """Return the passes that follow the user's, on the functional graph."""
     wanted: dict[str, tuple[object, BuiltInPass]] = {
         "decompose": (lowering.decompose, lowering.decompose_calls),
-        "fp32_accumulate": (lowering.fp32_accumulate, lambda module: list(map(widen_products, graphs_of(module)))),
+        "fp32_accumulate": (lowering.fp32_accumulate, lambda module: list(map(widen_products, graphs_to_edit(module)))),
         "preserve": (lowering.preserve, lowering.mark_preserved),
         "shared_heads": (shares_heads, lambda module: share_heads(module.graph)),
         "sdpa_backends": (True, open_to_chosen_backends),

@@ -16,18 +16,19 @@ from torch import Tensor, fx
 
 from fxgraft._torch import sdpa
 from fxgraft.graph import op_name
+from fxgraft.graph.meta import CHOSEN_BACKENDS
 from fxgraft.graph.source import where
+from fxgraft.graph.subgraphs import graphs_to_edit
 from fxgraft.lower.attention import PUBLIC
 from fxgraft.lower.decompose import Decomposer, splice
-from fxgraft.lower.options import graphs_of
 
 
 def open_to_chosen_backends(module: fx.GraphModule) -> None:
     """Replace each attention call that was traced under `sdpa_kernel` by the ops that it ran there."""
     decomposer_for = functools.cache(_decomposer)
-    for graph in graphs_of(module):
+    for graph in graphs_to_edit(module):
         for node in graph.find_nodes(op="call_function", target=PUBLIC):
-            if (backends := node.meta.pop(sdpa.CHOSEN_BACKENDS, None)) is None:
+            if (backends := node.meta.pop(CHOSEN_BACKENDS, None)) is None:
                 continue
             if (body := decomposer_for(backends).body(node)) is None:
                 raise ValueError(f"{op_name(node)} at {where(node)} cannot be traced with only {', '.join(backends)}")

@@ -11,19 +11,17 @@ import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
-import torch
 from torch import fx
 
-from fxgraft._torch import fakes, operators, wrappers, writes
-from fxgraft.graph import View, arguments, edit, effects, output
-from fxgraft.graph import traits as schemas
-from fxgraft.graph.source import ORIGIN
-from fxgraft.graph.values import sizes, value_of
+from fxgraft._torch import fakes, operators, wrappers
+from fxgraft.graph import View, arguments, edit, effects, output, traits
+from fxgraft.graph.meta import ORIGIN
+from fxgraft.graph.queries import item_at
+from fxgraft.graph.traits import SCATTERED_VIEW, aten
+from fxgraft.graph.values import shape_of, value_of
 from fxgraft.lower.written_views import count_from_bases
 from fxgraft.passes import updates
-from fxgraft.passes.updates import SCATTERED_VIEW, Update
-
-aten = torch.ops.aten
+from fxgraft.passes.updates import Update
 
 
 def put_writes_in_place(graph: fx.Graph, rebuilt_outputs: Collection[int], copied: Callable[[str], None]) -> None:
@@ -38,33 +36,31 @@ def put_writes_in_place(graph: fx.Graph, rebuilt_outputs: Collection[int], copie
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
         _write_input(copy, ignorable, granted)
     for node in list(graph.nodes):
-        if updates.is_wrapped_write(node):
+        if effects.is_wrapped_write(node):
             _unwrap_write(node, granted, copied)
         elif wrappers.wrapped_op(node) is not None and effects.is_ordered(node):
             _unwrap_effect(node)
-    graph.eliminate_dead_code(
-        lambda node: node.op in ("placeholder", "output") or effects.has_effect(node) or node.is_impure()
-    )
+    graph.eliminate_dead_code(lambda node: effects.has_effect(node) or node.is_impure())
 
 
 def unwrap_calls_without_writes(graph: fx.Graph) -> None:
     """Call an op directly where all its written arguments are left out. Inductor fails on such a call's wrapper."""
-    for node in list(filter(updates.is_wrapped_without_writes, graph.nodes)):
-        writes.unwrap_traced_arguments(node)
-        _call_directly(node)
+    for node in list(filter(effects.wraps_write, graph.nodes)):
+        if not wrappers.bases(node) and not wrappers.makes_its_outputs(node):
+            wrappers.unwrap_traced_arguments(node)
+            _call_directly(node)
 
 
 def _write_input(copy: fx.Node, ignorable: set[fx.Node], granted: set[tuple[fx.Node, Any]]) -> None:
-    target: Any
-    value: Any
-    target, value = copy.args[:2]
+    args: Any = copy.args
+    target, value = args[:2]
     copy.replace_all_uses_with(target)
     if copy in ignorable:
         ignorable.add(target)
     if target.op != "placeholder" or not isinstance(value, fx.Node):
         return
     chain = updates.chain_to(value, target)
-    if not chain or sizes(value_of(value).shape) != sizes(value_of(target).shape):
+    if not chain or shape_of(value) != shape_of(target):
         return
     if updates.place(value, chain) == updates.place(target, []) and updates.is_safe(chain, target, [copy], ignorable):
         copy.graph.erase_node(copy)
@@ -82,7 +78,7 @@ def _run_in_place(chain: list[Update], granted: set[tuple[fx.Node, Any]]) -> Non
         if update.path is not None:
             granted.add((writer, update.path))
         elif writer.target not in SCATTERED_VIEW:
-            writer.target, writer.meta["val"] = schemas.in_place_variant(writer.target), value_of(base)  # type: ignore[assignment]
+            writer.target, writer.meta["val"] = traits.in_place_variant(writer.target), value_of(base)  # type: ignore[assignment]
         else:
             if not update.done:
                 with writer.graph.inserting_before(writer):
@@ -94,23 +90,19 @@ def _run_in_place(chain: list[Update], granted: set[tuple[fx.Node, Any]]) -> Non
 
 def _unwrap_write(node: fx.Node, granted: set[tuple[fx.Node, Any]], copied: Callable[[str], None]) -> None:
     graph = node.graph
-    for path in writes.bases(node):
-        base, result = writes.bases(node)[path], _item(node, path)
+    for path in wrappers.bases(node):
+        base, result = wrappers.bases(node)[path], item_at(node, path)
         if (node, path) in granted or _write_intermediate(Update(node, base, result, path), granted):
             continue
         if ORIGIN in node.meta:
             copied(node.meta[ORIGIN].rule)
         with graph.inserting_before(node):
             # `copy` keeps the strides and the offset, which the views of the result may rely on.
-            by_strides = any(
-                user.target is aten.as_strided.default for user in (result.users if result else ())
-            ) or _takes_views(node)
-            copy = (
-                edit.call(node, aten.copy.default, base, base)
-                if by_strides
-                else edit.call(node, aten.clone.default, base)
-            )
-        writes.set_base(node, path, copy)
+            by_strides = any(user.target is aten.as_strided.default for user in (result.users if result else ()))
+            by_strides |= any(isinstance(leaf, View) for leaf in fakes.tree_leaves(arguments(node)))
+            op, args = (aten.copy.default, (base, base)) if by_strides else (aten.clone.default, (base,))
+            copy = edit.call(node, op, *args)
+        wrappers.set_base(node, path, copy)
         if result is not None:
             result.replace_all_uses_with(copy)
     _call_directly(node)
@@ -123,21 +115,13 @@ def _call_directly(node: fx.Node) -> None:
         _finish(node, graph.call_function(op, *operators.unbind(op, given)), 0)
 
 
-def _takes_views(node: fx.Node) -> bool:
-    return any(isinstance(each, View) for each in fakes.tree_leaves(arguments(node)))
-
-
 def _write_intermediate(update: Update, granted: set[tuple[fx.Node, Any]]) -> bool:
     """Write an intermediate value in place if nothing needs it afterwards; a view of one with its scatter."""
     root = effects.root(update.base)
     if root.op != "call_function":
         return False
-    scatters = [
-        user
-        for each in (effects.aliases(update.result) if update.result else ())
-        for user in each.users
-        if user.target in SCATTERED_VIEW
-    ]
+    views = effects.aliases(update.result) if update.result else ()
+    scatters = [user for view in views for user in view.users if user.target in SCATTERED_VIEW]
     chains = [updates.with_scattered_updates(each) for each in map(updates.update_behind, scatters) if each]
     for chain in [*(each for each in chains if each[0] == update and each[-1].done), [update]]:
         if updates.is_safe(chain, root, (), None):
@@ -165,9 +149,7 @@ def _finish(wrapper: fx.Node, call: fx.Node, first: int) -> None:
     values = tuple(value_of(wrapper)[first : first + count])
     call.meta = wrapper.meta | {"val": values[0] if count == 1 else values or None}
     if bindings := wrapper.meta.get("unbacked_bindings"):
-        call.meta["unbacked_bindings"] = (
-            {symbol: path[1:] for symbol, path in bindings.items()} if count == 1 else bindings
-        )
+        call.meta["unbacked_bindings"] = {symbol: path[1:] if count == 1 else path for symbol, path in bindings.items()}
     for item in list(wrapper.users):
         index: Any = item.args[1]
         if count == 1 and index == first:
@@ -179,9 +161,3 @@ def _finish(wrapper: fx.Node, call: fx.Node, first: int) -> None:
         if not count and item.args == (wrapper, first):  # The None that an op with no result returns.
             item.replace_all_uses_with(None)  # type: ignore[arg-type]
     edit.erase_unused([wrapper, *items])
-
-
-def _item(node: fx.Node | None, path: tuple[int, ...]) -> fx.Node | None:
-    for index in path:
-        node = node and output(node, index)
-    return node

@@ -8,14 +8,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
 from torch import fx
 
 from fxgraft.graph import arguments, edit, layout
 from fxgraft.graph.split_marks import is_outside
-from fxgraft.graph.values import sizes, strides, value_of
-
-aten = torch.ops.aten
+from fxgraft.graph.traits import aten
+from fxgraft.graph.values import shape_of, strides, value_of
 
 
 def share_heads(graph: fx.Graph) -> None:
@@ -33,7 +31,7 @@ def share_heads(graph: fx.Graph) -> None:
 
 
 def _heads(node: fx.Node) -> Any:
-    return sizes(value_of(node).shape)[1]
+    return shape_of(node)[1]
 
 
 def _made_from(node: fx.Node) -> list[fx.Node]:
@@ -45,9 +43,9 @@ def _made_from(node: fx.Node) -> list[fx.Node]:
 
 
 def _before_repeating(node: fx.Node) -> fx.Node | None:
-    chain, shape = _made_from(node), sizes(value_of(node).shape)
+    chain, shape = _made_from(node), shape_of(node)
     for count, source in enumerate(chain):
-        own = sizes(value_of(source).shape)
+        own = shape_of(source)
         if len(own) == len(shape) == 4 and own[1] != shape[1] and (own[0], *own[2:]) == (shape[0], *shape[2:]):
             if not all(isinstance(each[1], int) for each in (own, shape)) or not own[1] or shape[1] % own[1]:
                 return None

@@ -10,22 +10,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes, wrappers, writes
+from fxgraft._torch import fakes, wrappers
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph import arguments, effects, layout
-from fxgraft.graph import traits as schemas
-from fxgraft.graph.sizes import SIZE_QUERIES
-from fxgraft.graph.source import ORIGIN
-from fxgraft.graph.values import sizes, strides, value_of
-
-aten = torch.ops.aten
-
-SCATTERED_VIEW: dict[Any, OpOverload] = {
-    aten.slice_scatter.default: aten.slice.Tensor,
-    aten.select_scatter.default: aten.select.int,
-    aten.diagonal_scatter.default: aten.diagonal.default,
-    aten.as_strided_scatter.default: aten.as_strided.default,
-}
+from fxgraft.graph import arguments, effects, layout, traits
+from fxgraft.graph.effects import is_wrapped_write
+from fxgraft.graph.meta import ORIGIN
+from fxgraft.graph.traits import SCATTERED_VIEW, SIZE_QUERIES, aten
+from fxgraft.graph.values import nodes_in, shape_of, sizes, strides, value_of
 
 
 @dataclass(frozen=True)
@@ -48,39 +39,24 @@ def update_behind(node: fx.Node) -> Update | None:
     while writer.target is operator.getitem:
         writer, path = writer.args[0], (writer.args[1], *path)  # type: ignore[assignment]
     if is_wrapped_write(writer):
-        base = writes.bases(writer).get(path)
+        base = wrappers.bases(writer).get(path)
         return None if base is None else Update(writer, base, node, path)
     if path or not isinstance(node.target, OpOverload) or not node.args or not isinstance(node.args[0], fx.Node):
         return None
-    if node.target not in SCATTERED_VIEW and schemas.in_place_variant(node.target) is None:
+    if node.target not in SCATTERED_VIEW and traits.in_place_variant(node.target) is None:
         return None
     old, new = value_of(node.args[0]), value_of(node)
-    fits = isinstance(old, torch.Tensor) and (old.dtype, old.device, sizes(old.shape)) == (
-        new.dtype,
-        new.device,
-        sizes(new.shape),
-    )
-    return Update(node, node.args[0], node) if fits else None
-
-
-def is_wrapped_write(node: fx.Node) -> bool:
-    return _wraps_writing_op(node) and bool(writes.bases(node))
-
-
-def is_wrapped_without_writes(node: fx.Node) -> bool:
-    """Whether the node wraps a call that gives None, or an empty list, for each argument that its op may write."""
-    return _wraps_writing_op(node) and not writes.bases(node) and not writes.makes_its_outputs(node)
-
-
-def _wraps_writing_op(node: fx.Node) -> bool:
-    return wrappers.has_functional_writes(node) and isinstance(node.args[0], OpOverload)
+    fits = isinstance(old, torch.Tensor) and (old.dtype, old.device) == (new.dtype, new.device)
+    return Update(node, node.args[0], node) if fits and sizes(old.shape) == sizes(new.shape) else None
 
 
 def chain_to(value: fx.Node, origin: fx.Node) -> list[Update] | None:
     """The updates, in order, that lead to `value` from the storage of `origin`; None if it is not made so."""
     chain: list[Update] = []
     while effects.root(value) is not effects.root(origin):
-        if (base := layout.base_of(value)) is not None and _covers(value, base):
+        if (base := layout.base_of(value)) is not None and layout.numel(shape_of(value)) == layout.numel(
+            shape_of(base)
+        ):
             value = base
             continue
         update = update_behind(value)
@@ -110,12 +86,11 @@ def place(node: fx.Node, chain: list[Update]) -> Any:
         if node not in bases:
             views.append(node)
         node = base
-    found: Any = node, layout.whole(sizes(value_of(node).shape))
+    found: Any = node, layout.whole(shape_of(node))
     for view in reversed(views):
         if layout.base_of(view) is None:
-            found = _opaque_view(
-                found, view.target, arguments(view) if isinstance(view.target, OpOverload) else {"": view}, view
-            )
+            given = arguments(view) if isinstance(view.target, OpOverload) else {"": view}
+            found = _opaque_view(found, view.target, given, view)
         else:
             found = found[0], layout.follow(found[1], view)
     return found
@@ -127,28 +102,19 @@ def _viewed_tensor(node: fx.Node) -> fx.Node | None:
 
 
 def _place_of_view(scatter: fx.Node, base: Any) -> Any:
-    given = {
-        name: fakes.to_sympy(value_of(each)) for name, each in arguments(scatter).items() if name not in ("self", "src")
-    }
     source: Any = scatter.args[1]
     if scatter.target not in (aten.slice_scatter.default, aten.select_scatter.default):
         return _opaque_view(base, SCATTERED_VIEW[scatter.target], arguments(scatter), source)
-    shapes = sizes(value_of(scatter).shape), sizes(value_of(source).shape)
-    start = given.get("index", given.get("start")) or 0
-    return base[0], layout.window(base[1], *shapes, given["dim"], start, given.get("step", 1))
+    return base[0], layout.window(base[1], shape_of(scatter), shape_of(source), *layout.bounds(scatter))
 
 
 def _opaque_view(base: Any, op: Any, given: dict[str, Any], view: fx.Node) -> Any:
     options = fx.node.map_arg([each for name, each in given.items() if name not in ("self", "src")], _plain)
-    return (base, op, repr(options)), layout.whole(sizes(value_of(view).shape))
+    return (base, op, repr(options)), layout.whole(shape_of(view))
 
 
 def _plain(node: fx.Node) -> Any:
     return fakes.to_sympy(value_of(node)) if isinstance(value_of(node), (int, *fakes.SYMBOLIC)) else node.name
-
-
-def _covers(view: fx.Node, base: fx.Node) -> bool:
-    return layout.numel(sizes(value_of(view).shape)) == layout.numel(sizes(value_of(base).shape))
 
 
 def is_safe(
@@ -166,11 +132,8 @@ def is_safe(
         overwriter = next((each for each in writers if made_at is None or each > made_at), None)
         for alias in effects.aliases(value):
             for reader in alias.users:
-                if (
-                    reader in ignored
-                    or (effects.viewed(reader) is alias and effects.is_view(reader))
-                    or reader.target in SIZE_QUERIES
-                ):
+                is_view = effects.viewed(reader) is alias and effects.is_view(reader)
+                if is_view or reader in ignored or reader.target in SIZE_QUERIES:
                     continue
                 if reader.op == "output" and may_be_output is not None:
                     if alias not in may_be_output:
@@ -188,8 +151,7 @@ def _may_overlap(update: Update, operand: fx.Node) -> bool:
     """Whether the writer may read `operand`, which shares storage with what it writes."""
     if update.path is not None and ORIGIN not in update.writer.meta:
         return True  # The program passed it so.
-    uses: list[fx.Node] = []
-    fx.node.map_arg((update.writer.args, update.writer.kwargs), uses.append)
+    uses = nodes_in((update.writer.args, update.writer.kwargs))
     elementwise = update.path is None and torch.Tag.pointwise in update.writer.target.tags  # type: ignore[union-attr]
     return operand is update.base and (elementwise or uses.count(operand) == 1)
 
@@ -206,8 +168,8 @@ def _keeps_layout(update: Update) -> bool:
 
 def _needs_strides(node: fx.Node) -> bool:
     if is_wrapped_write(node):
-        return bool(writes.views(node, "stride"))
-    views = (aten.view.default, aten._unsafe_view.default, aten.as_strided.default, aten.view.dtype)
+        return bool(wrappers.views(node, "stride"))
+    views = (*traits.STRICT_RESHAPES, aten.as_strided.default, aten.view.dtype)
     return node.target is aten.as_strided_scatter.default or (node.target in views and _is_read(node))
 
 

@@ -35,7 +35,7 @@ def _spelled(argument: Callable[[Tensor], Tensor], halve: Callable[[Tensor, Tens
     return lambda x: halve(x, 1 + torch.tanh(argument(x)))
 
 
-def _gelu_fused(x: Tensor) -> Tensor:
+def gelu_fused(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
@@ -45,9 +45,9 @@ def _gated(activation: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 
 _GELUS = [_spelled(argument, halve) for argument in _ARGUMENTS for halve in _HALVINGS]
 
-gelu_tanh = LibraryPattern("gelu_tanh", [*_GELUS, Spelling(_gelu_fused, fused=True)], (X,), [("aten::tanh",)])
+gelu_tanh = LibraryPattern("gelu_tanh", [*_GELUS, Spelling(gelu_fused, fused=True)], (X,), [("aten::tanh",)])
 
-geglu = LibraryPattern("geglu", [*map(_gated, [_gelu_fused, *_GELUS])], (X, X), [("aten::tanh",), ("aten::gelu",)])
+geglu = LibraryPattern("geglu", [*map(_gated, [gelu_fused, *_GELUS])], (X, X), [("aten::tanh",), ("aten::gelu",)])
 """With the tanh form of GELU, as in Gemma and T5. The erf form is another function."""
 
 swiglu = LibraryPattern(

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxgraft import patterns
+from fxgraft.graph.traits import aten
 from fxgraft.graph.values import sizes, widened
 from fxgraft.lower.attention import expand_heads
+from fxgraft.patterns.activations import gelu_fused
 from fxgraft.patterns.folding import is_coarse, score_bound
 from fxgraft.rewrite import Pattern, Rule
-
-aten = torch.ops.aten
 
 _NEXT_TO_NOTHING = torch.finfo(torch.float16).tiny
 
@@ -44,7 +44,7 @@ def default_rules() -> list[Rule]:
     return [
         DefaultRule(patterns.layer_norm, _layer_norm, aten.native_layer_norm.default),
         DefaultRule(patterns.rms_norm, _rms_norm, aten.rms_norm.default),
-        DefaultRule(patterns.gelu_tanh, _gelu_tanh, aten.gelu.default),
+        DefaultRule(patterns.gelu_tanh, gelu_fused, aten.gelu.default),
         DefaultRule(patterns.attention, _attention, aten.scaled_dot_product_attention.default),
     ]
 
@@ -74,10 +74,6 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> T
         scaled = F.layer_norm(widened(x), x.shape[-1:], None, None, eps) * weight
         return scaled if bias is None else scaled + bias
     return F.layer_norm(x, x.shape[-1:], weight.to(x.dtype), None if bias is None else bias.to(x.dtype), eps)
-
-
-def _gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -136,10 +136,10 @@ def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool, repeated: bo
 
 
 class _Attention(LibraryPattern):
-    def spellings_in(self, scene: GraphIndex) -> Sequence[Spelling]:
-        found = [spelling for node in _softmaxes(scene) for spelling in _spellings_at(scene, node)]
-        for node in (call for kind in _FUSED_KINDS for call in scene.nodes(kind)):
-            form = scene.forms(scene.ref(node).term)[0]
+    def spellings_in(self, index: GraphIndex) -> Sequence[Spelling]:
+        found = [spelling for node in _softmaxes(index) for spelling in _spellings_at(index, node)]
+        for node in (call for kind in _FUSED_KINDS for call in index.nodes(kind)):
+            form = index.forms(index.ref(node).term)[0]
             query, key, value, *mask = form.operands
             grouped = form.options.get("enable_gqa", query.shape[-3:-2] != key.shape[-3:-2])
             call = bool(mask), form.options["is_causal"], form.options["scale"] is not None, grouped
@@ -148,27 +148,27 @@ class _Attention(LibraryPattern):
             found.append(_fused(*call, False))
         return list(dict.fromkeys(found))
 
-    def admits(self, spelling: Spelling, scene: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
+    def admits(self, spelling: Spelling, index: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
         """Another softmax may have the same steps, but other numbers or dtypes in them."""
         softmaxes = [node for node in nodes if not kinds_of(node.target).isdisjoint(SOFTMAXES)]
-        return all(spelling in _spellings_at(scene, node) for node in softmaxes)
+        return all(spelling in _spellings_at(index, node) for node in softmaxes)
 
-    def near_misses(self, scene: GraphIndex) -> Iterator[tuple[fx.Node, str]]:
-        for node in _softmaxes(scene):
-            from_product, reason = obstacle(scene, scores_of(scene, node))
+    def near_misses(self, index: GraphIndex) -> Iterator[tuple[fx.Node, str]]:
+        for node in _softmaxes(index):
+            from_product, reason = obstacle(index, scores_of(index, node))
             if from_product and reason and any(MATMUL in kinds_of(reader.target) for reader in readers(node)):
                 yield node, reason
 
 
-def _softmaxes(scene: GraphIndex) -> list[fx.Node]:
-    return [node for kind in SOFTMAXES for node in scene.nodes(kind)]
+def _softmaxes(index: GraphIndex) -> list[fx.Node]:
+    return [node for kind in SOFTMAXES for node in index.nodes(kind)]
 
 
-def _spellings_at(scene: GraphIndex, softmax: fx.Node) -> Iterator[Spelling]:
+def _spellings_at(index: GraphIndex, softmax: fx.Node) -> Iterator[Spelling]:
     """A `_safe_softmax` that the model did not call itself is the math backend of torch's own attention."""
     calls = softmax.meta.get("source_fn_stack")
     fused = SAFE_SOFTMAX in kinds_of(softmax.target) and bool(calls) and "softmax" not in str(calls[-1][1])  # type: ignore[index]
-    return (_spelling(recipe, fused) for recipe in recipes(scene, softmax))
+    return (_spelling(recipe, fused) for recipe in recipes(index, softmax))
 
 
 attention = _Attention("attention", [_attention], (QUERY, KEY, KEY, MASK, 0.25))

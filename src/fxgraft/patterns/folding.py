@@ -20,7 +20,7 @@ from fxgraft._torch import fakes
 from fxgraft.graph.values import widened
 from fxgraft.lower.attention import repeat_heads
 from fxgraft.ops import op
-from fxgraft.patterns.steps import FLOORS, SCALINGS, SUMS, TENSOR_SCALINGS, Recipe, Step
+from fxgraft.patterns.steps import FLOORS, SCALINGS, SUMS, TENSOR_SCALINGS, AttentionStep, Recipe
 
 _UNDERFLOW = 750.0
 """A score this far below the highest of its row has a weight of exactly 0, even in float64."""
@@ -90,7 +90,7 @@ class Folded:
         overwritten = torch.where(self.overwritten, mask, -math.inf).amax(-1, keepdim=True)
         return kept, overwritten.clamp_min(self.floor)
 
-    def _add(self, step: Step, *operands: Any) -> None:
+    def _add(self, step: AttentionStep, *operands: Any) -> None:
         operand, mask = operands[-1], self.mask
         if step.name in SCALINGS:
             self.scale = self.scale * operand if step.name == "times" else self.scale / operand

@@ -32,7 +32,7 @@ class LibraryPattern(Pattern):
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"fxgraft.patterns:{self.name}",)
 
-    def spellings_in(self, scene: GraphIndex) -> Sequence[Spelling]:
-        has = functools.cache(lambda ops: bool(scene.readers(ops[0], ops[1:])))
+    def spellings_in(self, index: GraphIndex) -> Sequence[Spelling]:
+        has = functools.cache(lambda ops: bool(index.readers(ops[0], ops[1:])))
         spelled = not self.hints or any(map(has, self.hints))
         return [each for each in self.spellings if (spelled or each.fused) and all(map(has, each.needs))]

@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft.graph import layout
+from fxgraft.graph import layout, traits
 from fxgraft.graph.values import dtype_name
-from fxgraft.patterns.steps import FILLS, FLOORS, Recipe, Step
+from fxgraft.patterns.steps import FILLS, FLOORS, AttentionStep, Recipe
 from fxgraft.rewrite.forms import MATMUL, SAFE_SOFTMAX, kinds_of
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import is_float_input, number_in
@@ -27,57 +27,59 @@ _MILDEST_FILL = -998244352.0
 """-1e9, as bfloat16 has it."""
 
 
-def recipes(scene: GraphIndex, softmax: fx.Node) -> Iterator[Recipe]:
+def recipes(index: GraphIndex, softmax: fx.Node) -> Iterator[Recipe]:
     """Yield the recipes that may lead to a softmax. Those that take in most come first."""
-    weights = scene.ref(softmax)
+    weights = index.ref(softmax)
     if SAFE_SOFTMAX in kinds_of(softmax.target):
         name = "safe softmax"
     else:
         zeroed = any("aten::where" in kinds_of(reader.target) for reader in readers(softmax))
         name = "decomposed safe softmax" if zeroed else "softmax"
-    return _recipes(scene, scores_of(scene, softmax), (), _step(name, weights))
+    return _recipes(index, scores_of(index, softmax), (), _step(name, weights))
 
 
-def scores_of(scene: GraphIndex, softmax: fx.Node) -> Ref:
-    return scene.forms(scene.ref(softmax).term)[0].operands[0]
+def scores_of(index: GraphIndex, softmax: fx.Node) -> Ref:
+    return index.operands(index.ref(softmax).term)[0]
 
 
-def _recipes(scene: GraphIndex, scores: Any, later: tuple[Step, ...], softmax: Step) -> Iterator[Recipe]:
-    for form in scene.forms(scores.term)[:1] if isinstance(scores, Ref) and len(later) < _MOST_STEPS else ():
+def _recipes(
+    index: GraphIndex, scores: Any, later: tuple[AttentionStep, ...], softmax: AttentionStep
+) -> Iterator[Recipe]:
+    for form in index.forms(scores.term)[:1] if isinstance(scores, Ref) and len(later) < _MOST_STEPS else ():
         if _not_real(scores):
             continue
         if form.kind == MATMUL:
-            for (query, key), turns, grouped in _products(scene, form):
+            for (query, key), turns, grouped in _products(index, form):
                 yield Recipe(query, key, _step("product", scores), later, softmax, turns, grouped)
             continue
-        for name, inner, number in _steps(scene, scores, form):
+        for name, inner, number in _steps(index, scores, form):
             if _flaw(name, number, scores, is_last=not later) is None:
-                yield from _recipes(scene, inner, (_step(name, scores), *later), softmax)
+                yield from _recipes(index, inner, (_step(name, scores), *later), softmax)
 
 
-def obstacle(scene: GraphIndex, scores: Any, depth: int = 0) -> tuple[bool, str | None]:
+def obstacle(index: GraphIndex, scores: Any, depth: int = 0) -> tuple[bool, str | None]:
     """Tell whether `scores` come from a product, element by element, and what attention has no place for on the way."""
-    for form in scene.forms(scores.term)[:1] if isinstance(scores, Ref) and depth < _MOST_STEPS else ():
+    for form in index.forms(scores.term)[:1] if isinstance(scores, Ref) and depth < _MOST_STEPS else ():
         if form.kind == MATMUL:
             return True, _not_real(scores)
-        steps = [(inner, _flaw(name, number, scores, not depth)) for name, inner, number in _steps(scene, scores, form)]
+        steps = [(inner, _flaw(name, number, scores, not depth)) for name, inner, number in _steps(index, scores, form)]
         if not steps and form.style == "pointwise":
             reason = f"its scores pass through {form.kind}, which is neither a scale nor a mask"
             steps = [(operand, reason) for operand in form.operands if _is_as_large(operand, scores)]
         for inner, flaw in steps[:1]:
-            found, earlier = obstacle(scene, inner, depth + 1)
+            found, earlier = obstacle(index, inner, depth + 1)
             return found, earlier or _not_real(scores) or flaw
     return False, None
 
 
-def _step(name: str, result: Ref) -> Step:
-    return Step(name, (result.chain()[-1].value.dtype, *result.roundings))
+def _step(name: str, result: Ref) -> AttentionStep:
+    return AttentionStep(name, (result.chain()[-1].value.dtype, *result.roundings))
 
 
-def _steps(scene: GraphIndex, scores: Ref, form: Form) -> Iterator[tuple[str, Any, Any]]:
+def _steps(index: GraphIndex, scores: Ref, form: Form) -> Iterator[tuple[str, Any, Any]]:
     """Yield each way to read the op that made `scores` as a step: its name, the scores before it, and its number."""
     operands, numbers = form.operands, list(map(number_in, form.operands))
-    if (scaled := _scaling(scene, scores))[0]:
+    if (scaled := _scaling(index, scores))[0]:
         yield scaled[0][0].name, scaled[1], None
     elif form.kind in _SCALINGS:  # By a tensor of one element, as a number that depends on a dynamic size is.
         for inner, factor in form.orders():
@@ -124,10 +126,10 @@ def _not_real(scores: Ref) -> str | None:
     return None if dtype is None else f"its scores are {dtype_name(dtype)}, and attention is for real floating point"
 
 
-def _products(scene: GraphIndex, form: Form) -> Iterator[tuple[Any, str, bool]]:
+def _products(index: GraphIndex, form: Form) -> Iterator[tuple[Any, str, bool]]:
     """Yield the scalings of query and key, where the key turns, and whether its heads are grouped."""
     operands = form.operands
-    query, key = (_scaling(scene, operand, before_product=True) for operand in operands)
+    query, key = (_scaling(index, operand, before_product=True) for operand in operands)
     for steps in itertools.product(dict.fromkeys([query[0], ()]), dict.fromkeys([key[0], ()])):
         repeats = is_repeated(key[1] if steps[1] else operands[1])
         places = ["after its scale", "before its scale"][: 1 + bool(steps[1])]
@@ -137,9 +139,9 @@ def _products(scene: GraphIndex, form: Form) -> Iterator[tuple[Any, str, bool]]:
             yield steps, "outside", False
 
 
-def _scaling(scene: GraphIndex, value: Ref, before_product: bool = False) -> tuple[tuple[Step, ...], Ref]:
+def _scaling(index: GraphIndex, value: Ref, before_product: bool = False) -> tuple[tuple[AttentionStep, ...], Ref]:
     """Give the step that scaled a value by a number, if one did, and the value before it."""
-    for form in scene.forms(value.term)[:1]:
+    for form in index.forms(value.term)[:1]:
         for inner, number in form.orders() if form.kind in _SCALINGS and not _not_real(value) else ():
             if isinstance(inner, Ref) and _is_plain_number(number) and not (before_product and _is_extreme(number)):
                 return (_step(_SCALINGS[form.kind], value),), inner
@@ -171,7 +173,7 @@ def _is_as_large(operand: Any, scores: Ref) -> bool:
 
 
 def _swaps_last_two(ref: Ref) -> bool:
-    if ref.parent is None or ref.node is None or ref.node.target not in layout.PERMUTES:
+    if ref.parent is None or ref.node is None or ref.node.target not in traits.PERMUTES:
         return False
     rank = len(ref.shape)
     return layout.order_of(ref.node, rank) == [*range(rank - 2), rank - 1, rank - 2]

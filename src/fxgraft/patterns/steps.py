@@ -49,7 +49,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class Step(NamedTuple):
+class AttentionStep(NamedTuple):
     """One op on the way from queries and keys to attention weights."""
 
     name: str
@@ -76,17 +76,17 @@ class Step(NamedTuple):
 class Recipe(NamedTuple):
     """How one place in a model spells attention."""
 
-    query: tuple[Step, ...]
-    key: tuple[Step, ...]
-    product: Step
-    scores: tuple[Step, ...]
-    softmax: Step
+    query: tuple[AttentionStep, ...]
+    key: tuple[AttentionStep, ...]
+    product: AttentionStep
+    scores: tuple[AttentionStep, ...]
+    softmax: AttentionStep
     key_turns: str
     """Where the key is transposed. "outside" is for a model with no plain transpose, as with an `einsum`."""
     grouped: bool
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[AttentionStep, ...]:
         """The steps that take operands, in the order of those."""
         return (*self.query, *self.key, *self.scores)
 
@@ -110,15 +110,15 @@ class Recipe(NamedTuple):
 
     @staticmethod
     def from_json(text: str) -> Recipe:
-        def step(entry: Any) -> Step:
-            return Step(entry[0], tuple(getattr(torch, name) for name in entry[1]))
+        def step(entry: Any) -> AttentionStep:
+            return AttentionStep(entry[0], tuple(getattr(torch, name) for name in entry[1]))
 
         query, key, product, scores, softmax, key_turns, grouped = json.loads(text)
         query, key, scores = (tuple(map(step, entries)) for entries in (query, key, scores))
         return Recipe(query, key, step(product), scores, step(softmax), key_turns, grouped)
 
 
-def _run_all(steps: Sequence[Step], x: Tensor, operands: Iterator[Any]) -> Tensor:
+def _run_all(steps: Sequence[AttentionStep], x: Tensor, operands: Iterator[Any]) -> Tensor:
     for step in steps:
         x = step.run(x, *step.take_operands(operands))
     return x

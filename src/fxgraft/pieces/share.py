@@ -55,11 +55,8 @@ def compile_once(build: Callable[[Piece], Code], pieces: Sequence[Piece]) -> lis
     for index, piece in sorted(enumerate(pieces), key=lambda each: -len(each[1].graph.graph.nodes)):
         mode = mode_of(piece.graph.graph)
         earlier = built.setdefault(piece.key, [])
-        for other, code in earlier:
-            if fakes.carry_guards(mode, other.symbols, piece.symbols):
-                codes[index] = code
-                break
-        else:
-            codes[index] = build(piece)
-            earlier.append((piece, codes[index]))
+        fitting = (code for other, code in earlier if fakes.carry_guards(mode, other.symbols, piece.symbols))
+        if (code := next(fitting, None)) is None:
+            earlier.append((piece, code := build(piece)))
+        codes[index] = code
     return [codes[index] for index in range(len(pieces))]

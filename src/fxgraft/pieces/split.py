@@ -8,21 +8,14 @@ from collections.abc import Iterable
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes
-from fxgraft.graph import OpSet, op_name
+from fxgraft._torch import fakes, graph_modules
+from fxgraft._torch.graph_modules import CONTEXTS, SET_GRAD_MODE
+from fxgraft.graph import OpSet, captured, op_name, traits
 from fxgraft.graph.names import OpName
 from fxgraft.graph.outline import is_free, outline
 from fxgraft.graph.split_marks import runs_between
-from fxgraft.graph.traits import CONTEXTS, SET_GRAD_MODE
 from fxgraft.graph.values import attribute, value_of
 
-_VIEW_NAMES = "view reshape flatten unflatten squeeze unsqueeze t transpose permute expand select narrow slice movedim"
-_VIEWS = OpSet(
-    [
-        f"aten::{name}"
-        for name in (*_VIEW_NAMES.split(), "view_as", "diagonal", "chunk", "split", "unbind", "as_strided")
-    ]
-)
 _RESHAPES_IN_PLACE = {f"aten::{name}_" for name in ("t", "transpose", "squeeze", "unsqueeze", "resize", "as_strided")}
 
 
@@ -50,7 +43,7 @@ def split_graph(graph_module: fx.GraphModule, at: OpName | Iterable[OpName]) -> 
     for call in outer.graph.find_nodes(op="call_module"):
         if isinstance(child := attribute(call), fx.GraphModule):  # With its code written, as a user expects it.
             setattr(outer, call.target, fx.GraphModule(child, child.graph))
-    aot.call_like(outer, graph_module)
+    graph_modules.call_like(outer, graph_module)
     return outer
 
 
@@ -83,7 +76,8 @@ def _written_views(graph: fx.Graph) -> set[fx.Node]:
     if any(op_name(node) in _RESHAPES_IN_PLACE for node in graph.nodes):
         return views  # A view that is made again later could differ from the first.
     for node in graph.nodes:
-        if not (_VIEWS.matches(node) or node.target in (operator.getitem, getattr)) or not node.all_input_nodes:
+        may_view = any(map(traits.is_view, captured.overloads_called(node)))
+        if not (may_view or node.target in (operator.getitem, getattr)) or not node.all_input_nodes:
             continue
         source = node.all_input_nodes[0]
         base, parts = value_of(source), fakes.tree_leaves(value_of(node))

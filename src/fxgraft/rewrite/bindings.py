@@ -15,7 +15,8 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft.graph import layout
+from fxgraft.graph import layout, traits
+from fxgraft.graph.traits import aten
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import is_float_input
 from fxgraft.rewrite.precision import dtypes_made
@@ -39,22 +40,21 @@ def captured_numbers(skeleton: Skeleton, candidate: Candidate) -> tuple[dict[int
         if is_float_input(number) or not fakes.symbols_in(number):
             number = fakes.hint(number)
             number = capture.undo(number) if capture.undo else number
-            number = (
-                float(number) if isinstance(skeleton.example[position], float) and type(number) is not int else number
-            )
+            if isinstance(skeleton.example[position], float) and type(number) is not int:
+                number = float(number)
         numbers[position] = number
     return numbers, floats
 
 
-def guesses(candidate: Candidate, scene: GraphIndex) -> Iterator[dict[int, Ref]]:
+def guesses(candidate: Candidate, index: GraphIndex) -> Iterator[dict[int, Ref]]:
     """A value for each tensor parameter."""
     uses: dict[int, list[Use]] = {}
     for use in candidate.uses:
         uses.setdefault(use.parameter, []).append(use)
-    rounded_to = dtypes_made(candidate, scene)
+    rounded_to = dtypes_made(candidate, index)
     options = [_options(each, candidate, rounded_to) for each in uses.values()]
     for choice in itertools.islice(_cheapest_first([[cost for cost, _ in each] for each in options]), _GUESSES):
-        yield {position: each[index][1] for position, each, index in zip(uses, options, choice, strict=True)}
+        yield {position: refs[chosen][1] for position, refs, chosen in zip(uses, options, choice, strict=True)}
 
 
 def _options(uses: Sequence[Use], candidate: Candidate, rounded_to: set[Any]) -> list[tuple[float, Ref]]:
@@ -62,15 +62,12 @@ def _options(uses: Sequence[Use], candidate: Candidate, rounded_to: set[Any]) ->
         return [(0, uses[0].theirs)]
     costs: dict[Ref, float] = {}
     for use in uses:
-        reader = next(
-            each.theirs.node for each in candidate.pairings if any(ref is use.theirs for ref in each.operands)
-        )
+        readers = (pairing for pairing in candidate.pairings if any(ref is use.theirs for ref in pairing.operands))
+        call = _call_of(next(readers).theirs.node)
         expected = sum(map(_moves_elements, use.own.chain()))
         moves, casts = 0, 0.0
         for distance, ref in enumerate(use.theirs.chain()):
-            inside_a_call = (
-                ref.parent is not None and _call_of(ref.node) is not None and _call_of(ref.node) == _call_of(reader)
-            )
+            inside_a_call = ref.parent is not None and call is not None and _call_of(ref.node) == call
             shared = all(ref in other.theirs.chain() for other in uses)
             cost = 4 * abs(moves - expected) + casts + inside_a_call + 2 * (not shared) + distance / 100
             costs[ref] = min(cost, costs.get(ref, cost))
@@ -83,17 +80,17 @@ def _options(uses: Sequence[Use], candidate: Candidate, rounded_to: set[Any]) ->
 
 def _moves_elements(ref: Ref) -> bool:
     node = ref.node
-    if ref.parent is None or node is None or layout.base_of(node) is None or node.target in layout.RESHAPES:
+    if ref.parent is None or node is None or layout.base_of(node) is None or node.target in traits.RESHAPES:
         return False
-    if node.target is torch.ops.aten.expand.default:
+    if node.target is aten.expand.default:
         return ref.layout != ref.parent.layout and not _feeds_a_product(node)
-    return node.target in layout.PERMUTES or ref.layout != ref.parent.layout
+    return node.target in traits.PERMUTES or ref.layout != ref.parent.layout
 
 
 def _feeds_a_product(node: fx.Node) -> bool:
     """Whether an `expand` is the one that `matmul` puts before its `bmm`."""
     same_call = [user for user in node.users if _call_of(node) is not None and _call_of(user) == _call_of(node)]
-    return any(user.target is torch.ops.aten.bmm.default or _feeds_a_product(user) for user in same_call)
+    return any(user.target is aten.bmm.default or _feeds_a_product(user) for user in same_call)
 
 
 def _call_of(node: fx.Node | None) -> Any:

@@ -12,7 +12,7 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft.graph import layout
 from fxgraft.graph.identity import tensor_digest
-from fxgraft.graph.layout import Layout
+from fxgraft.graph.layout import IndexMap
 from fxgraft.graph.symbols import always_equal
 from fxgraft.graph.values import attribute, describe, dtype_name, sizes, value_of
 from fxgraft.rewrite.forms import ITEM
@@ -26,7 +26,7 @@ class Miss(Exception):
 
     DIFFERS, UNSOUND, DECLINED = 0, 1000, 2000
 
-    def __init__(self, node: fx.Node, reason: str, progress: int) -> None:
+    def __init__(self, node: fx.Node, reason: str, progress: int = UNSOUND) -> None:
         super().__init__(reason)
         self.node, self.reason, self.progress = node, reason, progress
 
@@ -51,9 +51,8 @@ class Comparison:
         misses = []
         marks = [(each, len(each)) for each in (self.pairs, self.reads, self.floats)]
         for form in self._theirs.forms(theirs):
-            for operands in (
-                form.orders() if (form.kind, len(form.operands)) == (wanted.kind, len(wanted.operands)) else ()
-            ):
+            is_alike = form.kind == wanted.kind and len(form.operands) == len(wanted.operands)
+            for operands in form.orders() if is_alike else ():
                 try:
                     self.pairs.append((own, theirs))
                     return self._forms(wanted, form, operands, own.node, theirs.node)
@@ -123,9 +122,8 @@ class Comparison:
             if not isinstance(mine, torch.Tensor) or not isinstance(other, torch.Tensor):
                 continue
             if not self._same_dtype(mine.dtype, other.dtype):
-                raise self._miss(
-                    node, f"the {op} is in {dtype_name(other.dtype)}, the pattern's is in {dtype_name(mine.dtype)}"
-                )
+                found, wanted = dtype_name(other.dtype), dtype_name(mine.dtype)
+                raise self._miss(node, f"the {op} is in {found}, the pattern's is in {wanted}")
             # Equal operands give equal results; an op with none has only its result to tell by.
             elements = [layout.numel(sizes(each.shape)) for each in (mine, other)]
             if mine.device != other.device or (not form.operands and elements[0] != elements[1]):
@@ -137,13 +135,11 @@ class Comparison:
             raise self._miss(node, f"the {op} reads a value cast to {other}, the pattern's reads one cast to {mine}")
         # An op that promotes its operands to the type of its result does not care who widened them.
         # Any other may, and `rms_norm` takes another default `eps` in float64.
-        same = self._same_dtype(own.dtype, theirs.dtype) and (own.dtype == torch.float64) == (
-            theirs.dtype == torch.float64
-        )
+        is_double = [ref.dtype == torch.float64 for ref in (own, theirs)]
+        same = self._same_dtype(own.dtype, theirs.dtype) and is_double[0] == is_double[1]
         if (form.style == "other" or dtype == torch.bool) and not same:
-            raise self._miss(
-                node, f"the {op} reads {dtype_name(theirs.dtype)}, the pattern's reads {dtype_name(own.dtype)}"
-            )
+            found, wanted = dtype_name(theirs.dtype), dtype_name(own.dtype)
+            raise self._miss(node, f"the {op} reads {found}, the pattern's reads {wanted}")
 
     def _roundings(self, ref: Ref) -> tuple[torch.dtype, ...]:
         return tuple(each for each in ref.roundings if not (self.any_rounding and each.is_floating_point))
@@ -179,7 +175,7 @@ def _both_whole(*refs: Ref) -> bool:
     return whole and always_equal(*(each.value.shape for each in refs))
 
 
-def _seen(form: Form, position: int, operand: Ref) -> tuple[Layout, Any]:
+def _seen(form: Form, position: int, operand: Ref) -> tuple[IndexMap, Any]:
     """The elements that an op reads, and as much of their shape as matters to it."""
     if form.style == "pointwise":
         shapes = [reversed(each.shape) for each in (operand, *form.operands) if isinstance(each, Ref)]

@@ -11,21 +11,20 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import effects, layout
+from fxgraft.graph.effects import is_wrapped_write
+from fxgraft.graph.meta import BACKWARD
 from fxgraft.graph.symbols import always_equal
-from fxgraft.graph.values import describe, sizes, strides, value_of
+from fxgraft.graph.traits import aten
+from fxgraft.graph.values import describe, offset_of, sizes, strides, value_of
 from fxgraft.lower.tracing import Trace
-from fxgraft.lower.training import BACKWARD
-from fxgraft.passes.updates import is_wrapped_write
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.terms import Ref, holds, looks_at, seen_through
 
-aten = torch.ops.aten
-
 _BLIND_TO_STRIDES = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 
 
-def places(scene: GraphIndex, start: fx.Node, comparison: Comparison) -> list[Ref]:
+def places(index: GraphIndex, start: fx.Node, comparison: Comparison) -> list[Ref]:
     """The views and casts of a site's result that a replacement could stand in for.
 
     First come those that everything outside the site reads it through.
@@ -34,7 +33,7 @@ def places(scene: GraphIndex, start: fx.Node, comparison: Comparison) -> list[Re
     inside |= {step.node for ref in comparison.reads for step in ref.chain() if step.node is not None}
     path = [start]
     while True:
-        forward = [user for user in path[-1].users if BACKWARD not in user.meta]
+        forward = effects.forward_users(path[-1])
         users = [user for user in forward if user not in inside] or forward
         if len(users) != 1 or seen_through(users[0]) is not path[-1]:
             break
@@ -44,7 +43,7 @@ def places(scene: GraphIndex, start: fx.Node, comparison: Comparison) -> list[Re
         others.extend(each for each in looks_at(node) if BACKWARD not in each.meta)
     if len(path) == 1 and comparison.any_rounding:
         others = path
-    return [scene.ref(node) for node in dict.fromkeys(path + others)]
+    return [index.ref(node) for node in dict.fromkeys(path + others)]
 
 
 def choose(start: fx.Node, options: Sequence[Ref], wanted: torch.Tensor, value: Any, may_round: bool) -> fx.Node:
@@ -53,9 +52,8 @@ def choose(start: fx.Node, options: Sequence[Ref], wanted: torch.Tensor, value: 
     With `may_round`, the node may be narrower than `value`. It is never wider, as the lost digits would not come back.
     """
     if not options:
-        raise Miss(
-            start, f"its result is not viewed or cast as the pattern's is, to {describe(wanted)}", Miss.UNSOUND - 1
-        )
+        reason = f"its result is not viewed or cast as the pattern's is, to {describe(wanted)}"
+        raise Miss(start, reason, Miss.UNSOUND - 1)
     if isinstance(value, torch.Tensor) and always_equal(value.shape, wanted.shape) and value.device == wanted.device:
         fitting = [ref for ref in options if ref.dtype == value.dtype]
         if not fitting and may_round:
@@ -66,13 +64,13 @@ def choose(start: fx.Node, options: Sequence[Ref], wanted: torch.Tensor, value: 
             return (direct or fitting)[0].node  # type: ignore[return-value]
     on = f" on {value.device}" if isinstance(value, torch.Tensor) and value.device != wanted.device else ""
     site = next((ref.value for ref in reversed(options) if ref.shape == sizes(wanted.shape)), options[0].value)
-    raise Miss(start, f"the replacement gives {describe(value)}{on}, the site has {describe(site)}", Miss.UNSOUND)
+    raise Miss(start, f"the replacement gives {describe(value)}{on}, the site has {describe(site)}")
 
 
 def _is_only_way(first: Ref, last: Ref) -> bool:
     chain = last.chain()
     between = chain[1 : chain.index(first) + 1] if first in chain else None
-    return between is not None and all(sum(BACKWARD not in u.meta for u in ref.node.users) == 1 for ref in between)  # type: ignore[union-attr]
+    return between is not None and all(len(effects.forward_users(ref.node)) == 1 for ref in between)  # type: ignore[arg-type]
 
 
 def is_shared(replacement: Trace, index: int, taken: Sequence[int]) -> bool:
@@ -82,7 +80,7 @@ def is_shared(replacement: Trace, index: int, taken: Sequence[int]) -> bool:
 
 
 @dataclass(frozen=True)
-class Steps:
+class Adjustment:
     """What makes a value the same as the site's to every later op."""
 
     copy_in_order: tuple[int, ...] | None
@@ -107,7 +105,7 @@ def _size_from(value: torch.Tensor, size: Any) -> Any:
     return next((each for each in value.shape if fakes.to_sympy(each) == fakes.to_sympy(size)), -1)
 
 
-def steps(value: torch.Tensor, node: fx.Node, shared: bool) -> Steps | None:
+def adjustment_for(value: torch.Tensor, node: fx.Node, shared: bool) -> Adjustment | None:
     """None if `value` will do as it is."""
     wanted = value_of(node)
     reshaped = not always_equal(value.shape, wanted.shape)
@@ -119,10 +117,10 @@ def steps(value: torch.Tensor, node: fx.Node, shared: bool) -> Steps | None:
     # What the caller gets, or an op that writes, must be as much its own as the site's result was.
     users = [user for each in effects.aliases(node) for user in each.users]
     escapes = shared and any(user.op == "output" or is_wrapped_write(user) or effects.written(user) for user in users)
-    moved = fakes.to_sympy(value.storage_offset()) != 0 and any("as_strided" in str(user.target) for user in users)
+    moved = offset_of(value) != 0 and any("as_strided" in str(user.target) for user in users)
     if escapes or moved or not laid_out:
-        return Steps(_order(wanted))
-    return Steps(None) if reshaped or value.dtype != wanted.dtype else None
+        return Adjustment(_order(wanted))
+    return Adjustment(None) if reshaped or value.dtype != wanted.dtype else None
 
 
 def _order(tensor: torch.Tensor) -> tuple[int, ...]:

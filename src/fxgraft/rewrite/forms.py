@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import SymFloat, SymInt, fx
 
 from fxgraft._torch import operators, wrappers
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph import View, arguments, called_op, op_name
-from fxgraft.graph.values import value_of
+from fxgraft.graph import View, arguments, called_op, op_name, traits
+from fxgraft.graph.values import shape_of, value_of
 from fxgraft.rewrite.terms import Form, Ref, Term
 
 Read = Callable[[fx.Node], Ref]
@@ -80,7 +80,7 @@ def forms_of(node: fx.Node, read: Read) -> list[Form]:
     if _is_pointwise(op):
         return _pointwise(name, op, given, read)
     if name == "aten::cat":
-        given = given | {"tensors": [each for each in given["tensors"] if _shape_is_not(each, (0,))]}
+        given = given | {"tensors": [each for each in given["tensors"] if shape_of(each) != (0,)]}
     if name.startswith("aten::"):
         given = {key: each for key, each in given.items() if key == "keepdim" or key not in _SAID_BY_THE_RESULT}
     return [_other(name, given, read)]
@@ -95,7 +95,7 @@ def _name(op: Any) -> str:
 def _is_pointwise(op: OpOverload) -> bool:
     schema = operators.schema_of(op)
     tagged = torch.Tag.pointwise in op.tags or op is torch.ops.aten.masked_fill.Tensor
-    return tagged and op.namespace == "aten" and not schema.is_mutable and len(schema.returns) == 1
+    return tagged and traits.is_aten(op) and not schema.is_mutable and len(schema.returns) == 1
 
 
 @functools.cache
@@ -113,10 +113,6 @@ def _arguments(node: fx.Node, op: OpOverload) -> dict[str, Any]:
     return {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
 
 
-def _shape_is_not(node: fx.Node, shape: tuple[int, ...]) -> bool:
-    return str(tuple(value_of(node).shape)) != str(shape)
-
-
 def _pointwise(name: str, op: OpOverload, given: dict[str, Any], read: Read) -> list[Form]:
     _, option_names = _parameters(op)
     options = {key: _option(each) for key, each in given.items() if key in option_names and each is not None}
@@ -124,9 +120,8 @@ def _pointwise(name: str, op: OpOverload, given: dict[str, Any], read: Read) -> 
     if name == "aten::rsub":
         name, operands = "aten::sub", operands[::-1]
     alpha = options.get("alpha", 1)
-    forms = [
-        Form(name, "pointwise", operands, options, name in _COMMUTATIVE and type(alpha) in (int, float) and alpha == 1)
-    ]
+    commutes = name in _COMMUTATIVE and type(alpha) in (int, float) and alpha == 1
+    forms = [Form(name, "pointwise", operands, options, commutes)]
     first, last = operands[0], operands[-1]
     if name == _MUL and first is last:
         forms.append(Form(_POW, "pointwise", (first, 2)))
@@ -170,9 +165,7 @@ def _other(name: str, given: dict[str, Any], read: Read) -> Form:
 
 
 def _is_tensor(argument: Any) -> bool:
-    return isinstance(argument, fx.Node) and not isinstance(
-        value_of(argument), (torch.SymInt, torch.SymFloat, int, float)
-    )
+    return isinstance(argument, fx.Node) and not isinstance(value_of(argument), (int, float, SymInt, SymFloat))
 
 
 def _operand(argument: Any, read: Read) -> Any:

@@ -9,25 +9,23 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import edit, effects
+from fxgraft.graph.meta import BACKWARD, FOR_PARTITIONER
 from fxgraft.graph.outline import is_free
 from fxgraft.graph.values import value_of
-from fxgraft.lower.training import BACKWARD
 from fxgraft.rewrite.graph_index import GraphIndex, is_live
 from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.soundness import placement
 from fxgraft.rewrite.terms import seen_through
 
-_FOR_THE_PARTITIONER = ("partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
 
-
-def graft(site: Site, scene: GraphIndex, meta: Mapping[str, Any], track_storage: bool) -> None:
+def graft(site: Site, index: GraphIndex, meta: Mapping[str, Any], track_storage: bool) -> None:
     """With `track_storage`, fake values go on showing which nodes share storage, which Inductor relies on."""
-    graph, last = scene.graph, site.outputs[0]
+    graph, last = index.graph, site.outputs[0]
     position, moved = placement(site)
     inputs = site.inputs
     for node in moved:
         position.prepend(node)
-    inherited = edit.provenance(last) | {key: last.meta[key] for key in _FOR_THE_PARTITIONER if key in last.meta}
+    inherited = edit.provenance(last, *FOR_PARTITIONER)
     with graph.inserting_before(position):
         outputs, added = site.emit(graph, site.arguments, {**inherited, **meta})
     effects.inherit_collectives(site.nodes, added)
@@ -38,7 +36,7 @@ def graft(site: Site, scene: GraphIndex, meta: Mapping[str, Any], track_storage:
     for old, new in zip(site.outputs, outputs, strict=True):
         for user in [each for each in old.users if each not in inside and each > new]:
             user.replace_input_with(old, new)
-        scene.changed(new)
+        index.changed(new)
         for view in effects.aliases(new)[1:] if track_storage else ():
             edit.infer(view)
     if any(BACKWARD in user.meta for node in inside for user in node.users):
@@ -48,10 +46,10 @@ def graft(site: Site, scene: GraphIndex, meta: Mapping[str, Any], track_storage:
     unread = [user for node in site.nodes for user in node.users if not user.users and not user.is_impure()]
     edit.erase_unused([*site.nodes, *unread, *added])
     for node in reversed([*filter(is_live, site.nodes)]):
-        if node.users and all(BACKWARD in user.meta for user in node.users):
+        if node.users and not effects.forward_users(node):
             node.meta[BACKWARD] = True
     _erase_leftovers(inputs)
-    scene.added(filter(is_live, added))
+    index.added(filter(is_live, added))
 
 
 def _feed_backward(site: Site, inside: set[fx.Node], outputs: list[fx.Node], position: fx.Node) -> None:

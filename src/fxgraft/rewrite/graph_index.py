@@ -12,26 +12,25 @@ from torch import fx
 
 from fxgraft._torch.operators import OpOverload, schema_of
 from fxgraft.graph import called_op, effects
+from fxgraft.graph.meta import BACKWARD
 from fxgraft.graph.values import value_of
-from fxgraft.lower.training import BACKWARD
 from fxgraft.rewrite.forms import MATMUL, forms_of, kinds_of
 from fxgraft.rewrite.terms import Form, Ref, Term, looks_at, seen_through
 
 
 class GraphIndex:
-    """`given` has some nodes stand for values of another scene: a pattern's parameters for a site's inputs."""
+    """`given` has some nodes stand for values of another index: a pattern's parameters for a site's inputs."""
 
     def __init__(self, graph: fx.Graph, given: Mapping[fx.Node, Ref] | None = None) -> None:
         self.graph = graph
         self._refs: dict[fx.Node, Ref] = dict(given or {})
-        self._index: dict[Any, list[fx.Node]] | None = None
+        self._nodes_by_op: dict[Any, list[fx.Node]] | None = None
         self._writers: list[fx.Node] | None = None
         self._readers: dict[str, defaultdict[str, set[fx.Node]]] = {}
         self._unlisted: set[fx.Node] = set()
 
     def ref(self, node: fx.Node) -> Ref:
-        found = self._refs.get(node)
-        if found is None:
+        if (found := self._refs.get(node)) is None:
             source = seen_through(node)
             parent = None if source is None else self.ref(source)
             found = self._refs[node] = Ref(node, parent.term if parent else Term(node), value_of(node), parent)
@@ -41,6 +40,10 @@ class GraphIndex:
         if term.forms is None:
             term.forms = forms_of(term.node, self.ref)
         return term.forms
+
+    def operands(self, term: Term) -> tuple[Any, ...]:
+        """Return the operands of a term in its first form. An input has none."""
+        return next((form.operands for form in self.forms(term)), ())
 
     def nodes(self, kind: str | None = None) -> list[fx.Node]:
         """The forward nodes that may be read as `kind`, in order."""
@@ -68,7 +71,7 @@ class GraphIndex:
         return list(filter(is_live, between))
 
     def added(self, nodes: Iterable[fx.Node]) -> None:
-        for node in nodes if self._index is not None else ():
+        for node in nodes if self._nodes_by_op is not None else ():
             if node.op == "call_function" and BACKWARD not in node.meta:
                 self._by_op().setdefault(called_op(node), []).append(node)
                 if self._readers:
@@ -90,10 +93,10 @@ class GraphIndex:
             self.changed(view)
 
     def _by_op(self) -> dict[Any, list[fx.Node]]:
-        if self._index is None:
-            self._index = {}
+        if self._nodes_by_op is None:
+            self._nodes_by_op = {}
             self.added(self.graph.nodes)
-        return self._index
+        return self._nodes_by_op
 
     def _list_as_reader(self, node: fx.Node) -> None:
         own = kinds_of(called_op(node)) if node.op == "call_function" and BACKWARD not in node.meta else frozenset()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -19,16 +19,12 @@ from fxgraft.rewrite import bindings, fitting, soundness
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.forms import ITEM
 from fxgraft.rewrite.graph_index import GraphIndex
+from fxgraft.rewrite.pattern import RuleParts, Spelling, by_position
 from fxgraft.rewrite.precision import Precision, check_real
 from fxgraft.rewrite.search import Candidate
-from fxgraft.rewrite.signatures import by_position
-from fxgraft.rewrite.site import Result, Site
+from fxgraft.rewrite.site import Site, SiteOutput
 from fxgraft.rewrite.skeleton import Skeleton, producer, trace_pattern
 from fxgraft.rewrite.terms import Ref, Term
-
-if TYPE_CHECKING:
-    from fxgraft.rewrite.pattern import Spelling
-    from fxgraft.rewrite.rule import Rule
 
 
 class Tracer:
@@ -38,45 +34,42 @@ class Tracer:
         self.mode = mode_of(graph)
         self._known: dict[Hashable, Any] = {}
 
-    def once(self, key: Hashable, args: Sequence[Any], work: Callable[[], Any]) -> Any:
-        """What `work` returns or raises."""
-        key = key, signature(args)
-        if key not in self._known:
-            try:
-                self._known[key] = work()
-            except Exception as error:
-                self._known[key] = error
-        return self._known[key]
-
     def pattern(self, function: Callable[..., Any], args: Sequence[Any], dialect: Dialect) -> Trace | Exception:
-        """The model has run these ops already, so any guard that they need is there."""
-
-        def work() -> Trace:
-            fresh = [fakes.fresh(each, self.mode, contiguous=True) for each in args]
-            with fakes.guards_ignored(self.mode):
-                return trace_pattern(function, fresh, self.mode, dialect)
-
-        return self.once((function, dialect), args, work)
+        """Trace a pattern with guards ignored: the model has run these ops already, so any that they need is there."""
+        return self._once((function, dialect), function, args, dialect, is_pattern=True)
 
     def replacement(
         self, key: Hashable, function: Callable[..., Any], args: Sequence[Any], dialect: Dialect
     ) -> Trace | Exception:
-        def work() -> Trace:
-            fresh = [fakes.fresh(each, self.mode) for each in args]
-            with guards_forbidden(self.mode):
-                return trace(function, fresh, self.mode, dialect)
+        return self._once(key, function, args, dialect, is_pattern=False)
 
-        return self.once(key, args, work)
+    def _once(self, key: Hashable, function: Any, args: Sequence[Any], dialect: Dialect, is_pattern: bool) -> Any:
+        key = key, signature(args)
+        if key not in self._known:
+            tracer, guards = (trace_pattern, fakes.guards_ignored) if is_pattern else (trace, guards_forbidden)
+            try:
+                fresh = [fakes.fresh(arg, self.mode, contiguous=is_pattern) for arg in args]
+                with guards(self.mode):
+                    self._known[key] = tracer(function, fresh, self.mode, dialect)
+            except Exception as error:
+                self._known[key] = error
+        return self._known[key]
 
 
 class Matcher:
     """Matches one spelling of one rule in one graph."""
 
     def __init__(
-        self, rule: Rule, spelling: Spelling, skeleton: Skeleton, scene: GraphIndex, tracer: Tracer, dialect: Dialect
+        self,
+        rule: RuleParts,
+        spelling: Spelling,
+        skeleton: Skeleton,
+        index: GraphIndex,
+        tracer: Tracer,
+        dialect: Dialect,
     ) -> None:
         self._rule, self._spelling, self._skeleton = rule, spelling, skeleton
-        self._scene, self._tracer, self._dialect = scene, tracer, dialect
+        self._index, self._tracer, self._dialect = index, tracer, dialect
 
     def site(self, candidate: Candidate) -> Site | Miss | None:
         """None if the candidate is not even a near miss."""
@@ -85,7 +78,7 @@ class Matcher:
             return None
         numbers, floats = captured
         nearest: Miss | None = None
-        for guess in bindings.guesses(candidate, self._scene):
+        for guess in bindings.guesses(candidate, self._index):
             given = {**dict(enumerate(self._skeleton.example)), **numbers, **guess}
             args = [each.value if isinstance(each, Ref) else each for each in given.values()]
             if self._spelling.applies and not self._spelling.applies(*args):
@@ -106,11 +99,9 @@ class Matcher:
             raise Miss(anchor, f"the pattern does not run on {_list(args)}: {headline(pattern)}", Miss.DIFFERS)
         if len(pattern.outputs) != len(self._skeleton.trace.outputs):
             raise Miss(anchor, f"the pattern has other outputs on {_list(args)} than on its example", Miss.DIFFERS)
-        own = GraphIndex(
-            pattern.module.graph,
-            {n: guess[i] for n, i in zip(pattern.placeholders, pattern.inputs, strict=True) if i in guess},
-        )
-        comparison = Comparison(own, self._scene, self._rule.pattern.any_rounding)
+        placeholders = zip(pattern.placeholders, pattern.inputs, strict=True)
+        own = GraphIndex(pattern.module.graph, {node: guess[at] for node, at in placeholders if at in guess})
+        comparison = Comparison(own, self._index, self._rule.pattern.any_rounding)
         for position, root in self._skeleton.roots.items():
             mine = producer(own, own.ref(pattern.outputs[position]).term)
             if mine.node.graph is not own.graph:
@@ -119,22 +110,22 @@ class Matcher:
 
         if self._rule.pattern.built_in:
             check_real(candidate)
-        precision = Precision.of(candidate, self._scene) if self._rule.pattern.any_rounding else Precision()
+        precision = Precision.of(candidate, self._index) if self._rule.pattern.any_rounding else Precision()
         self._ask_when(anchor, args, precision)
         replacement = self._replacement(anchor, args, pattern, precision)
         may_round = self._rule.built_in or precision.widens(args)
         results = self._results(pattern, replacement, own, comparison, may_round)
         inputs = list(guess.values())
         outputs = [each.node for each in results]
-        nodes = _nodes(comparison, inputs, [self._scene.ref(node) for node in outputs])
+        nodes = _nodes(comparison, inputs, [self._index.ref(node) for node in outputs])
         if not results:
-            raise Miss(anchor, "the replacement does not write what the pattern writes", Miss.UNSOUND)
+            raise Miss(anchor, "the replacement does not write what the pattern writes")
         if self._rule.pattern.any_rounding:
             soundness.check_precision(nodes, [each.value for each in inputs] + [value_of(each) for each in outputs])
         soundness.check_draws(comparison.pairs)
         arguments = [guess[i].node if i in guess else _node_for(args[i], nodes, anchor) for i in replacement.inputs]
         site = Site(nodes, arguments, replacement.module, results, floats + comparison.floats)  # type: ignore[arg-type]
-        soundness.check_site(site, self._scene)
+        soundness.check_site(site, self._index)
         return site
 
     def _pattern_arguments(self, args: Sequence[Any], precision: Precision) -> Sequence[Any]:
@@ -145,12 +136,9 @@ class Matcher:
         if when is None:
             return
 
-        def ask() -> bool:
-            with fakes.running_fake(mode), guards_forbidden(mode):
-                return bool(by_position(when)(*self._pattern_arguments(args, precision)))
-
         try:
-            answer = ask()
+            with fakes.running_fake(mode), guards_forbidden(mode):
+                answer = bool(by_position(when)(*self._pattern_arguments(args, precision)))
         except GuardNeeded as error:
             reason = f"`when` depends on a dynamic size ({error}), and a rule may not fix one"
             raise Miss(anchor, reason, Miss.DECLINED) from None
@@ -171,44 +159,37 @@ class Matcher:
             on_copies = functools.partial(function, dense=dense)
             traced = self._tracer.replacement((*key, *dense), on_copies, args, self._dialect)
         if isinstance(traced, GuardNeeded):
-            raise Miss(
-                anchor,
-                f"the replacement depends on a dynamic size ({traced}), and a rule may not fix one",
-                Miss.UNSOUND,
-            )
+            raise Miss(anchor, f"the replacement depends on a dynamic size ({traced}), and a rule may not fix one")
         if isinstance(traced, Exception):
-            raise Miss(anchor, f"the replacement does not run on {_list(args)}: {headline(traced)}", Miss.UNSOUND)
+            raise Miss(anchor, f"the replacement does not run on {_list(args)}: {headline(traced)}")
         if traced.results != pattern.results:
-            raise Miss(
-                anchor, f"the replacement gives {traced.results} values, the pattern {pattern.results}", Miss.UNSOUND
-            )
+            raise Miss(anchor, f"the replacement gives {traced.results} values, the pattern {pattern.results}")
         if self._rule.aten_only and (call := next(filter(effects.is_custom, traced.module.graph.nodes), None)):
             raise Miss(anchor, f"it would need {op_name(call)}, and a delegate gets only torch's ops", Miss.DECLINED)
         return traced
 
     def _results(
         self, pattern: Trace, replacement: Trace, own: GraphIndex, comparison: Comparison, may_round: bool
-    ) -> list[Result]:
+    ) -> list[SiteOutput]:
         """Pair each value of the replacement with the node that has that value in the graph, where one has."""
         indices = {index: index for index in range(pattern.results)} | {
             pattern.results + place: replacement.results + replacement.written.index(position)
             for place, position in enumerate(pattern.written)
             if position in replacement.written
         }
-        results: dict[fx.Node, Result] = {}
+        results: dict[fx.Node, SiteOutput] = {}
         for own_index, index in indices.items():
             wanted = own.ref(pattern.outputs[own_index])
             start = self._counterpart(wanted.term, own, comparison)
             if start is None:
                 continue
             value = value_of(replacement.outputs[index])
-            options = [
-                ref for ref in fitting.places(self._scene, start, comparison) if comparison.same_value(wanted, ref)
-            ]
+            places = fitting.places(self._index, start, comparison)
+            options = [ref for ref in places if comparison.same_value(wanted, ref)]
             node = fitting.choose(start, options, wanted.value, value, may_round)
             shared = fitting.is_shared(replacement, index, [each.index for each in results.values()])
             if node not in results:
-                results[node] = Result(node, index, self._adjustment(value, node, shared))
+                results[node] = SiteOutput(node, index, self._adjustment(value, node, shared))
         return list(results.values())
 
     def _counterpart(self, term: Term, own: GraphIndex, comparison: Comparison) -> fx.Node | None:
@@ -220,16 +201,15 @@ class Matcher:
         return source and output(source, form.options["index"])
 
     def _adjustment(self, value: torch.Tensor, node: fx.Node, shared: bool) -> fx.GraphModule | None:
-        steps = fitting.steps(value, node, shared)
-        if steps is None:
+        adjustment = fitting.adjustment_for(value, node, shared)
+        if adjustment is None:
             return None
         wanted = value_of(node)
-        traced = self._tracer.replacement(
-            (steps, signature(wanted)), lambda each: steps.run(each, wanted), [value], self._dialect
-        )
+        key, adjust = (adjustment, signature(wanted)), functools.partial(adjustment.run, like=wanted)
+        traced = self._tracer.replacement(key, adjust, [value], self._dialect)
         if isinstance(traced, Exception):
             reason = f"the replacement's {describe(value)} cannot be laid out as the site's: {headline(traced)}"
-            raise Miss(node, reason, Miss.UNSOUND)
+            raise Miss(node, reason)
         return traced.module
 
 
@@ -262,7 +242,7 @@ def _node_for(number: Any, nodes: Sequence[fx.Node], anchor: fx.Node) -> fx.Node
     for source in (each for node in nodes for each in node.all_input_nodes):
         if isinstance(value_of(source), fakes.SYMBOLIC) and fakes.to_sympy(value_of(source)) == fakes.to_sympy(number):
             return source
-    raise Miss(anchor, f"a number parameter would be the dynamic size {number}", Miss.UNSOUND)
+    raise Miss(anchor, f"a number parameter would be the dynamic size {number}")
 
 
 def _list(args: Sequence[Any]) -> str:

@@ -12,11 +12,10 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import effects
-from fxgraft.graph.values import attribute, value_of
-from fxgraft.lower.floats import OPEN_FLOAT
+from fxgraft.graph.meta import OPEN_FLOAT
+from fxgraft.graph.traits import aten
+from fxgraft.graph.values import attribute, evaluate, value_of
 from fxgraft.rewrite.terms import Ref, seen_through
-
-aten = torch.ops.aten
 
 NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat)
 _ARITHMETIC: dict[Any, Any] = {
@@ -52,20 +51,16 @@ def _constant(node: fx.Node) -> Any:
         return None
     if node.op == "get_attr":
         return None if isinstance(attribute(node), fakes.FakeTensor) else attribute(node)
-    if (
-        getattr(node.target, "namespace", None) not in ("aten", "prims")
-        or effects.has_effect(node)
-        or "empty" in str(node.target)
-    ):
+    is_pure = getattr(node.target, "namespace", None) in ("aten", "prims") and not effects.has_effect(node)
+    if not is_pure or "empty" in str(node.target):
         return None
     known = {}
     for source in node.all_input_nodes:
         known[source] = _constant(source)
         if known[source] is None:
             return None
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
     with fakes.real_tensors():
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return evaluate(node, known)
 
 
 def _from_open_floats(node: fx.Node) -> Any:
@@ -88,10 +83,8 @@ def _from_open_floats(node: fx.Node) -> Any:
 
 def is_float_input(number: Any) -> bool:
     """Whether the number comes from Python floats that Dynamo left open, and from no size."""
-    symbols = fakes.symbols_in(number)
-    return (
-        isinstance(number, torch.SymFloat) and fakes.hint(number) is not None and not any(s.is_integer for s in symbols)
-    )
+    from_sizes = any(symbol.is_integer for symbol in fakes.symbols_in(number))
+    return isinstance(number, torch.SymFloat) and fakes.hint(number) is not None and not from_sizes
 
 
 def same_number(first: Any, second: Any, dtype: torch.dtype | None) -> bool:

@@ -11,10 +11,9 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft.graph.values import signature
+from fxgraft.graph.values import signature, tensors_in
 from fxgraft.lower.tracing import Dialect
 from fxgraft.rewrite.graph_index import GraphIndex
-from fxgraft.rewrite.signatures import by_position, check_same_parameters, parameters_of
 from fxgraft.rewrite.skeleton import Skeleton
 
 
@@ -22,6 +21,9 @@ class HasExample:
     """An object with example arguments, of which only fake tensors are traced, so that their values are in no key."""
 
     example: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> HasExample:
+        return self
 
     def fingerprint_state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_skeletons"}
@@ -97,24 +99,33 @@ class Pattern(HasExample):
     def __repr__(self) -> str:
         return f"Pattern({self.name}({', '.join(self.parameters)}))"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Pattern:
-        return self
-
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
-    def spellings_in(self, scene: GraphIndex) -> Sequence[Spelling]:
+    def spellings_in(self, index: GraphIndex) -> Sequence[Spelling]:
         """The spellings to look for in a graph. A pattern with too many to list works them out from the graph."""
         return self.spellings
 
-    def admits(self, spelling: Spelling, scene: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
+    def admits(self, spelling: Spelling, index: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
         """Whether a spelling that was worked out from the graph is one for the place that has these ops."""
         return True
 
-    def near_misses(self, scene: GraphIndex) -> Iterable[tuple[fx.Node, str]]:
+    def near_misses(self, index: GraphIndex) -> Iterable[tuple[fx.Node, str]]:
         """The places that come too far short for `spellings_in` to give a spelling, each with the reason."""
         return ()
+
+
+class RuleParts(HasExample):
+    """This base class holds what the matcher needs of a `Rule`, which in turn needs the runner to apply itself."""
+
+    pattern: Pattern
+    replacement: Callable[..., Any]
+    when: Callable[..., Any] | None
+    built_in = False
+    """Whether it is one of the default rules, which are tested already and leave torch's fused ops alone."""
+    aten_only = False
+    """Whether it refuses each site where its replacement would call an op that is not torch's own."""
 
 
 def example_tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -145,8 +156,48 @@ def _checked_example(pattern: Pattern, example: Sequence[Any]) -> tuple[Any, ...
             f"but its example has {len(example)} arguments"
         )
     for name, value in zip(pattern.parameters, example, strict=True):
-        if not isinstance(value, torch.Tensor) and any(
-            isinstance(each, torch.Tensor) for each in fakes.tree_leaves(value)
-        ):
+        if not isinstance(value, torch.Tensor) and tensors_in(value):
             raise TypeError(f"The parameter {name!r} of {pattern.name} holds several tensors: give each its own")
     return tuple(example)
+
+
+def parameters_of(pattern: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = _parameters(pattern)
+    if parameters is None:
+        raise TypeError(f"A pattern must name each of its parameters, and {pattern!r} does not: wrap it in a lambda")
+    return tuple(each.name for each in parameters)
+
+
+def check_same_parameters(rule: str, names: Sequence[str], function: Callable[..., Any], role: str) -> None:
+    """Raise unless `function` takes the pattern's arguments. It may call them otherwise, but not mix them up."""
+    if not callable(function):
+        raise TypeError(f"In the rule {rule}, {role} must be a function, not {function!r}")
+    parameters = _parameters(function)
+    if parameters is None:
+        return
+    own = [each.name for each in parameters]
+    required = sum(each.default is each.empty for each in parameters)
+    moved = any(name in own and own.index(name) != position for position, name in enumerate(names))
+    if moved or not required <= len(names) <= len(own):
+        raise ValueError(
+            f"The parameters differ in the rule {rule}: the pattern takes ({', '.join(names)}), "
+            f"but {role} takes ({', '.join(own)})"
+        )
+
+
+def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, taking its keyword-only arguments by position too."""
+    parameters = _parameters(function) or []
+    first = sum(each.kind is not each.KEYWORD_ONLY for each in parameters)
+    keywords = [each.name for each in parameters[first:]]
+    if not keywords:
+        return function
+    return lambda *args: function(*args[:first], **dict(zip(keywords, args[first:], strict=False)))
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # A builtin.
+        return None
+    return None if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters) else parameters

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
-from fxgraft._torch import fakes
 from fxgraft.graph import op_name
-from fxgraft.graph.values import dtype_name, value_of
+from fxgraft.graph.values import dtype_name, tensors_in, value_of
 from fxgraft.rewrite.compare import Miss
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import number_in
@@ -30,8 +29,8 @@ class Precision:
     in_float64: bool = False
 
     @staticmethod
-    def of(candidate: Candidate, scene: GraphIndex) -> Precision:
-        made = frozenset(dtype for dtype in dtypes_made(candidate, scene) if dtype and dtype.is_floating_point)
+    def of(candidate: Candidate, index: GraphIndex) -> Precision:
+        made = frozenset(dtype for dtype in dtypes_made(candidate, index) if dtype and dtype.is_floating_point)
         return Precision(made, any(torch.float64 in _dtypes(pairing.theirs) for pairing in candidate.pairings))
 
     def widens(self, args: Sequence[Any]) -> bool:
@@ -49,7 +48,7 @@ class Precision:
         return None if holds(arg.dtype, wider) else wider
 
 
-def dtypes_made(candidate: Candidate, scene: GraphIndex) -> set[torch.dtype | None]:
+def dtypes_made(candidate: Candidate, index: GraphIndex) -> set[torch.dtype | None]:
     """Return the dtypes that the site computes in or rounds to."""
     parameters = {id(use.theirs) for use in candidate.uses}
     operands = (operand for pairing in candidate.pairings for operand in pairing.operands)
@@ -58,7 +57,7 @@ def dtypes_made(candidate: Candidate, scene: GraphIndex) -> set[torch.dtype | No
     for node in ends:
         if len(node.users) == 1:
             ends.extend(looks_at(node))
-    return {step.dtype for ref in refs for step in ref.chain()} | {scene.ref(node).dtype for node in ends}
+    return {step.dtype for ref in refs for step in ref.chain()} | {index.ref(node).dtype for node in ends}
 
 
 def check_real(candidate: Candidate) -> None:
@@ -72,4 +71,4 @@ def check_real(candidate: Candidate) -> None:
 
 
 def _dtypes(term: Term) -> list[torch.dtype]:
-    return [value.dtype for value in fakes.tree_leaves(value_of(term.node)) if isinstance(value, torch.Tensor)]
+    return [tensor.dtype for tensor in tensors_in(value_of(term.node))]

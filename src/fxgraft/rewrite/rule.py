@@ -9,23 +9,17 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.errors import headline
-from fxgraft.lower.dialects import DEFAULT
-from fxgraft.lower.tracing import trace
-from fxgraft.rewrite.pattern import HasExample, Pattern
-from fxgraft.rewrite.signatures import by_position, check_same_parameters
+from fxgraft.lower.tracing import DEFAULT, trace
+from fxgraft.rewrite.pattern import Pattern, RuleParts, by_position, check_same_parameters
+from fxgraft.rewrite.runner import run_passes
 from fxgraft.rewrite.skeleton import Malformed
 
 
-class Rule(HasExample):
+class Rule(RuleParts):
     """A pass that puts `replacement` wherever a graph computes `pattern`, and `when` agrees.
 
     All three take the same parameters. `when` gets fake tensors and real numbers. See `Pattern` for `example`.
     """
-
-    built_in = False
-    """Whether it is one of the default rules, which are tested already and leave torch's fused ops alone."""
-    aten_only = False
-    """Whether it refuses each site where its replacement would call an op that is not torch's own."""
 
     def __init__(
         self,
@@ -37,9 +31,8 @@ class Rule(HasExample):
         name: str | None = None,
     ) -> None:
         self.pattern = pattern if isinstance(pattern, Pattern) else Pattern(pattern, example=example, name=name)
-        self.example = (
-            self.pattern.example if example is None else Pattern(self.pattern.function, example=example).example
-        )
+        with_example = self.pattern if example is None else Pattern(self.pattern.function, example=example)
+        self.example = with_example.example
         self.replacement, self.when = replacement, when
         self.name = name or self.pattern.name
         check_same_parameters(self.name, self.pattern.parameters, replacement, "the replacement")
@@ -51,8 +44,6 @@ class Rule(HasExample):
 
     def __call__(self, graph: fx.Graph | fx.GraphModule) -> int:
         """Rewrite a lowered graph, whose nodes have fake values. Returns the number of sites."""
-        from fxgraft.rewrite.runner import run_passes
-
         sites = run_passes({self.name: self}, graph.graph if isinstance(graph, fx.GraphModule) else graph)
         if isinstance(graph, fx.GraphModule):
             graph.recompile()
@@ -60,9 +51,6 @@ class Rule(HasExample):
 
     def __repr__(self) -> str:
         return f"Rule({self.name!r})"
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Rule:
-        return self
 
     def _check_pattern(self) -> None:
         counts = set()
@@ -90,6 +78,5 @@ class Rule(HasExample):
             return
         wanted = self.pattern.spellings[0].skeleton(self.pattern.example, DEFAULT).trace.results
         if results != wanted:
-            raise ValueError(
-                f"In the rule {self.name}, the pattern returns {wanted} values and the replacement {results}"
-            )
+            counts = f"the pattern returns {wanted} values and the replacement {results}"
+            raise ValueError(f"In the rule {self.name}, {counts}")

@@ -10,13 +10,13 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.errors import headline
-from fxgraft.graph import edit
+from fxgraft.graph import edit, effects
+from fxgraft.graph.subgraphs import inner_modules
 from fxgraft.graph.values import attribute, mode_of, value_of
-from fxgraft.lower.dialects import dialects_of, set_dialects
-from fxgraft.lower.training import BACKWARD
+from fxgraft.lower.tracing import dialects_of, set_dialects
 from fxgraft.observer import Observer
 from fxgraft.rewrite.driver import Driver
-from fxgraft.rewrite.rule import Rule
+from fxgraft.rewrite.pattern import RuleParts
 
 Pass = Callable[[fx.Graph], object]
 
@@ -50,7 +50,7 @@ def run_passes(
     """Run each pass once, and each run of neighbouring rules until none of them fires. Returns the number of sites."""
     observer = observer or Observer()
     sites = 0
-    for are_rules, group in itertools.groupby(passes.items(), key=lambda item: isinstance(item[1], Rule)):
+    for are_rules, group in itertools.groupby(passes.items(), key=lambda item: isinstance(item[1], RuleParts)):
         if are_rules:
             sites += _settle(dict(group), graph, observer, post_grad)  # type: ignore[arg-type]
             continue
@@ -61,8 +61,10 @@ def run_passes(
     return sites
 
 
-def _settle(rules: Mapping[str, Rule], graph: fx.Graph, observer: Observer, post_grad: bool) -> int:
-    inner = [] if post_grad else _inner_modules(graph)  # Inductor runs its hook on those itself.
+def _settle(rules: Mapping[str, RuleParts], graph: fx.Graph, observer: Observer, post_grad: bool) -> int:
+    inner = [] if post_grad else inner_modules(graph, _feeds_control_flow)  # Inductor runs its hook on those itself.
+    for module in inner:
+        set_dialects(module, dialects_of(graph))
     drivers = [Driver(each, rules, observer, post_grad) for each in (graph, *(module.graph for module in inner))]
     idle = 0
     for name in itertools.cycle(rules):
@@ -80,17 +82,8 @@ def _settle(rules: Mapping[str, Rule], graph: fx.Graph, observer: Observer, post
     return sum(count for driver in drivers for count in driver.sites.values())
 
 
-def _inner_modules(graph: fx.Graph) -> list[fx.GraphModule]:
-    """The branches and loop bodies under a graph."""
-    named = [attribute(node) for node in graph.find_nodes(op="get_attr") if _feeds_control_flow(node)]
-    modules = [each for each in dict.fromkeys(named) if isinstance(each, fx.GraphModule)]
-    for module in modules:
-        set_dialects(module, dialects_of(graph))
-    return modules + [each for module in modules for each in _inner_modules(module.graph)]
-
-
 def _feeds_control_flow(node: fx.Node) -> bool:
-    names = {getattr(user.target, "__name__", "") for user in node.users if BACKWARD not in user.meta}
+    names = {getattr(user.target, "__name__", "") for user in effects.forward_users(node)}
     return bool(names & {"cond", "while_loop", "map_impl", "scan", "invoke_subgraph"})
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxgraft.lower.training import BACKWARD
+from fxgraft.graph import effects
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.numbers import number_in
 from fxgraft.rewrite.skeleton import Skeleton
@@ -42,21 +42,21 @@ class Candidate(NamedTuple):
 
 
 class Search:
-    def __init__(self, skeleton: Skeleton, scene: GraphIndex, allow_flaw: bool = False) -> None:
-        self._skeleton, self._scene, self._allow_flaw = skeleton, scene, allow_flaw
+    def __init__(self, skeleton: Skeleton, index: GraphIndex, allow_flaw: bool = False) -> None:
+        self._skeleton, self._index, self._allow_flaw = skeleton, index, allow_flaw
         self._first, *self._others = skeleton.roots.values()
 
     def anchors(self) -> list[fx.Node]:
         """The nodes that may be the skeleton's last op."""
         if self._allow_flaw:
-            return [node for node in self._scene.nodes() if seen_through(node) is None]
+            return [node for node in self._index.nodes() if seen_through(node) is None]
         last = self._skeleton.form(self._first)
         terms = [each.term for each in last.operands if isinstance(each, Ref) and number_in(each) is None]
         computed = [each for each in terms if each.node.op == "call_function"]
-        return self._scene.readers(last.kind, {self._skeleton.form(each).kind for each in computed})
+        return self._index.readers(last.kind, {self._skeleton.form(each).kind for each in computed})
 
     def at(self, anchor: fx.Node) -> Iterator[Candidate]:
-        for candidate in self._term(self._first, self._scene.ref(anchor).term, Candidate()):
+        for candidate in self._term(self._first, self._index.ref(anchor).term, Candidate()):
             yield from self._roots(self._others, candidate)
 
     def _roots(self, roots: Sequence[Term], so_far: Candidate) -> Iterator[Candidate]:
@@ -64,14 +64,10 @@ class Search:
         if not roots:
             yield so_far
             return
-        known = {each.own: each.theirs for each in so_far.pairings} | {
-            each.own.term: each.theirs.term for each in so_far.uses
-        }
-        shared = [
-            (len(known[term].node.users), depth, known[term])
-            for term, depth in self._skeleton.below(roots[0]).items()
-            if term in known
-        ]
+        known = {pairing.own: pairing.theirs for pairing in so_far.pairings}
+        known |= {use.own.term: use.theirs.term for use in so_far.uses}
+        below = self._skeleton.below(roots[0]).items()
+        shared = [(len(known[term].node.users), depth, known[term]) for term, depth in below if term in known]
         if not shared:
             return
         _, depth, start = min(shared, key=lambda each: each[:2])
@@ -81,13 +77,11 @@ class Search:
             reached |= level
         anchor = so_far.pairings[0].theirs.node
         reached -= {each.theirs.node for each in so_far.pairings}
-        before, after = (
-            sorted((n for n in reached if n < anchor), reverse=True),
-            sorted(n for n in reached if n > anchor),
-        )
+        before = sorted((node for node in reached if node < anchor), reverse=True)
+        after = sorted(node for node in reached if node > anchor)
         nearest = (node for pair in itertools.zip_longest(before, after) for node in pair if node is not None)
         for node in itertools.islice(nearest, _PARTNERS_TRIED):
-            for candidate in self._term(roots[0], self._scene.ref(node).term, so_far):
+            for candidate in self._term(roots[0], self._index.ref(node).term, so_far):
                 yield from self._roots(roots[1:], candidate)
 
     def _term(self, own: Term, theirs: Term, so_far: Candidate) -> Iterator[Candidate]:
@@ -95,7 +89,7 @@ class Search:
             yield so_far
             return
         wanted = self._skeleton.form(own)
-        for form in self._scene.forms(theirs):
+        for form in self._index.forms(theirs):
             if len(form.operands) != len(wanted.operands):
                 continue
             flaw = so_far.flaw
@@ -142,7 +136,7 @@ class Search:
             yield so_far._replace(flaw=(so_far.pairings[-1].theirs.node, reason))
 
     def _past_an_extra_op(self, own: Term, extra: Term, so_far: Candidate) -> Iterator[Candidate]:
-        for form in self._scene.forms(extra)[:1]:
+        for form in self._index.forms(extra)[:1]:
             reason = f"it has {form.kind} after the {self._skeleton.form(own).kind}, and the pattern has not"
             for operand in form.operands:
                 if isinstance(operand, Ref):
@@ -151,6 +145,6 @@ class Search:
 
 def readers(node: fx.Node) -> Iterator[fx.Node]:
     """The forward computations that read a node, directly or through views and casts."""
-    yield from (u for u in node.users if u.op == "call_function" and BACKWARD not in u.meta and seen_through(u) is None)
+    yield from (user for user in effects.forward_users(node) if user.op == "call_function" and not seen_through(user))
     for view in looks_at(node):
         yield from readers(view)

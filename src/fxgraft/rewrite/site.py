@@ -7,18 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
-from fxgraft.graph import edit
+from fxgraft.graph import edit, effects
 from fxgraft.graph.source import where
-from fxgraft.graph.values import value_of
-from fxgraft.lower.training import BACKWARD
 from fxgraft.observer import Where
 from fxgraft.rewrite.terms import seen_through
 
 
 @dataclass(frozen=True)
-class Result:
+class SiteOutput:
     """Which output of the replacement takes a node's place, and what gives it the node's shape and strides."""
 
     node: fx.Node
@@ -35,7 +33,7 @@ class Site:
     arguments: Sequence[fx.Node]
     """What the replacement takes."""
     replacement: fx.GraphModule
-    results: Sequence[Result]
+    results: Sequence[SiteOutput]
     floats: Sequence[torch.SymFloat]
     """Python floats that Dynamo left open, and that the replacement has as constants."""
 
@@ -46,9 +44,7 @@ class Site:
     @property
     def inputs(self) -> list[fx.Node]:
         """All that the site or its replacement reads."""
-        inside = set(self.nodes)
-        read = [source for node in self.nodes for source in node.all_input_nodes if source not in inside]
-        return list(dict.fromkeys([*self.arguments, *read]))
+        return list(dict.fromkeys([*self.arguments, *edit.boundary(self.nodes)[0]]))
 
     @property
     def outputs(self) -> list[fx.Node]:
@@ -58,7 +54,7 @@ class Site:
         """The nodes, less the views and casts that the forward pass reads elsewhere too."""
         private, outputs = set(self.nodes), self.outputs
         for node in reversed(self.nodes):
-            shared = any(user not in private and BACKWARD not in user.meta for user in node.users)
+            shared = not private.issuperset(effects.forward_users(node))
             if shared and node not in outputs and seen_through(node) is not None:
                 private.remove(node)
         return private
@@ -69,15 +65,10 @@ class Site:
 
     def after(self) -> fx.GraphModule:
         """The replacement alone, from `inputs` to `outputs`."""
-        graph = fx.Graph()
-        given = {node: graph.placeholder(f"arg{position}") for position, node in enumerate(self.inputs)}
-        for node, placeholder in given.items():
-            placeholder.meta["val"] = value_of(node)
-        output = graph.output(())
-        module = fx.GraphModule(nn.Module(), graph)
-        with graph.inserting_before(output):
-            output.args = (tuple(self.emit(graph, [given[node] for node in self.arguments], {})[0]),)
-        module.recompile()
+        module = edit.extract((), self.inputs, ())
+        given, output = dict(zip(self.inputs, module.graph.nodes, strict=False)), module.graph.output_node()
+        with module.graph.inserting_before(output):
+            output.args = (tuple(self.emit(module.graph, [given[node] for node in self.arguments], {})[0]),)
         return module
 
     def emit(

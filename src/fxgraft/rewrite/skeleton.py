@@ -46,9 +46,9 @@ class Skeleton:
             self.trace = self._trace(example)
         except Exception as error:
             raise Malformed(f"does not run on its example: {headline(error)}") from error
-        self.scene = GraphIndex(self.trace.module.graph)
+        self.index = GraphIndex(self.trace.module.graph)
         self.parameters = {
-            self.scene.ref(node).term: position
+            self.index.ref(node).term: position
             for node, position in zip(self.trace.placeholders, self.trace.inputs, strict=True)
         }
         self.roots = self._roots()
@@ -59,23 +59,22 @@ class Skeleton:
         self.captures = {i: self._capture(i) for i, each in enumerate(example) if isinstance(each, NUMBERS)}
 
     def form(self, term: Term) -> Form:
-        return self.scene.forms(term)[0]
+        return self.index.forms(term)[0]
 
     def below(self, term: Term) -> dict[Term, int]:
         """The term and all that it is computed from, each with its distance, nearest first."""
         found = {term: 0}
         queue = [term]
         for each in queue:
-            for operand in (self.scene.forms(each) or [Form("", "other", ())])[0].operands:
+            for operand in self.index.operands(each):
                 if isinstance(operand, Ref) and operand.term not in found:
                     found[operand.term] = found[each] + 1
                     queue.append(operand.term)
         return found
 
     def _trace(self, example: Sequence[Any]) -> Trace:
-        return trace_pattern(
-            self.function, [fakes.fresh(each, self._mode) for each in example], self._mode, self.dialect
-        )
+        args = [fakes.fresh(arg, self._mode) for arg in example]
+        return trace_pattern(self.function, args, self._mode, self.dialect)
 
     def _roots(self) -> dict[int, Term]:
         """By position, the outputs that no other is computed from. Each shares a value with those before it."""
@@ -83,8 +82,8 @@ class Skeleton:
             raise Malformed("returns something that is not a tensor")
         terms: dict[int, Term] = {}
         for position, node in enumerate(self.trace.outputs):
-            term = producer(self.scene, self.scene.ref(node).term)
-            if self.scene.forms(term) and self.form(term).kind != EMPTY and term not in terms.values():
+            term = producer(self.index, self.index.ref(node).term)
+            if self.index.forms(term) and self.form(term).kind != EMPTY and term not in terms.values():
                 terms[position] = term
         left = {i: a for i, a in terms.items() if not any(a is not b and a in self.below(b) for b in terms.values())}
         if not left:
@@ -101,7 +100,7 @@ class Skeleton:
     def _capture(self, position: int) -> Capture:
         """Trace again with other numbers, and see which constant follows."""
         value = self.example[position]
-        own = self._constants(self.trace, self.scene)
+        own = self._constants(self.trace, self.index)
         seen = [(value, own)]
         for other in _other_values(value):
             try:
@@ -123,15 +122,14 @@ class Skeleton:
         )
 
     @staticmethod
-    def _constants(traced: Trace, scene: GraphIndex) -> dict[tuple[int, Slot], tuple[Term, Any]]:
-        terms = [ref.term for ref in map(scene.ref, traced.module.graph.nodes) if ref.parent is None]
+    def _constants(traced: Trace, index: GraphIndex) -> dict[tuple[int, Slot], tuple[Term, Any]]:
+        terms = [ref.term for ref in map(index.ref, traced.module.graph.nodes) if ref.parent is None]
         for term in terms:
-            operands = scene.forms(term)[0].operands if scene.forms(term) else ()
-            terms.extend(each.term for each in operands if isinstance(each, Ref) and each.node is None)
+            terms.extend(each.term for each in index.operands(term) if isinstance(each, Ref) and each.node is None)
         found = {
             (position, slot): (term, read_slot(form, form.operands, slot))
             for position, term in enumerate(terms)
-            for form in scene.forms(term)[:1]
+            for form in index.forms(term)[:1]
             if form.operands  # A constant tensor counts where it is an operand.
             for slot in _slots(form)
         }
@@ -147,9 +145,9 @@ def trace_pattern(
     return traced
 
 
-def producer(scene: GraphIndex, term: Term) -> Term:
+def producer(index: GraphIndex, term: Term) -> Term:
     """The term itself, or the op whose result it picks out."""
-    while (forms := scene.forms(term)) and forms[0].kind == ITEM:
+    while (forms := index.forms(term)) and forms[0].kind == ITEM:
         term = forms[0].operands[0].term
     return term
 

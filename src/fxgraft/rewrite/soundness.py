@@ -11,9 +11,9 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import effects, op_name
+from fxgraft.graph.meta import BACKWARD
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import dtype_name, value_of
-from fxgraft.lower.training import BACKWARD
 from fxgraft.rewrite.compare import Miss
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.site import Site
@@ -26,41 +26,34 @@ def check_precision(nodes: Sequence[fx.Node], ends: Sequence[Any]) -> None:
     for node in nodes:
         dtype = getattr(value_of(node), "dtype", None)
         if dtype is not None and dtype.is_floating_point and not any(holds(dtype, each) for each in known):
-            raise Miss(
-                node, f"it rounds to {dtype_name(dtype)}, which is coarser than its inputs and results", Miss.UNSOUND
-            )
+            raise Miss(node, f"it rounds to {dtype_name(dtype)}, which is coarser than its inputs and results")
 
 
 def check_draws(pairs: Sequence[tuple[Term, Term]]) -> None:
     """Two equal ops are one value, unless they are random."""
     draws = [(own, theirs) for own, theirs in pairs if effects.is_random(theirs.node)]
     if draws and not len(draws) == len({own for own, _ in draws}) == len({theirs for _, theirs in draws}):
-        raise Miss(draws[0][1].node, "it draws random numbers more or less often than the pattern", Miss.UNSOUND)
+        raise Miss(draws[0][1].node, "it draws random numbers more or less often than the pattern")
 
 
-def check_site(site: Site, scene: GraphIndex) -> None:
+def check_site(site: Site, index: GraphIndex) -> None:
     inside, outputs = set(site.nodes), set(site.outputs)
     for node in site.nodes:
         if is_outside(node) and not effects.is_view(node):
-            raise Miss(node, f"its {op_name(node)} is kept outside the pieces by `split_at`", Miss.UNSOUND)
+            raise Miss(node, f"its {op_name(node)} is kept outside the pieces by `split_at`")
         if _is_lost(node, inside, outputs):
             reader = next((user for user in node.users if user not in inside and _needs_values(user)), None)
             if reader is not None or node in site.arguments:
                 how = "returned" if reader and reader.op == "output" else f"used by {op_name(reader or node)}"
-                raise Miss(
-                    node, f"the result of its {op_name(_producer(node))} is also {how}, outside the site", Miss.UNSOUND
-                )
-        if effects.is_random(node) and any(
-            BACKWARD in user.meta for each in (node, *node.users) for user in each.users
-        ):
-            raise Miss(node, "the backward pass needs the random numbers that it draws", Miss.UNSOUND)
-    if any(
-        fakes.depends_on_data(value_of(node)) and "unbacked_bindings" in node.meta
-        for node in (*site.nodes, *site.replacement.graph.nodes)
-    ):
-        raise Miss(site.nodes[-1], "it makes a size that depends on data", Miss.UNSOUND)
+                raise Miss(node, f"the result of its {op_name(_producer(node))} is also {how}, outside the site")
+        readers = (user for source in (node, *node.users) for user in source.users)
+        if effects.is_random(node) and any(BACKWARD in user.meta for user in readers):
+            raise Miss(node, "the backward pass needs the random numbers that it draws")
+    old_and_new = (*site.nodes, *site.replacement.graph.nodes)
+    if any(fakes.depends_on_data(value_of(node)) and "unbacked_bindings" in node.meta for node in old_and_new):
+        raise Miss(site.nodes[-1], "it makes a size that depends on data")
     position, moved = placement(site)
-    _check_between(site, scene, position, moved)
+    _check_between(site, index, position, moved)
 
 
 def _is_lost(node: fx.Node, inside: set[fx.Node], outputs: set[fx.Node]) -> bool:
@@ -68,9 +61,8 @@ def _is_lost(node: fx.Node, inside: set[fx.Node], outputs: set[fx.Node]) -> bool
     while node in inside and node not in outputs:
         source = seen_through(node) or effects.viewed(node)
         if source is None:
-            return any(
-                isinstance(value_of(each), (torch.Tensor, tuple, list)) for each in node.all_input_nodes
-            ) or effects.is_random(node)
+            values = map(value_of, node.all_input_nodes)
+            return any(isinstance(value, (torch.Tensor, tuple, list)) for value in values) or effects.is_random(node)
         node = source
     return False
 
@@ -93,38 +85,34 @@ def placement(site: Site) -> tuple[fx.Node, list[fx.Node]]:
     That is the site's last node, unless one of its outputs is used sooner.
     """
     inside = site.private_nodes()
-    readers = [user for node in site.outputs for user in node.users if user not in inside and BACKWARD not in user.meta]
+    readers = [user for node in site.outputs for user in effects.forward_users(node) if user not in inside]
     position = min([site.nodes[-1], *readers])
     moved: set[fx.Node] = set()
     pending = list(site.arguments)
     while pending:
         node = pending.pop()
         if node in site.outputs:
-            raise Miss(
-                node,
-                "one of its inputs is computed from one of its outputs, so replacing it would make a cycle",
-                Miss.UNSOUND,
-            )
+            reason = "one of its inputs is computed from one of its outputs, so replacing it would make a cycle"
+            raise Miss(node, reason)
         if node >= position and node not in moved:
             moved.add(node)
             pending.extend(node.all_input_nodes)
     return position, sorted(moved)
 
 
-def _check_between(site: Site, scene: GraphIndex, position: fx.Node, moved: Sequence[fx.Node]) -> None:
+def _check_between(site: Site, index: GraphIndex, position: fx.Node, moved: Sequence[fx.Node]) -> None:
     """The site's ops all come to run at one point, which must not change what they read or the order of effects."""
     inside = set(site.nodes)
     has_effects = any(map(effects.has_effect, (*site.nodes, *moved)))
     if blocker := next(filter(effects.has_effect, moved), None):
-        raise Miss(blocker, f"one of its inputs comes from {op_name(blocker)}, which cannot run sooner", Miss.UNSOUND)
+        raise Miss(blocker, f"one of its inputs comes from {op_name(blocker)}, which cannot run sooner")
     read = {effects.root(each) for node in (*site.nodes, *moved) for each in (node, *node.all_input_nodes)}
-    for writer in scene.writers(after=site.nodes[0], before=site.nodes[-1]):
+    for writer in index.writers(after=site.nodes[0], before=site.nodes[-1]):
         if writer not in inside and any(effects.root(each) in read for each in effects.written(writer)):
-            raise Miss(writer, f"{op_name(writer)} writes to one of its values in between", Miss.UNSOUND)
+            raise Miss(writer, f"{op_name(writer)} writes to one of its values in between")
     if has_effects:
-        first = min(position, *filter(effects.has_effect, site.nodes))
-        node = first
+        node = min(position, *filter(effects.has_effect, site.nodes))
         while node is not site.nodes[-1]:
             node = node.next
             if node not in inside and (effects.is_ordered(node) or effects.is_random(node)):
-                raise Miss(node, f"{op_name(node)} runs in between, and their order must stay", Miss.UNSOUND)
+                raise Miss(node, f"{op_name(node)} runs in between, and their order must stay")

@@ -11,10 +11,9 @@ import torch
 from torch import fx
 
 from fxgraft.graph import layout
-from fxgraft.graph.layout import Layout
+from fxgraft.graph.layout import IndexMap
+from fxgraft.graph.traits import aten
 from fxgraft.graph.values import sizes, value_of
-
-aten = torch.ops.aten
 
 _COPIES = (aten.clone.default, aten.lift_fresh_copy.default)
 _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
@@ -56,7 +55,7 @@ class Ref:
         return sizes(self.value.shape) if isinstance(self.value, torch.Tensor) else ()
 
     @functools.cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> IndexMap:
         if self.parent is None:
             return layout.whole(self.shape)
         if self.node is None or layout.base_of(self.node) is None:

@@ -8,28 +8,27 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes, wrappers, writes
+from fxgraft._torch import fakes, wrappers
 from fxgraft.graph import View, arguments, edit, effects, layout, output
-from fxgraft.graph.identity import FROM_BASE
+from fxgraft.graph.meta import FROM_BASE
 from fxgraft.graph.symbols import always_equal
-from fxgraft.graph.values import signature, sizes, value_of
+from fxgraft.graph.traits import SCATTERED_VIEW, aten
+from fxgraft.graph.values import offset_of, shape_of, signature, value_of
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.skeleton import Skeleton
 
-aten = torch.ops.aten
-
-_SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.as_strided.default: aten.as_strided_scatter.default}
+_SCATTERS = {view: scatter for scatter, view in SCATTERED_VIEW.items()}
 
 
-def unfold_written_views(scene: GraphIndex, skeleton: Skeleton) -> None:
+def unfold_written_views(index: GraphIndex, skeleton: Skeleton) -> None:
     """Turn `op_(view(base))`, for the writing ops of a pattern, into a view, a write and a scatter back."""
-    for own in skeleton.scene.graph.nodes:
+    for own in skeleton.index.graph.nodes:
         if wrappers.has_functional_writes(own):
-            for node in scene.nodes(skeleton.form(skeleton.scene.ref(own).term).kind):
+            for node in index.nodes(skeleton.form(skeleton.index.ref(own).term).kind):
                 for name, argument in arguments(node).items() if wrappers.has_functional_writes(node) else ():
-                    is_own = isinstance(argument, View) and writes.is_only_view_of_base(node, name)
+                    is_own = isinstance(argument, View) and wrappers.is_only_view_of_base(node, name)
                     if is_own and _is_dense(argument.base):
-                        _unfold(scene, node, name, argument)
+                        _unfold(index, node, name, argument)
 
 
 def _is_dense(node: fx.Node) -> bool:
@@ -38,40 +37,39 @@ def _is_dense(node: fx.Node) -> bool:
     return always_equal([fakes.span(value.shape, value.stride())], [value.numel()])
 
 
-def _unfold(scene: GraphIndex, node: fx.Node, name: str, view: View) -> None:
+def _unfold(index: GraphIndex, node: fx.Node, name: str, view: View) -> None:
     graph, updated, base = node.graph, output(node, name), view.base
     with graph.inserting_before(node):
         part = edit.call(node, view.op, base, *view.args)
-    is_reshape = (
-        layout.is_contiguous(value_of(part)) and layout.is_contiguous(value_of(base)) and _numel(part) == _numel(base)
-    )
+    is_whole = layout.numel(shape_of(part)) == layout.numel(shape_of(base))
+    is_reshape = is_whole and layout.is_contiguous(value_of(part)) and layout.is_contiguous(value_of(base))
     if is_reshape and view.op is aten.as_strided.default:
         part.target, part.args = aten.view.default, (base, view.args[0])
     part.meta[FROM_BASE] = part.target is aten.as_strided.default
-    writes.replace_base(node, name, part)
+    wrappers.replace_base(node, name, part)
     if base.target is _SCATTERS[view.op] and repr(base.args[2:]) == repr(view.args):  # Written there just before.
-        writes.replace_base(node, name, base.args[1])  # type: ignore[arg-type]
+        wrappers.replace_base(node, name, base.args[1])  # type: ignore[arg-type]
         base = base.args[0]  # type: ignore[assignment]
     edit.infer(node)
     if updated is not None:
         with graph.inserting_before(updated):
             new = edit.call(node, operator.getitem, *updated.args)
             if part.target is aten.view.default:
-                whole = edit.call(node, aten.view.default, new, _shape_of(base))
+                whole = edit.call(node, aten.view.default, new, _shape_nodes(base))
             else:
                 whole = graph.call_function(_SCATTERS[view.op], (base, new, *view.args))
                 # Torch's shape rules for these ops forget the base's offset.
                 whole.meta = edit.provenance(node) | {"val": value_of(updated), FROM_BASE: part.meta[FROM_BASE]}
         updated.replace_all_uses_with(whole)
         graph.erase_node(updated)
-        _read_directly(scene, whole, part, new)
-        scene.changed(whole)
-        scene.added([new, whole])
-    scene.reread(node)
+        _read_directly(index, whole, part, new)
+        index.changed(whole)
+        index.added([new, whole])
+    index.reread(node)
     edit.erase_unused([part, view.base])
 
 
-def _read_directly(scene: GraphIndex, whole: fx.Node, part: fx.Node, new: fx.Node) -> None:
+def _read_directly(index: GraphIndex, whole: fx.Node, part: fx.Node, new: fx.Node) -> None:
     """Ops that read the written view again get it straight from the write."""
     views = effects.aliases(whole)[1:]
     if whole.target is aten.view.default or signature(value_of(new)) != signature(value_of(part)):
@@ -81,7 +79,7 @@ def _read_directly(scene: GraphIndex, whole: fx.Node, part: fx.Node, new: fx.Nod
             if user.op == "call_function" and user not in views:
                 user.replace_input_with(view, new)
     edit.erase_unused(views)
-    scene.changed(new)
+    index.changed(new)
 
 
 def _is_same_view(first: fx.Node, second: fx.Node) -> bool:
@@ -89,16 +87,9 @@ def _is_same_view(first: fx.Node, second: fx.Node) -> bool:
     values = value_of(first), value_of(second)
     if not all(isinstance(each, torch.Tensor) for each in values):
         return False
-    return len({(signature(each), fakes.to_sympy(each.storage_offset())) for each in values}) == 1
+    return len({(signature(each), offset_of(each)) for each in values}) == 1
 
 
-def _numel(node: fx.Node) -> Any:
-    return layout.numel(sizes(value_of(node).shape))
-
-
-def _shape_of(node: fx.Node) -> list[Any]:
-    shape = sizes(value_of(node).shape)
-    return [
-        size if isinstance(size, int) else edit.call(node, aten.sym_size.int, node, dim)
-        for dim, size in enumerate(shape)
-    ]
+def _shape_nodes(node: fx.Node) -> list[Any]:
+    dims = enumerate(shape_of(node))
+    return [size if isinstance(size, int) else edit.call(node, aten.sym_size.int, node, dim) for dim, size in dims]

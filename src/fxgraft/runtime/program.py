@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from fxgraft._torch import aot
-from fxgraft._torch.bare import BareCall
+from fxgraft._torch.aot import BareCall
 from fxgraft.cache.store import Cache
 from fxgraft.graph.codegen import PythonCode
 from fxgraft.kernels.linear import few_rows

@@ -12,8 +12,8 @@ import sympy
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes, symbols
-from fxgraft.graph import edit
+from fxgraft._torch import fakes
+from fxgraft.graph import edit, symbols
 from fxgraft.graph.values import mode_of, value_of
 from fxgraft.observer import Code, Piece
 from fxgraft.pieces.share import piece_of
@@ -89,7 +89,7 @@ def _position(piece: Piece, symbol: sympy.Symbol | None) -> int | None:
 
 
 def _fixed(piece: Piece, symbol: sympy.Symbol, size: int) -> Piece:
-    module = aot.working_copy(piece.graph)
+    module = edit.working_copy(piece.graph)
     mode = mode_of(module.graph)
     for node in module.graph.nodes:
         if node.op == "placeholder":

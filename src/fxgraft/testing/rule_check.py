@@ -11,11 +11,10 @@ from torch import Tensor, fx
 from fxgraft._torch import fakes
 from fxgraft.errors import headline
 from fxgraft.graph.values import describe, signature
-from fxgraft.lower.dialects import DEFAULT
-from fxgraft.lower.tracing import Trace, trace
+from fxgraft.lower.tracing import DEFAULT, Trace, trace
 from fxgraft.report.verdict import Verdict
 from fxgraft.rewrite import Rule
-from fxgraft.rewrite.signatures import by_position
+from fxgraft.rewrite.pattern import by_position
 from fxgraft.testing.trials.trial import Trial
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tolerance import Tolerance

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes, toolchain
-from fxgraft._torch.bare import bare_call, lifted_constants
+from fxgraft._torch.aot import bare_call, lifted_constants
 from fxgraft.cache.machine import machine
 from fxgraft.compilers.inductor import builds, config, hooks
 from fxgraft.compilers.inductor.old_values import note_overlaps

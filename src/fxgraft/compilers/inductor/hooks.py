@@ -12,8 +12,7 @@ from fxgraft.cache.fingerprint import fingerprint
 from fxgraft.cache.machine import place
 from fxgraft.compilers.inductor import config
 from fxgraft.compilers.inductor.old_values import keep_arguments_apart, read_before_writing
-from fxgraft.lower.dialects import set_dialects
-from fxgraft.lower.tracing import Dialect
+from fxgraft.lower.tracing import Dialect, set_dialects
 from fxgraft.observer import Observer
 from fxgraft.passes.in_place import unwrap_calls_without_writes
 from fxgraft.rewrite import Pass, run_passes

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes, operators, writes
-from fxgraft.graph import arguments, called_op, edit, effects
+from fxgraft._torch import fakes, operators, wrappers
+from fxgraft.graph import arguments, called_op, edit, effects, meta
+from fxgraft.graph.effects import is_wrapped_write
+from fxgraft.graph.traits import SCATTERED_VIEW
 from fxgraft.graph.values import value_of
-from fxgraft.passes.updates import SCATTERED_VIEW, is_wrapped_write
 
 aten = torch.ops.aten
 
-_OVERLAPS = "fxgraft_overlaps"
 _STORES = (*SCATTERED_VIEW, aten.index_put.default, aten.scatter.src, aten.scatter_add.default)
 
 
@@ -42,7 +42,7 @@ def note_overlaps(graph: fx.Graph) -> None:
     """Before Inductor sees a graph, mark the calls that are meant to read what they write."""
     for node in graph.nodes:
         if effects.is_custom(node) and _overlapping(node, effects.written(node)):
-            node.meta["custom"] = node.meta.get("custom", {}) | {_OVERLAPS: True}  # Tracing hands on this entry.
+            meta.set_custom(node, meta.OVERLAPS)
 
 
 def keep_arguments_apart(graph: fx.Graph) -> None:
@@ -52,9 +52,9 @@ def keep_arguments_apart(graph: fx.Graph) -> None:
             _store_a_copy(node)
         elif is_wrapped_write(node):
             _write_copies_of_parts(node)
-            if _OVERLAPS in node.meta.get("custom", ()):
+            if meta.has_custom(node, meta.OVERLAPS):
                 continue
-            for name, readers in _overlapping(node, list(writes.bases(node).values())).items():
+            for name, readers in _overlapping(node, list(wrappers.bases(node).values())).items():
                 with graph.inserting_before(node):
                     copies = {each: edit.call(node, aten.clone.default, each) for each in readers}
                 node.update_kwarg(name, fx.node.map_arg(node.kwargs[name], lambda each: copies.get(each, each)))  # noqa: B023
@@ -62,11 +62,11 @@ def keep_arguments_apart(graph: fx.Graph) -> None:
 
 def _write_copies_of_parts(write: fx.Node) -> None:
     """Lowering gives a write whole tensors. Inductor would copy a part from the start of its storage."""
-    for path, base in writes.bases(write).items():
+    for path, base in wrappers.bases(write).items():
         whole = value_of(effects.root(base))
         if isinstance(whole, torch.Tensor) and fakes.to_sympy(value_of(base).numel()) != fakes.to_sympy(whole.numel()):
             with write.graph.inserting_before(write):
-                writes.set_base(write, path, edit.call(write, aten.clone.default, base))
+                wrappers.set_base(write, path, edit.call(write, aten.clone.default, base))
 
 
 def _store_a_copy(store: fx.Node) -> None:

@@ -16,10 +16,11 @@ from onnx_ir.passes import common
 from onnxscript.version_converter import ConvertVersionPass
 from torch import fx
 
-from fxgraft._torch import aot, fakes, onnx
+from fxgraft._torch import fakes, onnx
 from fxgraft._torch.operators import OpOverload
 from fxgraft.cache.machine import own_version
 from fxgraft.cache.store import Cache
+from fxgraft.graph import edit as aot
 from fxgraft.graph import op_name
 from fxgraft.graph.identity import identify
 from fxgraft.graph.symbols import guards_forbidden

@@ -22,8 +22,9 @@ from fxgraft.delegates.onnx.convert import to_model
 from fxgraft.delegates.onnx.repairs import REPAIRS
 from fxgraft.delegates.onnx.session import Provider, load
 from fxgraft.graph import arguments, edit, effects
+from fxgraft.graph.meta import REPAIRED
 from fxgraft.graph.values import dtype_name, is_number, sizes, value_of
-from fxgraft.lower.decompose import REPAIRED, Decomposer, call_key, used_results
+from fxgraft.lower.decompose import Decomposer, call_key, used_results
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,7 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.errors import headline
+from fxgraft.graph import edit
 from fxgraft.graph.source import where
 from fxgraft.graph.values import value_of
 from fxgraft.observer import Where
@@ -20,7 +21,6 @@ from fxgraft.testing.blame import shrink
 from fxgraft.testing.blame.findings import Finding, Findings, Writer
 from fxgraft.testing.blame.verify import flaws
 from fxgraft.testing.calls.reach import is_users
-from fxgraft.testing.trials.frozen import freeze
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.watch.compile_trace import Step
 
@@ -63,7 +63,7 @@ def stand_ins(module: fx.GraphModule) -> list[Any]:
 def _writer(function: Pass, given: fx.GraphModule, error: type[BaseException] | None) -> Writer:
     def fails(nodes: Sequence[fx.Node]) -> bool:
         before = shrink.cut_out(nodes)[0]
-        after = freeze(before.graph)
+        after = edit.working_copy(before.graph)
         try:
             run_passes({"tried": function}, after.graph)
         except PassError as again:

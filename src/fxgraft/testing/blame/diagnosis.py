@@ -12,6 +12,7 @@ from fxgraft._torch import aot
 from fxgraft.backend import Backend
 from fxgraft.capture import isolation
 from fxgraft.compilers.protocol import Settings
+from fxgraft.graph import edit
 from fxgraft.graph.source import where
 from fxgraft.observer import Observer, Where
 from fxgraft.testing import repro
@@ -51,7 +52,7 @@ class Diagnosis:
         """For a compiler that raised on one of the pieces."""
 
         def build(module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
-            return lambda *args: self._compile(aot.working_copy(module), args)(*args)
+            return lambda *args: self._compile(edit.working_copy(module), args)(*args)
 
         for module in {piece.key: piece.graph for piece in built.pieces}.values():
             trial = Trial(module, build(module, ()), stand_ins(module))
@@ -133,7 +134,7 @@ class Diagnosis:
             module, sources = shrink.cut_out(nodes)
             try:
                 inputs = shrink.values_of(sources, whole.before.graph, whole.inputs)
-                trial = Trial(module, build(aot.working_copy(module), inputs), inputs)
+                trial = Trial(module, build(edit.working_copy(module), inputs), inputs)
             except Exception:
                 return False
             if (own := trial.fault(self._tolerance)) is None or own.kind != fault.kind:
@@ -154,7 +155,7 @@ class Diagnosis:
 
     def _through(self, module: fx.GraphModule, **changes: Any) -> Code:
         backend = self._backend.replace(passes={}, offload=None, cache=False, observer=Observer(), **changes)
-        forward = fx.GraphModule(module, aot.working_copy(module).graph).forward
+        forward = fx.GraphModule(module, edit.working_copy(module).graph).forward
 
         def run(*inputs: Any) -> Sequence[Any]:
             with isolation.compiled_apart(forward, backend, dynamic=False) as compiled:

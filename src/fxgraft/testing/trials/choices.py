@@ -17,7 +17,6 @@ from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import edit
 from fxgraft.graph.values import value_of
 from fxgraft.testing.trials.evaluate import may_communicate, outputs_of
-from fxgraft.testing.trials.frozen import freeze
 from fxgraft.testing.trials.trial import Fault, Subject, Trial
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tolerance import Tolerance
@@ -78,7 +77,7 @@ def _is_float(value: Any) -> bool:
 
 def _showing(module: fx.GraphModule, operands: Sequence[Operand]) -> fx.GraphModule:
     """A copy of the graph that returns the operands too."""
-    module = freeze(module.graph)
+    module = edit.working_copy(module.graph)
     graph, shown = module.graph, []
     by_name = {node.name: node for node in graph.nodes}
     for name, position in operands:

@@ -11,8 +11,8 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import effects
+from fxgraft.graph.subgraphs import all_nodes
 from fxgraft.graph.values import attribute, value_of
-from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.values.tensors import copies, storage_key
 
 Caller = Callable[[fx.Node, Sequence[Any], Mapping[str, Any]], Any]

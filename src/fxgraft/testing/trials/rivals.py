@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from torch import fx
 
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph import called_op
+from fxgraft.graph import called_op, edit
 from fxgraft.ops import lookup
-from fxgraft.testing.trials.frozen import freeze
 
 
 def rivals(module: fx.GraphModule) -> Iterator[tuple[str, fx.GraphModule]]:
@@ -17,7 +16,7 @@ def rivals(module: fx.GraphModule) -> Iterator[tuple[str, fx.GraphModule]]:
     called = dict.fromkeys(called_op(node) for node in module.graph.nodes if node.op == "call_function")
     for op in filter(None, (lookup(each) for each in called if isinstance(each, OpOverload))):
         for kernel in op.kernels[:-1]:
-            rival = freeze(module.graph)
+            rival = edit.working_copy(module.graph)
             for node in rival.graph.nodes:
                 if node.target is op.overload:
                     node.target = op.pinned(kernel)

@@ -15,11 +15,11 @@ from fxgraft._torch.precision import widen
 from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph import called_op, effects
-from fxgraft.lower.stand_ins import can_stay_whole
+from fxgraft.graph.subgraphs import all_nodes
+from fxgraft.graph.traits import can_be_preserved
 from fxgraft.report.records import Measure
 from fxgraft.testing.trials.audit import Auditor, Breach
 from fxgraft.testing.trials.evaluate import call, evaluate, may_communicate, safe_to_write
-from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.values import chance
 from fxgraft.testing.values.float64 import if_possible, in_float64
 from fxgraft.testing.values.randomness import seeded
@@ -168,7 +168,7 @@ def _path(at: int, outputs: int) -> str:
 
 def _call_wide(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """A composite op is opened before its weights are widened, and may print a warning about their dtype."""
-    is_composite = isinstance(node.target, OpOverload) and can_stay_whole(node.target)
+    is_composite = isinstance(node.target, OpOverload) and can_be_preserved(node.target)
     return call(node, fakes.tree_map(widen, args) if is_composite else args, kwargs)
 
 

@@ -12,7 +12,9 @@ from torch import fx
 
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import called_op, effects
-from fxgraft.graph.source import ORIGIN, where
+from fxgraft.graph.meta import ORIGIN
+from fxgraft.graph.source import where
+from fxgraft.graph.subgraphs import all_nodes
 from fxgraft.observer import Where
 from fxgraft.ops import Op, lookup
 from fxgraft.report.records import SiteRecord
@@ -22,7 +24,6 @@ from fxgraft.testing.op_check import stress_kernels
 from fxgraft.testing.trials.audit import Auditor
 from fxgraft.testing.trials.choices import agrees_given_choices
 from fxgraft.testing.trials.evaluate import evaluate, may_communicate, safe_to_write, with_tangents
-from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.trials.rivals import rivals
 from fxgraft.testing.trials.stress import Lapse, stress
 from fxgraft.testing.trials.trial import Fault, Trial

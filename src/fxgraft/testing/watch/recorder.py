@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from fxgraft._torch import aot, fakes
+from fxgraft._torch import fakes
 from fxgraft.capture import isolation
+from fxgraft.graph import edit
 from fxgraft.graph.identity import identify
+from fxgraft.graph.subgraphs import wiring
 from fxgraft.observer import Choice, MatchedSite, Observer, Piece, Refusal, Role, Run, Stage
 from fxgraft.report.records import GraphRecord, SiteRecord
 from fxgraft.rewrite import Pass, Rule
 from fxgraft.testing.blame import broken
-from fxgraft.testing.trials.frozen import freeze, wiring
 from fxgraft.testing.watch.compile_trace import Built, CompileTrace, Rewrites, Step
 from fxgraft.testing.watch.inspector import Inspector
 from fxgraft.testing.watch.shadow import Shadow
@@ -45,7 +46,7 @@ class Recorder(Observer):
     def captured(self, graph_module: fx.GraphModule) -> Observer:
         # A graph that was never built is one that Dynamo dropped, to capture its frame again.
         self.journeys = [each for each in self.journeys if each.built]
-        self.journeys.append(CompileTrace(aot.working_copy(graph_module), isolation.recompile_reason()))
+        self.journeys.append(CompileTrace(edit.working_copy(graph_module), isolation.recompile_reason()))
         return _Watcher(self, self.journeys[-1])
 
     @property
@@ -132,7 +133,7 @@ class _Watcher(Observer):
         passed = self._passed
         reason = None if role == "backward" else self._journey.recompile_reason
         passed = replace(passed, before=dict(passed.before), after=dict(passed.after), built_in=dict(passed.built_in))
-        self._record = replace(passed, final=freeze(graph_module.graph), role=role, recompile_reason=reason)
+        self._record = replace(passed, final=edit.working_copy(graph_module.graph), role=role, recompile_reason=reason)
         self._journey.built.append(Built(role, self._record, Rewrites() if role == "backward" else self._rewrites))
 
     def offloaded(self, blocks: Sequence[Block], role: Role) -> None:
@@ -169,5 +170,5 @@ class _Watcher(Observer):
     def _freeze(self, graph: fx.Graph) -> fx.GraphModule:
         now = wiring(graph)
         if len(now) != len(self._wiring) or not all(map(operator.is_, now, self._wiring)):
-            self._wiring, self._frozen = now, freeze(graph)
+            self._wiring, self._frozen = now, edit.working_copy(graph)
         return self._frozen

@@ -11,9 +11,9 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft.errors import is_out_of_memory
 from fxgraft.graph import edit
+from fxgraft.graph.subgraphs import all_nodes, inner_modules
 from fxgraft.testing.trials.audit import Auditor
 from fxgraft.testing.trials.evaluate import evaluate, safe_to_write
-from fxgraft.testing.trials.frozen import all_nodes, freeze, inner_modules
 from fxgraft.testing.values.randomness import seeded
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Shadow:
     """A copy of a graph in which no rule fires. Each site gets a probe, which is called with the site's inputs."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        self.module = freeze(graph)
+        self.module = edit.working_copy(graph)
         self._copies = dict(zip(all_nodes(graph), all_nodes(self.module.graph), strict=True))
         self._graphs = {node.graph: copy.graph for node, copy in self._copies.items()}
         self._probes: list[fx.Node] = []

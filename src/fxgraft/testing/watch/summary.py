@@ -12,10 +12,10 @@ from torch import fx
 from fxgraft.backend import Backend
 from fxgraft.graph.effects import is_view
 from fxgraft.graph.source import where
+from fxgraft.graph.subgraphs import all_nodes
 from fxgraft.report.records import Part
 from fxgraft.report.report import Report
 from fxgraft.rewrite import Rule
-from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.watch.compile_trace import Built
 from fxgraft.testing.watch.delegate_hook import as_given
 from fxgraft.testing.watch.recorder import Recorder

@@ -1,0 +1,49 @@
+"""Every key that we put in the `meta` of a node or a module, and the groups of torch's keys that we copy."""
+
+from __future__ import annotations
+
+from torch import fx
+
+ORIGIN = "fxgraft_origin"
+"""On a node that a rule added. Its `rule` is that rule's name."""
+BACKWARD = "fxgraft_backward"
+"""On the nodes of a joint graph that only the backward pass needs."""
+FROM_BASE = "fxgraft_from_base"
+"""On an offset in a storage that is counted from where a view's base begins."""
+OPEN_FLOAT = "fxgraft_float"
+"""On a lowered placeholder: the symbolic float that the input stands for."""
+CHOSEN_BACKENDS = "fxgraft_chosen_backends"
+"""On an attention call that was traced under `sdpa_kernel`: the backends that were enabled."""
+HOLDS_COLLECTIVE = "fxgraft_holds_collective"
+"""On a custom op that took the place of a collective."""
+REPAIRED = "fxgraft_repaired"
+"""On a call of an op inside a `Decomposer`'s own decomposition of that op."""
+WEIGHT = "weight"
+"""On a block's placeholder: whether it is a weight that a delegate may freeze."""
+CACHE = "cache"
+"""On a block's module: the cache in which a delegate may keep what it builds."""
+DIALECTS = "fxgraft_dialects"
+"""On a lowered module: which ops its graph is written in."""
+
+# These go under `meta["custom"]`, which tracing hands on to each node that a call lowers to.
+OUTSIDE = "fxgraft_outside"
+"""On a call that stays outside the compiled pieces."""
+PRESERVED = "fxgraft_preserved"
+"""On a call of an op that the user named in `preserve`."""
+OVERLAPS = "fxgraft_overlaps"
+"""On a call that is meant to read what it mutates."""
+POSITION = "fxgraft_position"
+"""On a node of a repeated layer: its position among the layer's captured nodes."""
+
+PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack")
+"""Torch's keys that say where in the user's model a node came from."""
+FOR_PARTITIONER = ("partitioner_tag", "recompute", "ac_graph_id", "seq_nr")
+OWN_VALUE = ("val", "example_value", "tensor_meta", "unbacked_bindings", "eager_input_vals", "original_aten")
+
+
+def set_custom(node: fx.Node, key: str, value: object = True) -> None:
+    node.meta["custom"] = node.meta.get("custom", {}) | {key: value}  # Copies of a node share the old dict.
+
+
+def has_custom(node: fx.Node, key: str) -> bool:
+    return key in node.meta.get("custom", ())
