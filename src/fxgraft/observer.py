@@ -23,7 +23,7 @@ Run = Callable[[list[Any]], Sequence[Any]]
 
 @dataclass(frozen=True)
 class Where:
-    """A module's path, such as `model.layers.3.mlp`, and the innermost line of source outside torch."""
+    """A place is a module's path, such as `model.layers.3.mlp`, and the innermost line of source outside torch."""
 
     module: str = ""
     file: str = ""
@@ -40,7 +40,7 @@ class Where:
 
 @dataclass(frozen=True)
 class Refusal:
-    """A near miss of the rule named `rule`."""
+    """A refusal is a near miss of the rule named `rule`."""
 
     rule: str
     reason: str
@@ -51,7 +51,7 @@ class Refusal:
 
 
 class MatchedSite(Protocol):
-    """What an observer can ask of a site that is about to be replaced."""
+    """This is what an observer can ask of a site that is about to be replaced."""
 
     @property
     def where(self) -> Where: ...
@@ -68,7 +68,7 @@ class MatchedSite(Protocol):
 
 
 class Delegate(Protocol):
-    """A runtime that can run some ops. `docs/offload.md` lists the optional members."""
+    """A delegate is a runtime that can run some ops. `docs/offload.md` lists the optional members."""
 
     def supports(self, node: fx.Node) -> bool: ...
 
@@ -81,7 +81,7 @@ def delegate_name(delegate: Delegate) -> str:
 
 @dataclass(frozen=True)
 class Reason:
-    """Why one call stays in PyTorch."""
+    """A reason says why one call stays in PyTorch."""
 
     op: str
     why: str
@@ -93,7 +93,13 @@ class Reason:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Calls that run together on one delegate, or in PyTorch."""
+    """A block holds calls that run together on one delegate, or in PyTorch. An `Offload` makes blocks.
+
+    >>> class Idle:
+    ...     supports = compile = lambda *args: False
+    >>> [(block.name, block.ops) for block in fg.Offload(Idle()).plan(torch.fx.symbolic_trace(lambda x: x.sin()))]
+    [('PyTorch', 1)]
+    """
 
     delegate: Delegate | None
     """None for PyTorch."""
@@ -105,7 +111,7 @@ class Block:
 
     @functools.cached_property
     def graph(self) -> fx.GraphModule:
-        """The block's calls, which return a tuple. Nothing edits it."""
+        """Return the block's calls, which return a tuple. Nothing edits it."""
         return self.make_graph()
 
     @property
@@ -114,13 +120,13 @@ class Block:
 
     @property
     def reasons(self) -> list[str]:
-        """The causes as sentences."""
-        return [str(each) for each in self.causes]
+        """Return the causes as sentences."""
+        return [str(cause) for cause in self.causes]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A part of a graph for the compiler. `call` is where the outer graph runs it.
+    """A piece is a part of a graph for the compiler. `call` is where the outer graph runs it.
 
     Pieces with one `key` differ at most in the names of their nodes and of their `symbols`.
     """
@@ -133,7 +139,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Choice:
-    """The kernel picked for one distinct site, with the seconds that a call of each right candidate took."""
+    """A choice is the kernel picked for one distinct site, with the seconds that each right candidate took."""
 
     site: str
     kernel: str
@@ -141,21 +147,21 @@ class Choice:
 
 
 class Observer:
-    """Sees nothing. Subclasses override the events that they care for, listed here in the order they come."""
+    """This observer ignores all. Subclasses override the events that they care for, listed in the order they come."""
 
     def captured(self, graph_module: fx.GraphModule) -> Observer:
-        """Dynamo handed over a graph. The observer returned gets all later events of that graph.
+        """Receive a graph from Dynamo, and return the observer that is to get all later events of that graph.
 
         Dynamo may drop the graph before `lowered` and capture the frame again.
         """
         return self
 
     def stage(self, name: Stage) -> AbstractContextManager[object]:
-        """A context around one step. Steps do not nest, and a name may come several times."""
+        """Return a context around one step. Steps do not nest, and a name may come several times."""
         return nullcontext()
 
     def lowered(self, graph_module: fx.GraphModule, joint: bool) -> None:
-        """The functional ATen graph that passes will see. In training it is `joint`: forward and backward."""
+        """Receive the functional ATen graph that passes will see. In training it is `joint`: forward and backward."""
 
     def before_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
         """A pass is about to run. A rule may run again; the name of a built-in pass begins with `fxgraft.`."""
@@ -167,19 +173,19 @@ class Observer:
         """The pass has returned. One that raises comes out of the backend as a `PassError` instead."""
 
     def refused(self, refusal: Refusal) -> None:
-        """A near miss that is still there after the rules have settled."""
+        """Receive a near miss that is still there after the rules have settled."""
 
     def copied(self, name: str) -> None:
         """A replacement of the rule `name` writes to a value that is still needed, so it is given a copy."""
 
     def final(self, graph_module: fx.GraphModule, role: Role) -> None:
-        """The graph after the last pass, with writes back in place. A backward graph comes on first use."""
+        """Receive the graph after the last pass, with writes back in place. A backward graph comes on first use."""
 
     def offloaded(self, blocks: Sequence[Block], role: Role) -> None:
-        """How the final graph is divided between delegates and PyTorch."""
+        """Receive the blocks into which the final graph is divided between delegates and PyTorch."""
 
     def shared(self, pieces: Sequence[Piece], role: Role) -> None:
-        """The pieces left for the compiler, in order. Those with one key are compiled once."""
+        """Receive the pieces left for the compiler, in order. Those with one key are compiled once."""
 
     def compiling(self, piece: Piece) -> None:
         """A piece goes to the compiler: one of those `shared`, or a copy of one for one of the backend's `sizes`."""
@@ -188,7 +194,7 @@ class Observer:
         """A kernel was picked for one distinct site."""
 
     def compiled(self, run: Run, role: Role) -> Run:
-        """What runs the final graph, from a list of inputs, which it empties, to its outputs.
+        """Return what runs the final graph, from a list of inputs, which it empties, to its outputs.
 
         The result is run in its place. The inputs of an inference or forward graph are those of the lowered graph,
         less the tangents.

@@ -95,12 +95,12 @@ def take_inputs_as_list(graph: fx.Graph) -> None:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor that AOTAutograd is tracing stands for a `torch.Tensor`, and no subclass."""
+    """Return whether a tensor that AOTAutograd is tracing stands for a `torch.Tensor`, and no subclass."""
     return type(tensor) is FunctionalTensor and not torch._C._are_functorch_transforms_active()
 
 
 def needs_gradient(tensors: Sequence[torch.Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def autocast_is_on() -> bool:
@@ -108,23 +108,23 @@ def autocast_is_on() -> bool:
 
 
 def input_position(placeholder: fx.Node) -> int | None:
-    """Which input of the captured graph a lowered graph's placeholder is, if it is one as it stands."""
+    """Return which input of the captured graph a lowered graph's placeholder is, if it is one as it stands."""
     description = placeholder.meta.get("desc")
     return description.idx if isinstance(description, PlainAOTInput) else None
 
 
 def outputs_rebuilt_from_inputs() -> set[int]:
-    """Positions among the outputs of the graph now being compiled that AOTAutograd makes again from an input."""
+    """Return the positions of this compile's outputs that AOTAutograd makes again from an input."""
     if not (metadata := _metadata()):
         return set()
     first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
     kinds = (OutputType.alias_of_input, OutputType.is_input)
-    return {first + i for i, each in enumerate(metadata.output_info) if each.output_type in kinds}
+    return {first + i for i, output in enumerate(metadata.output_info) if output.output_type in kinds}
 
 
 @dataclass(frozen=True)
 class BareCall:
-    """All that is left of the wrapper. `written` are the positions of the inputs that the graph writes."""
+    """This does all that AOTAutograd's wrapper would, where that is next to nothing. `written` inputs are mutated."""
 
     written: tuple[int, ...]
     returned: Mapping[int, int]
@@ -141,13 +141,13 @@ class BareCall:
 
 
 def lifted_constants(lowered: fx.GraphModule) -> list[str]:
-    """The names of the module's own tensors, which AOTAutograd passes before the inputs."""
+    """Return the names of the module's own tensors, which AOTAutograd passes before the inputs."""
     descriptions = [node.meta.get("desc") for node in lowered.graph.find_nodes(op="placeholder")]
-    return [each.target for each in descriptions if isinstance(each, BufferAOTInput)]
+    return [description.target for description in descriptions if isinstance(description, BufferAOTInput)]
 
 
 def bare_call(lowered: fx.GraphModule, input_count: int, constant_count: int = 0) -> BareCall | None:
-    """For the inference graph now being compiled, if its inputs and outputs are those of the graph it was made from."""
+    """Return a `BareCall` for this compile's inference graph, if it takes and returns what the captured one does."""
     if not (metadata := _metadata()):
         return None
     positions = [input_position(node) for node in lowered.graph.find_nodes(op="placeholder")]
@@ -157,10 +157,9 @@ def bare_call(lowered: fx.GraphModule, input_count: int, constant_count: int = 0
         and not (metadata.tokens or metadata.num_mutated_inp_runtime_indices or metadata.num_intermediate_bases)
         and metadata.grad_enabled_mutation is None
         and not metadata.is_rng_op_functionalized
-        and all(each.output_type in simple for each in metadata.output_info)
-        and all(isinstance(getattr(each, "unwrapped_idx", None), int) for each in metadata.subclass_fw_graph_out_meta)
+        and all(output.output_type in simple for output in metadata.output_info)
+        and all(isinstance(getattr(meta, "unwrapped_idx", None), int) for meta in metadata.subclass_fw_graph_out_meta)
     )
-    returned = {
-        i: each.base_idx for i, each in enumerate(metadata.output_info) if each.output_type is OutputType.is_input
-    }
+    outputs = enumerate(metadata.output_info)
+    returned = {i: output.base_idx for i, output in outputs if output.output_type is OutputType.is_input}
     return BareCall(tuple(metadata.mutated_graph_handled_indices_seen_by_autograd), returned) if bare else None

@@ -24,7 +24,7 @@ Size: TypeAlias = Any  # An int, or a sympy expression.
 
 
 def to_sympy(number: Any) -> Any:
-    """A symbolic number as a sympy expression, or as a Python number where it is fixed. Adds no guard."""
+    """Return a symbolic number as a sympy expression, or as a Python number where it is fixed. This adds no guard."""
     if not isinstance(number, SYMBOLIC):
         return number
     expression = number.node.expr
@@ -32,18 +32,18 @@ def to_sympy(number: Any) -> Any:
 
 
 def hint(number: Any) -> Any:
-    """The value that a number has in the call being compiled; None if it depends on data."""
+    """Return the value that a number has in the call being compiled; None if it depends on data."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
 def symbols_in(value: Any) -> list[sympy.Symbol]:
-    """The symbols in a value's sizes and strides, in a fixed order, with repeats."""
+    """Return the symbols in a value's sizes and strides, in a fixed order, with repeats."""
     if isinstance(value, torch.Tensor):
         if not value._has_symbolic_sizes_strides:
             return []
         value = [*value.shape, *(value.stride() if value.layout == torch.strided else ()), value.storage_offset()]
     if isinstance(value, (list, tuple)):
-        return [symbol for each in value for symbol in symbols_in(each)]
+        return [symbol for item in value for symbol in symbols_in(item)]
     return sorted(value.node.expr.free_symbols, key=str) if isinstance(value, SYMBOLIC) else []
 
 
@@ -67,7 +67,7 @@ def specialise(number: torch.SymFloat) -> None:
 
 
 def mode_of(values: Iterable[Any]) -> FakeTensorMode:
-    """The fake mode that these values live in; the compile's own, or a new one, if none of them is fake."""
+    """Return the fake mode that these values live in; the compile's own, or a new one, if none of them is fake."""
     for value in values:
         if isinstance(value, FakeTensor):
             return value.fake_mode
@@ -79,7 +79,7 @@ def new_mode() -> FakeTensorMode:
 
 
 def fresh(value: Any, mode: FakeTensorMode, *, contiguous: bool = False, offset: bool = False) -> Any:
-    """A fake tensor like `value` that aliases nothing and needs no gradient. Other values pass unchanged.
+    """Return a fake tensor like `value` that aliases nothing and needs no gradient. Other values pass unchanged.
 
     A size that a guard has found equal to another takes that one's name, which is how the tensors know it.
     """
@@ -98,13 +98,13 @@ def fresh(value: Any, mode: FakeTensorMode, *, contiguous: bool = False, offset:
 def empty_at(
     shape: Sequence[Any], strides: Sequence[Any], offset: Any, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """`torch.empty_strided`, with an offset into the storage."""
+    """Return what `torch.empty_strided` does, with an offset into the storage."""
     whole = torch.empty(offset + span(shape, strides), dtype=dtype, device=device)
     return whole.as_strided(shape, strides, offset).detach()
 
 
 def span(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
-    """How many elements of storage lie from a tensor's first to its last. Adds no guard."""
+    """Return how many elements of storage lie from a tensor's first to its last. This adds no guard."""
     if 0 in map(to_sympy, shape):
         return 0
     return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
@@ -142,7 +142,7 @@ def checking_guards(env: Any, check: Callable[[Any, sympy.Basic, sympy.Basic], N
 def carry_guards(mode: FakeTensorMode, compiled_for: Sequence[sympy.Symbol], used_for: Sequence[sympy.Symbol]) -> bool:
     """Demand of `used_for` all that is known of `compiled_for`, which compiled code may rely on.
 
-    False, with nothing demanded, if this call's own sizes do not meet it.
+    Return False, with nothing demanded, if this call's own sizes do not meet it.
     """
     renaming: Mapping[Any, Any] = {old: new for old, new in zip(compiled_for, used_for, strict=True) if old != new}
     env = mode.shape_env
@@ -168,13 +168,13 @@ def running_fake(mode: FakeTensorMode) -> Iterator[None]:
 
 
 def lazy_module(owner: torch.nn.Module, graph: torch.fx.Graph) -> torch.fx.GraphModule:
-    """A `GraphModule` whose Python code is written only when it is first needed."""
+    """Return a `GraphModule` whose Python code is written only when it is first needed."""
     return _LazyGraphModule(owner, graph)
 
 
 @contextmanager
 def as_lowered() -> Iterator[None]:
-    """No gradients and no autocast: a lowered graph has its backward and its casts spelled out."""
+    """Switch gradients and autocast off: a lowered graph has its backward and its casts spelled out."""
     with torch.no_grad(), torch._C._DisableAutocast():
         yield
 

@@ -40,6 +40,6 @@ def source_name(captured_placeholder: fx.Node) -> str:
 
 
 def is_weight(captured_placeholder: fx.Node, value: Any) -> bool:
-    """Whether an input of the captured graph is a parameter or a buffer."""
+    """Return whether an input of the captured graph is a parameter or a buffer."""
     static = captured_placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return isinstance(value, torch.nn.Parameter) or (isinstance(value, torch.Tensor) and bool(static))

@@ -20,7 +20,7 @@ TORCH_NAMESPACES |= {"c10d", "c10d_functional", "_c10d_functional"}
 
 
 def is_custom(op: Any) -> bool:
-    """Whether `op` is a dispatcher op that is not torch's own."""
+    """Return whether `op` is a dispatcher op that is not torch's own."""
     return isinstance(op, OpOverload) and op.namespace not in TORCH_NAMESPACES
 
 
@@ -29,12 +29,12 @@ def schema_of(overload: OpOverload) -> torch.FunctionSchema:
 
 
 def written_arguments(overload: OpOverload) -> list[torch.Argument]:
-    """The arguments that the schema marks as written."""
-    return [each for each in overload._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
+    """Return the arguments that the schema marks as written."""
+    return [argument for argument in overload._schema.arguments if argument.alias_info and argument.alias_info.is_write]
 
 
 def packet_name(op: OpOverload | OpOverloadPacket) -> str:
-    """`namespace::name`, with no overload."""
+    """Return the op's `namespace::name`, with no overload."""
     return op._schema.name if isinstance(op, OpOverload) else op._qualified_op_name
 
 
@@ -43,7 +43,7 @@ def overload_name(overload: OpOverload) -> str:
 
 
 def find_packet(name: str) -> OpOverloadPacket | HigherOrderOperator | None:
-    """The op called `namespace::name`, if there is one."""
+    """Return the op called `namespace::name`, if there is one."""
     namespace, _, base = name.partition("::")
     found = getattr(getattr(torch.ops, namespace, None), base, None) if namespace and base else None
     return found if isinstance(found, (OpOverloadPacket, HigherOrderOperator)) else None
@@ -58,17 +58,17 @@ def overloads_of(op: Any) -> list[OpOverload]:
 
 
 def is_dispatched(op: OpOverload) -> bool:
-    """False for an overload that only TorchScript has, such as `aten::add.int`."""
+    """Return False for an overload that only TorchScript has, such as `aten::add.int`."""
     return torch._C._dispatch_has_kernel(op.name())
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether tracing opens `op` by itself."""
+    """Return whether tracing opens `op` by itself."""
     return is_dispatched(op) and op._can_decompose()
 
 
 def decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    """A function that computes `op` from other ops. It may return `NotImplemented`."""
+    """Return a function that computes `op` from other ops. It may return `NotImplemented`."""
     return decomposition_table.get(op) or (op.decompose if is_composite(op) else None)
 
 
@@ -77,7 +77,7 @@ def all_op_names() -> list[str]:
 
 
 def custom_op_overload(value: object) -> OpOverload | None:
-    """The overload behind what `torch.library.custom_op` returns."""
+    """Return the overload behind what `torch.library.custom_op` returns."""
     return value._opoverload if isinstance(value, CustomOpDef) else None
 
 
@@ -88,7 +88,7 @@ def is_op(value: object) -> bool:
 
 
 def torch_function_name(function: object) -> str | None:
-    """The name of one of torch's own tensor functions or methods, and None for any other callable."""
+    """Return the name of one of torch's own tensor functions or methods, and None for any other callable."""
     is_method = getattr(function, "__objclass__", None) is torch._C.TensorBase
     if is_method or getattr(function, "__module__", None) in _FUNCTION_HOMES + _BUILTIN_HOMES:
         return getattr(function, "__name__", None)
@@ -102,7 +102,7 @@ def is_numpy_call(target: object) -> bool:
 
 @functools.cache
 def takes_numbers_as_tensors(name: str) -> bool:
-    """Whether the Python function for this ATen op hands a number to its Tensor overload, as `x + 1` does."""
+    """Return whether the Python function for this ATen op hands a number to its Tensor overload, as `x + 1` does."""
     return torch._C._should_allow_numbers_as_tensors(name.partition("::")[2])
 
 
@@ -112,19 +112,19 @@ def is_list(argument: torch.Argument) -> bool:
 
 
 def bind(overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A call's arguments by schema name with defaults filled in, or None if they do not fit the schema."""
+    """Return a call's arguments by schema name with defaults filled in, or None if they do not fit the schema."""
     arguments = overload._schema.arguments
-    positional = [each.name for each in arguments if not each.kwarg_only]
+    positional = [argument.name for argument in arguments if not argument.kwarg_only]
     given = dict(zip(positional, args, strict=False))
     if len(args) > len(positional) or given.keys() & kwargs.keys():
         return None
     given.update(kwargs)
     bound = {}
-    for each in arguments:
-        if each.name in given:
-            bound[each.name] = given.pop(each.name)
-        elif each.has_default_value():
-            bound[each.name] = each.default_value
+    for argument in arguments:
+        if argument.name in given:
+            bound[argument.name] = given.pop(argument.name)
+        elif argument.has_default_value():
+            bound[argument.name] = argument.default_value
         else:
             return None
     return None if given else bound

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -80,7 +82,7 @@ class _Intercept(TorchDispatchMode):
 
 
 class FunctionalCollectives(TorchFunctionMode):
-    """Calls what Dynamo would in the place of each of `torch.distributed`'s collectives."""
+    """This mode calls what Dynamo would in the place of each of `torch.distributed`'s collectives."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -95,3 +97,21 @@ class FunctionalCollectives(TorchFunctionMode):
             given["op"] = REDUCE_OP_TO_STR[given["op"]]
         remapped: Any = traceable_collective_remaps[func]
         return remapped(**given)
+
+
+@contextmanager
+def failures_unlogged() -> Iterator[None]:
+    """Keep torch from logging each fake op that raises and each guard refused. The caller reports those."""
+    names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
+    loggers, thread = list(map(logging.getLogger, names)), threading.get_ident()
+
+    def keep(record: logging.LogRecord) -> bool:
+        return record.thread != thread or not (record.exc_info or str(record.msg).startswith("failed during"))
+
+    for logger in loggers:
+        logger.addFilter(keep)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(keep)

@@ -23,7 +23,10 @@ _VIEW_FIELDS = {
 
 @dataclass(frozen=True)
 class View:
-    """A written argument that `auto_functionalized_v2` holds as part of a larger tensor: `op(base, *args)`."""
+    """A view stands for `op(base, *args)`: a mutated argument that a wrapper holds as part of a larger tensor.
+
+    >>> view = fg.graph.View(torch.fx.Graph().placeholder("cache"), torch.ops.aten.slice.Tensor, (0, 2, 4))
+    """
 
     base: Node
     op: OpOverload
@@ -31,19 +34,19 @@ class View:
 
 
 def wrapped_op(node: Node) -> Any:
-    """The op that a wrapper node calls, or None if the node is no wrapper."""
+    """Return the op that a wrapper node calls, or None if the node is no wrapper."""
     if has_functional_writes(node):
         return node.args[0]
     return node.args[1] if node.target is with_effects else None
 
 
 def has_functional_writes(node: Node) -> bool:
-    """Whether the node returns its op's writes as new values."""
+    """Return whether the node returns its op's writes as new values."""
     return node.target is auto_functionalized_v2 or node.target is auto_functionalized
 
 
 def inner_call(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments that a wrapper node gives its op."""
+    """Return the arguments that a wrapper node gives its op."""
     if node.target is with_effects:
         return tuple(node.args[2:]), dict(node.kwargs)
     op = wrapped_op(node)
@@ -52,20 +55,21 @@ def inner_call(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
     names = [argument.name for argument in schema_of(op).arguments]
     kwargs: dict[str, Any] = {name: node.kwargs[name] for name in names if name in node.kwargs}
     if node.target is auto_functionalized_v2:
-        for each in written_arguments(op):
-            if not is_list(each):
-                kwargs[each.name] = _written(node, f"_{each.name}")
-                continue
-            length: Any = node.kwargs[f"_{each.name}_length"]
-            kwargs[each.name] = None if length is None else [_written(node, f"_{each.name}_{i}") for i in range(length)]
+        for argument in written_arguments(op):
+            name = argument.name
+            length: Any = node.kwargs.get(f"_{name}_length")
+            if not is_list(argument):
+                kwargs[name] = _written(node, f"_{name}")
+            else:
+                kwargs[name] = None if length is None else [_written(node, f"_{name}_{i}") for i in range(length)]
     return (), kwargs
 
 
 def written_path(node: Node, name: str, element: int | None) -> tuple[int, ...] | None:
-    """The indices that lead from a functional wrapper's result to an argument's new value; None if it was None."""
+    """Return the indices that lead from a wrapper's result to an argument's new value, or None if it was None."""
     op = wrapped_op(node)
     written = written_arguments(op)
-    position = [each.name for each in written].index(name)
+    position = [argument.name for argument in written].index(name)
     first = _first_written(op)
     if node.target is auto_functionalized:
         return (first + position,) if element is None else (first + position, element)
@@ -96,7 +100,7 @@ def _written(node: Node, prefix: str) -> Node | View | None:
 
 
 def bases(node: Node) -> dict[tuple[int, ...], Node]:
-    """Each tensor that a wrapper copies and writes, by the indices that lead to its new value in the result."""
+    """Return each tensor that a wrapper copies and writes, by the indices that lead to its new value in the result."""
     op = wrapped_op(node)
     first = _first_written(op)
     kwargs: Any = node.kwargs
@@ -108,12 +112,12 @@ def bases(node: Node) -> dict[tuple[int, ...], Node]:
         if isinstance(given, Node):
             found[index,] = given
         elif given is not None:
-            found.update({(index, place): each for place, each in enumerate(given) if each is not None})
+            found.update({(index, place): tensor for place, tensor in enumerate(given) if tensor is not None})
     return found
 
 
 def makes_its_outputs(node: Node) -> bool:
-    """Whether a wrapper allocates the tensors that its op writes, as it does for an op tagged `out`."""
+    """Return whether a wrapper allocates the tensors that its op writes, as it does for an op tagged `out`."""
     return any(f"_{written.name}_dtype" in node.kwargs for written in written_arguments(node.args[0]))  # type: ignore[arg-type]
 
 
@@ -126,7 +130,7 @@ def unwrap_traced_arguments(node: Node) -> None:
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that a wrapper would copy and write for this one, while AOTAutograd traces."""
+    """Return the tensor that a wrapper would copy and write for this one, while AOTAutograd traces."""
     base = getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
     return tensor if base is None else base
 
@@ -141,7 +145,7 @@ def set_base(node: Node, path: tuple[int, ...], base: Node) -> None:
 
 
 def is_only_view_of_base(node: Node, name: str) -> bool:
-    """Whether no other written argument lies in the same tensor as `name`."""
+    """Return whether no other written argument lies in the same tensor as `name`."""
     indices = [value for key, value in node.kwargs.items() if key.endswith("_base_index")]
     return indices.count(node.kwargs[f"_{name}_base_index"]) == 1
 
@@ -154,7 +158,7 @@ def replace_base(node: Node, name: str, tensor: Node) -> None:
 
 
 def views(node: Node, field: str) -> dict[str, Node]:
-    """The base of each written view that has this field, by what the names of its fields begin with."""
+    """Return the base of each written view that has this field, by what the names of its fields begin with."""
     kwargs: Any = node.kwargs
     prefixes = [key.removesuffix(field) for key in kwargs if key.endswith(f"_{field}")]
     indices = {prefix: kwargs.get(f"{prefix}base_index") for prefix in prefixes}

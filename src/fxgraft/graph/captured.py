@@ -47,7 +47,7 @@ _UNKNOWN = object()
 
 
 def aten_name(function: Callable[..., Any]) -> str | None:
-    """The op that one of torch's Python functions or methods stands for."""
+    """Return the op that one of torch's Python functions or methods stands for."""
     if str(getattr(function, "__module__", "")).startswith("torch.distributed."):
         collective = _COLLECTIVES.get(getattr(function, "__name__", ""))
         return collective and f"_c10d_functional::{collective}"
@@ -56,7 +56,7 @@ def aten_name(function: Callable[..., Any]) -> str | None:
 
 
 def packet_called(node: Node) -> str | None:
-    """`namespace::name` of the op behind a call whose target is not an overload."""
+    """Return the `namespace::name` of the op behind a call whose target is not an overload."""
     target = node.target
     if isinstance(target, str):
         return _aten(target) if node.op == "call_method" and _may_be_tensor(node.args[0]) else None
@@ -112,7 +112,7 @@ def _changes_metadata(name: str) -> bool:
 
 @functools.cache
 def _gives_values(name: str | None) -> bool:
-    """An op with no result, such as `retain_grad`, is called for something else."""
+    """Return whether an op has results. One with none, such as `retain_grad`, is called for something else."""
     return any(operators.schema_of(overload).returns for overload in operators.overloads_of(name))
 
 
@@ -124,19 +124,18 @@ def overloads_called(node: Node) -> list[OpOverload]:
 
 
 def resolve(node: Node) -> tuple[OpOverload | None, dict[str, Any] | None]:
-    """The overload that a captured call reaches, and its arguments by name; None for what cannot be told."""
+    """Return the overload that a captured call reaches, and its arguments by name; None for what cannot be told."""
     name = packet_called(node)
     overloads = operators.overloads_of(name)
     named = _by_signature(node) if inspect.isfunction(node.target) else None
     if name is None or not overloads:
         return None, named
     numbers = not isinstance(node.target, OpOverloadPacket) and operators.takes_numbers_as_tensors(name)
-    for overload in sorted(overloads, key=lambda each: operators.overload_name(each) not in ("default", "Tensor")):
-        bound = _bind(overload, node, named)
-        schema = operators.schema_of(overload)
-        if bound is not None and all(_fits(each.type, bound[each.name], numbers) for each in schema.arguments):
+    for overload in sorted(overloads, key=lambda op: operators.overload_name(op) not in ("default", "Tensor")):
+        bound, parameters = _bind(overload, node, named), operators.schema_of(overload).arguments
+        if bound is not None and all(_fits(parameter.type, bound[parameter.name], numbers) for parameter in parameters):
             return overload, bound
-    plain = [each for each in overloads if operators.overload_name(each) == "default"]
+    plain = [overload for overload in overloads if operators.overload_name(overload) == "default"]
     if plain and (named is not None or len(overloads) == 1):
         return plain[0], named or _bind(plain[0], node, None)
     return None, named
@@ -159,13 +158,13 @@ def _by_signature(node: Node) -> dict[str, Any]:
 
 def _bind(overload: OpOverload, node: Node, named: dict[str, Any] | None) -> dict[str, Any] | None:
     arguments = operators.schema_of(overload).arguments
-    names = {each.name for each in arguments}
+    names = {argument.name for argument in arguments}
     given = node.kwargs if named is None else named
     kwargs = {key if key in names else _PYTHON_KEYWORDS.get(key, key): value for key, value in given.items()}
     if named is not None:  # A Python wrapper has parameters of its own, such as `inplace`.
         return operators.bind(overload, (), {key: value for key, value in kwargs.items() if key in names})
     args = node.args
-    positional = [each for each in arguments if not each.kwarg_only]
+    positional = [argument for argument in arguments if not argument.kwarg_only]
     last = len(positional) - 1
     if 0 <= last < len(args) and operators.is_list(positional[last]) and _is_number(_value(args[last])):
         args = (*args[:last], list(args[last:]))  # x.view(2, 3)
@@ -195,7 +194,7 @@ def _fits(kind: Any, argument: Any, numbers_as_tensors: bool) -> bool:
         return value is None or _fits(kind.getElementType(), argument, numbers_as_tensors)
     if isinstance(kind, torch.ListType):
         if isinstance(value, (list, tuple)):
-            return all(_fits(kind.getElementType(), each, False) for each in value)
+            return all(_fits(kind.getElementType(), item, False) for item in value)
         return _is_number(value) and _fits(kind.getElementType(), value, False)
     if isinstance(kind, torch.TensorType):
         return isinstance(value, torch.Tensor) or (numbers_as_tensors and _is_number(value))

@@ -13,7 +13,7 @@ from fxgraft._torch.operators import OpOverload
 
 
 class PythonCode:
-    """Runs the function `code`, whose globals are `scope` and whose `self` holds `constants`. It calls `ops`."""
+    """This runs the function `code`, whose globals are `scope` and whose `self` holds `constants`. It calls `ops`."""
 
     def __init__(
         self, code: types.CodeType, scope: dict[str, Any], constants: Mapping[str, Any], ops: frozenset[str]

@@ -45,7 +45,7 @@ def copy_node(node: fx.Node, graph: fx.Graph, owner: nn.Module | None, arguments
     stem = str(node.target).replace(".", "_")
     held = attribute(node)
     names = itertools.chain([stem], (f"{stem}_{i}" for i in itertools.count(1)))
-    name = next(each for each in names if getattr(owner, each, held) is held)
+    name = next(name for name in names if getattr(owner, name, held) is held)
     setattr(owner, name, held)
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), arguments)
     copy = graph.create_node(node.op, name, args, kwargs)
@@ -56,7 +56,7 @@ def copy_node(node: fx.Node, graph: fx.Graph, owner: nn.Module | None, arguments
 def inline(
     graph: fx.Graph, body: fx.GraphModule, inputs: Sequence[Any], meta: Mapping[str, Any] | None = None
 ) -> tuple[list[Any], dict[fx.Node, fx.Node]]:
-    """Copy `body` to the graph's insertion point, adding `meta` to each node. Gives its outputs and the copies."""
+    """Copy `body` to the graph's insertion point, adding `meta` to each node. Return its outputs and the copies."""
     given = dict(zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True))
     copies: dict[fx.Node, fx.Node] = {}
 
@@ -127,7 +127,7 @@ def boundary(nodes: Sequence[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
 
 
 def extract(nodes: Iterable[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> fx.GraphModule:
-    """A module that runs `nodes` in the order given, from `inputs` to a tuple of `outputs`."""
+    """Return a module that runs `nodes` in the order given, from `inputs` to a tuple of `outputs`."""
     graph, owner = fx.Graph(), nn.Module()
     copies: dict[fx.Node, fx.Node] = {}
     for position, node in enumerate(inputs):
@@ -164,7 +164,7 @@ def erase_unused(nodes: Iterable[fx.Node]) -> None:
 
 
 def merge_repeats(graph: fx.Graph) -> None:
-    """In a functional graph, make one node of each set that computes the same from the same."""
+    """Merge the nodes of a functional graph that compute the same from the same."""
     first: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
         if node.op == "call_function" and not effects.has_effect(node):

@@ -19,7 +19,7 @@ from fxgraft.graph.values import nodes_in
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
-    """The node whose storage this one's result shares: the base of a view, or what an in-place op returns."""
+    """Return the node whose storage this one's result shares: the base of a view, or what an in-place op returns."""
     if node.target is operator.getitem:
         source = node.args[0]
         return source if isinstance(source, fx.Node) and viewed(source) is not None else None
@@ -33,28 +33,28 @@ def viewed(node: fx.Node) -> fx.Node | None:
 
 
 def is_view(node: fx.Node) -> bool:
-    """Whether the node only looks at another's storage, so that it can be made again anywhere at no cost."""
+    """Return whether the node only looks at another's storage, so that it can be made again anywhere at no cost."""
     source: Any = node.args[0] if node.target is operator.getitem else node
     return viewed(node) is not None and traits.is_view(source.target) and not holds_collective(source)
 
 
 def root(node: fx.Node) -> fx.Node:
-    """The node that made the storage which this one's result lives in."""
+    """Return the node that made the storage which this one's result lives in."""
     while (base := viewed(node)) is not None:
         node = base
     return node
 
 
 def aliases(node: fx.Node) -> list[fx.Node]:
-    """The node, and all that is viewed from it."""
+    """Return the node, and all that is viewed from it."""
     found = [node]
-    for each in found:
-        found.extend(user for user in each.users if viewed(user) is each)
+    for alias in found:
+        found.extend(user for user in alias.users if viewed(user) is alias)
     return found
 
 
 def written(node: fx.Node) -> list[fx.Node]:
-    """The arguments that a node writes in place."""
+    """Return the arguments that a node writes in place."""
     if not isinstance(node.target, OpOverload) or not operators.schema_of(node.target).is_mutable:
         return []
     bound = arguments(node)
@@ -72,33 +72,33 @@ def is_wrapped_write(node: fx.Node) -> bool:
 
 
 def is_random(node: fx.Node) -> bool:
-    """Whether the node draws random numbers."""
+    """Return whether the node draws random numbers."""
     op = called_op(node)
     return rng.is_random(op) and not (isinstance(op, OpOverload) and rng.is_switched_off(arguments(node)))
 
 
 def may_draw(node: fx.Node) -> bool:
-    """Whether the node draws random numbers, or is the model's own call of a custom op that could."""
+    """Return whether the node draws random numbers, or is the model's own call of a custom op that could."""
     return is_random(node) or (rng.is_opaque(called_op(node)) and ORIGIN not in node.meta)
 
 
 def may_differ_from_twin(node: fx.Node) -> bool:
-    """Whether an equal call could give another result. Any custom op may have a generator or a counter of its own."""
+    """Return whether an equal call could give another result. A custom op may have a generator or counter."""
     return is_random(node) or (is_custom(node) and ORIGIN not in node.meta)
 
 
 def keeps_random_state(node: fx.Node) -> bool:
-    """Whether the node saves or restores the generator, so that a checkpoint draws the same numbers twice."""
+    """Return whether the node saves or restores the generator, so that a checkpoint draws the same numbers twice."""
     return not isinstance(node.target, OpOverload) and rng.is_random(node.target)
 
 
 def must_draw_outside_compiler(node: fx.Node) -> bool:
-    """Whether the node is a draw that Inductor could not trace again or, as a custom op, would reorder or drop."""
+    """Return whether the node is a draw that Inductor cannot trace again or, as a custom op, would reorder or drop."""
     return keeps_random_state(node) or (is_custom(node) and is_random(node))
 
 
 def is_ordered(node: fx.Node) -> bool:
-    """Whether the node is a collective or has a declared effect. Such nodes keep their order among themselves."""
+    """Return whether the node is a collective or has a declared effect, and so keeps its order among those."""
     return traits.is_ordered(node.target) or holds_collective(node)
 
 
@@ -114,7 +114,7 @@ def holds_collective(node: fx.Node) -> bool:
 
 
 def is_custom(node: fx.Node) -> bool:
-    """Whether the node calls an op that is not torch's own, and so may do more than its schema says."""
+    """Return whether the node calls an op that is not torch's own, and so may do more than its schema says."""
     return traits.is_custom(called_op(node))
 
 
@@ -129,15 +129,15 @@ def has_other_ranks() -> bool:
 
 
 def has_effect(node: fx.Node) -> bool:
-    """Whether anything but its result shows that the node ran, or when."""
+    """Return whether anything but its result shows that the node ran, or when."""
     return node.op == "call_function" and (is_ordered(node) or is_random(node) or node.is_impure(impure_random=False))
 
 
 def written_roots(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose storage some call writes."""
-    return {root(each) for node in graph.nodes for each in written(node)}
+    """Return the nodes whose storage some call writes."""
+    return {root(target) for node in graph.nodes for target in written(node)}
 
 
 def returned_roots(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose storage the caller gets."""
+    """Return the nodes whose storage the caller gets."""
     return set(map(root, graph.output_node().all_input_nodes))

@@ -24,7 +24,7 @@ class Identity(NamedTuple):
 
 
 def identify(module: fx.GraphModule) -> Identity:
-    """A digest of a graph's ops, constants, wiring, dtypes, devices, sizes, strides and the ranges of its symbols."""
+    """Return a digest of a graph's ops, constants, wiring, dtypes, devices, sizes, strides and symbols' ranges."""
     writer = _Writer()
     writer.module(module)
     env: Any = mode_of(module.graph).shape_env
@@ -33,16 +33,16 @@ def identify(module: fx.GraphModule) -> Identity:
 
 
 def reads_offsets(module: fx.GraphModule) -> bool:
-    """Whether the graph can tell where in their storage its inputs begin."""
+    """Return whether the graph can tell where in their storage its inputs begin."""
     return any(
-        not any(FROM_BASE in each.meta for each in (node, *node.all_input_nodes))
+        not any(FROM_BASE in source.meta for source in (node, *node.all_input_nodes))
         for node in module.graph.nodes
         if "as_strided" in str(node.target) or "storage_offset" in str(node.target)
     )
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
-    """A digest of a real tensor's values."""
+    """Return a digest of a real tensor's values."""
     if tensor.is_meta:
         return ""
     with fakes.real_tensors():
@@ -84,8 +84,8 @@ class _Writer:
             self.text.append(f"%{positions[value]}")
         elif isinstance(value, (list, tuple, dict, slice)):
             self.text.append(f"{type(value).__name__.removeprefix('immutable_')}(")
-            for each in _parts(value):
-                self._write(each, positions)
+            for part in _parts(value):
+                self._write(part, positions)
             self.text.append(")")
         elif isinstance(value, torch.Tensor):
             numbers = (*value.shape, "/", *(value.stride() if value.layout == torch.strided else [value.layout]))
@@ -114,7 +114,7 @@ def _parts(value: Any) -> Any:
 
 
 def constant_name(value: Any) -> str:
-    """A name that only equal values share, and that is the same in every process where that is possible."""
+    """Return a name that only equal values share, and that is the same in every process where that is possible."""
     if isinstance(value, OpOverload):
         return f"{operators.schema_of(value)} {value.tags}"
     if isinstance(value, HigherOrderOperator):

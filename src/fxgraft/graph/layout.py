@@ -33,7 +33,7 @@ IndexMap: TypeAlias = tuple[Strided, ...]
 
 
 def whole(shape: Sequence[Size]) -> IndexMap:
-    """Every element, in order."""
+    """Return the index map that has every element, in order."""
     return (_step([numel(shape)], [1], 0),)
 
 
@@ -42,22 +42,22 @@ def numel(shape: Sequence[Size]) -> Size:
 
 
 def row_major(shape: Sequence[Size]) -> tuple[Size, ...]:
-    """The strides of a contiguous tensor, with 0 for a dimension of size 1."""
+    """Return the strides of a contiguous tensor, with 0 for a dimension of size 1."""
     return tuple(0 if size == 1 else numel(shape[dim + 1 :]) for dim, size in enumerate(shape))
 
 
 def is_contiguous(tensor: torch.Tensor) -> bool:
-    """As `Tensor.is_contiguous`, but it adds no guard."""
+    """Return what `Tensor.is_contiguous` does, but add no guard."""
     return strides(tensor) == row_major(sizes(tensor.shape))
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    """Whether several of its elements are one in memory, so that it cannot be written."""
+    """Return whether several of its elements are one in memory, so that it cannot be written."""
     return any(step == 0 and size != 1 for size, step in zip(sizes(tensor.shape), strides(tensor), strict=True))
 
 
 def base_of(node: fx.Node) -> fx.Node | None:
-    """The tensor that `node` is a view of, if `follow` knows that kind of view."""
+    """Return the tensor that `node` is a view of, if `follow` knows that kind of view."""
     target = node.target
     if target is operator.getitem and getattr(node.args[0], "target", None) in SPLITS:
         return node.args[0].args[0]  # type: ignore[union-attr, return-value]
@@ -65,7 +65,7 @@ def base_of(node: fx.Node) -> fx.Node | None:
 
 
 def follow(layout: IndexMap, node: fx.Node) -> IndexMap:
-    """The layout of the view `node`, given that of its base."""
+    """Return the layout of the view `node`, given that of its base."""
     if node.target in RESHAPES:
         return layout
     before, after = shape_of(base_of(node)), shape_of(node)
@@ -78,7 +78,7 @@ def follow(layout: IndexMap, node: fx.Node) -> IndexMap:
 
 def permute(layout: IndexMap, shape: Sequence[Size], order: Sequence[int]) -> IndexMap:
     if _strides_as(layout[-1], shape) is None and (parts := _parts_of(layout[-1], shape)):
-        dims = [each for dim in order for each in parts[dim]]
+        dims = [part for dim in order for part in parts[dim]]
         return _close(layout[:-1], [size for size, _ in dims], [step for _, step in dims], layout[-1].offset)
     rest, steps, offset = _open(layout, shape)
     return _close(rest, [shape[dim] for dim in order], [steps[dim] for dim in order], offset)
@@ -94,7 +94,7 @@ def broadcast(layout: IndexMap, shape: Sequence[Size], to: Sequence[Size]) -> In
 def window(
     layout: IndexMap, shape: Sequence[Size], result: Sequence[Size], dim: int, start: Size, step: Size
 ) -> IndexMap:
-    """A slice along `dim`, or a selection from it where `result` has one dimension fewer."""
+    """Return a slice along `dim`, or a selection from it where `result` has one dimension fewer."""
     rest, steps, offset = _open(layout, shape)
     if isinstance(start, int) and isinstance(shape[dim], int):
         start = min(max(start + shape[dim] if start < 0 else start, 0), shape[dim])
@@ -108,13 +108,13 @@ def window(
 
 
 def first_of_batch(layout: IndexMap, shape: Sequence[Size]) -> IndexMap | None:
-    """The layout of `tensor[0]`, if every `tensor[i]` is the same elements."""
+    """Return the layout of `tensor[0]`, if every `tensor[i]` is the same elements."""
     rest, steps, offset = _open(layout, shape)
     return _close(rest, shape[1:], steps[1:], offset) if steps[0] == 0 else None
 
 
 def order_of(node: fx.Node, rank: int) -> list[int]:
-    """The dimensions that one of `PERMUTES` gives, in order."""
+    """Return the dimensions that one of `PERMUTES` gives, in order."""
     args: Any = node.args
     if node.target is aten.permute.default:
         return [dim % rank for dim in args[1]]
@@ -126,9 +126,9 @@ def order_of(node: fx.Node, rank: int) -> list[int]:
 
 
 def bounds(node: fx.Node) -> tuple[int, Size, Size]:
-    """The dimension, start and step of a slice or a selection, of its scatter, or of one part of a split."""
+    """Return the dimension, start and step of a slice or a selection, of its scatter, or of one part of a split."""
     if node.target is not operator.getitem:
-        given = {name: fakes.to_sympy(value_of(each)) for name, each in arguments(node).items() if name != "self"}
+        given = {name: fakes.to_sympy(value_of(arg)) for name, arg in arguments(node).items()}
         start = given.get("index", given.get("start"))
         return given["dim"], 0 if start is None else start, given.get("step", 1)
     split: Any = node.args[0]
@@ -139,7 +139,7 @@ def bounds(node: fx.Node) -> tuple[int, Size, Size]:
 
 
 def _open(layout: IndexMap, shape: Sequence[Size]) -> tuple[IndexMap, list[Size], Size]:
-    """The last step as a stride for each dimension of `shape`, after the steps before it; or a new step."""
+    """Return the last step as a stride for each dimension of `shape`, after the steps before it; or a new step."""
     steps = _strides_as(layout[-1], shape)
     if steps is not None:
         return layout[:-1], steps, layout[-1].offset
@@ -165,7 +165,7 @@ def _strides_as(step: Strided, shape: Sequence[Size]) -> list[Size] | None:
 
 
 def _parts_of(step: Strided, shape: Sequence[Size]) -> list[list[tuple[Size, Size]]] | None:
-    """For each dimension of `shape`, the step's dimensions that were folded into it, as batch and heads often are."""
+    """Return for each dimension of `shape` the step's dimensions that were folded into it, as heads often are."""
     left = list(step.dims)
     parts: list[list[tuple[Size, Size]]] = []
     for wanted in reversed(shape):
@@ -187,7 +187,7 @@ def _parts_of(step: Strided, shape: Sequence[Size]) -> list[list[tuple[Size, Siz
 
 
 def _quotient(dividend: Size, divisor: Size) -> Size | None:
-    """None unless it is whole, whatever the dynamic sizes are."""
+    """Return the quotient if it is whole whatever the dynamic sizes are, and else None."""
     quotient = sympy.cancel(sympy.sympify(dividend) / divisor) if 0 not in (dividend, divisor) else None
     return _normal(quotient) if quotient is not None and sympy.denom(sympy.together(quotient)) == 1 else None
 

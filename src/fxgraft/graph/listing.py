@@ -27,7 +27,7 @@ def input_names(captured: fx.Graph) -> list[str]:
 
 
 class Listing:
-    """A digest of each step of a graph. `inputs` are the `input_names` of the graph that it was lowered from."""
+    """A listing holds a digest of each call of a graph. `inputs` are the `input_names` of its captured graph."""
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[str] = ()) -> None:
         self._digests: dict[fx.Node, str] = {}

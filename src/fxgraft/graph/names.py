@@ -17,24 +17,27 @@ OpName: TypeAlias = str | Callable[..., Any]
 
 
 class OpSet:
-    """Some ops, each named in any spelling.
+    """An `OpSet` resolves `ops`, one name or several in any spelling, once for a pass that tests many nodes.
 
     Dispatcher ops are held by name, so a set still finds an op that was registered again.
+
+    >>> fg.graph.OpSet(["aten.add.Tensor", torch.ops.aten.mul]).names
+    ('aten::add.Tensor', 'aten::mul')
     """
 
     def __init__(self, ops: OpName | OpSet | Iterable[OpName | OpSet] = ()) -> None:
         self._packets: set[str] = set()
         self._exact: dict[str, set[str]] = {}
         self._targets: list[Any] = []
-        for each in [ops] if isinstance(ops, (str, OpSet)) or callable(ops) or not isinstance(ops, Iterable) else ops:
-            self._add(each)
+        for op in [ops] if isinstance(ops, (str, OpSet)) or callable(ops) or not isinstance(ops, Iterable) else ops:
+            self._add(op)
 
     def matches(self, node: Node) -> bool:
-        """Whether the node calls one of the ops, directly or inside a wrapper."""
+        """Return whether the node calls one of the ops, directly or inside a wrapper."""
         if node.op != "call_function" and node.op != "call_method":
             return False
         target = called_op(node)
-        if self._targets and any(each is target or each == node.target for each in self._targets):
+        if self._targets and any(known is target or known == node.target for known in self._targets):
             return True
         if isinstance(target, OpOverload):
             name = operators.packet_name(target)
@@ -47,7 +50,7 @@ class OpSet:
 
     @property
     def overloads(self) -> frozenset[OpOverload]:
-        """Every overload that the names mean."""
+        """Return every overload that the names mean."""
         return frozenset(
             op
             for name in self._packets | self._exact.keys()
@@ -57,7 +60,7 @@ class OpSet:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The ops' names, sorted; the same in every process."""
+        """Return the ops' names, sorted; the same in every process."""
         exact = (f"{name}.{overload}" for name, overloads in self._exact.items() for overload in overloads)
         return tuple(sorted({*self._packets, *exact, *map(op_name, self._targets)}))
 
@@ -93,13 +96,21 @@ class OpSet:
 
 
 def called_op(node: Node) -> Any:
-    """What a node calls: its target, or the op inside its wrapper."""
+    """Return what a node calls: its target, or the op inside its wrapper.
+
+    >>> fg.graph.called_op(torch.fx.Graph().call_function(torch.sin)) is torch.sin
+    True
+    """
     inner = wrapped_op(node)
     return node.target if inner is None else inner
 
 
 def op_name(op: Node | OpName) -> str:
-    """A name for messages, such as `aten::add.Tensor`. A wrapped call gives the op inside."""
+    """Return a name for messages, for an op or a node that calls one. A wrapped call gives the op inside.
+
+    >>> fg.graph.op_name(torch.ops.aten.add.Tensor)
+    'aten::add.Tensor'
+    """
     if isinstance(op, Node):
         if op.op not in ("call_function", "call_method"):
             return str(op.target)
@@ -121,7 +132,7 @@ def op_name(op: Node | OpName) -> str:
 
 
 def _unboxed(op: Any) -> Any:
-    """The overload behind an `fg.op` or a `custom_op`; anything else as it is."""
+    """Return the overload behind an `fg.op` or a `custom_op`; anything else as it is."""
     if isinstance(op, (str, OpOverload, OpOverloadPacket, HigherOrderOperator)):
         return op
     overload = operators.custom_op_overload(op) or getattr(op, "overload", None)
@@ -137,7 +148,7 @@ def _parse(text: str) -> Any:
     if isinstance(packet, OpOverloadPacket):
         if overload in packet.overloads():
             return getattr(packet, overload)
-        known = [each.name() for each in operators.overloads_of(packet)]
+        known = [overload.name() for overload in operators.overloads_of(packet)]
     else:
         known = sorted({name.partition(".")[0] for name in operators.all_op_names()})
     nearest = [name for name in known if name.partition("::")[2] == (base or namespace)]

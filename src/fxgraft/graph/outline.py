@@ -17,7 +17,7 @@ from fxgraft.graph.values import is_number, value_of
 
 
 def is_free(node: fx.Node) -> bool:
-    """Whether a node of a lowered graph is a constant, a view or arithmetic on sizes."""
+    """Return whether a node of a lowered graph is a constant, a view or arithmetic on sizes."""
     if node.op == "get_attr" or effects.is_view(node) or FROM_BASE in node.meta:
         return True
     return node.op == "call_function" and all(map(is_number, (node, *node.all_input_nodes)))
@@ -29,7 +29,7 @@ def outline(
     free: Callable[[fx.Node], bool] = is_free,
     prefix: str = "piece",
 ) -> fx.GraphModule:
-    """A module that calls a child for each group, `piece_0` and so on, and holds the other nodes itself.
+    """Return a module that calls a child for each group, `piece_0` and so on, and holds the other nodes itself.
 
     A group is a run of neighbours, in order. `free` nodes belong to none: each is made again wherever it is used, so
     that a write through a view reaches its base, and no child takes or returns two values that share storage. An item
@@ -67,14 +67,14 @@ def _is_item(node: fx.Node, loose: set[fx.Node]) -> bool:
 def _items_after_tuples(graph: fx.Graph, loose: set[fx.Node]) -> list[fx.Node]:
     def with_items(node: fx.Node) -> list[fx.Node]:
         items = [user for user in node.users if user not in loose and _is_item(user, loose) and user.args[0] is node]
-        return [node, *(each for item in sorted(items) for each in with_items(item))]
+        return [node, *(node for item in sorted(items) for node in with_items(item))]
 
     leaders = [node for node in graph.nodes if node not in loose and not _is_item(node, loose)]
     return [node for leader in leaders for node in with_items(leader)]
 
 
 class _Top:
-    """Builds the outer module."""
+    """This builds the outer module."""
 
     def __init__(self, loose: set[fx.Node], prefix: str) -> None:
         self._loose, self._prefix = loose, prefix
@@ -85,11 +85,11 @@ class _Top:
         self._children = 0
 
     def build(self, order: Sequence[fx.Node | edit.Region], wanted: set[fx.Node]) -> fx.GraphModule:
-        for each in order:
-            if isinstance(each, edit.Region):
-                self._call(each, [node for node in each.nodes if node in wanted and node not in self._loose])
+        for entry in order:
+            if isinstance(entry, edit.Region):
+                self._call(entry, [node for node in entry.nodes if node in wanted and node not in self._loose])
             else:
-                self._copy(each)
+                self._copy(entry)
         return fx.GraphModule(self._owner, self._graph)
 
     def _copy(self, node: fx.Node) -> fx.Node:
@@ -110,7 +110,7 @@ class _Top:
         child = edit.extract(region.nodes, list(region.inputs), outputs)
         args = [self._copies[node] for node in region.inputs]
         given = {fakes.to_sympy(value_of(node)) for node in region.inputs if isinstance(value_of(node), torch.SymInt)}
-        symbols = [each for node in (*region.inputs, *region.nodes) for each in fakes.symbols_in(value_of(node))]
+        symbols = [symbol for node in (*region.inputs, *region.nodes) for symbol in fakes.symbols_in(value_of(node))]
         with child.graph.inserting_before(next(node for node in child.graph.nodes if node.op != "placeholder")):
             for symbol in dict.fromkeys(symbols):
                 if symbol not in given and (source := self._number(symbol)) is not None:

@@ -20,12 +20,20 @@ Ops: TypeAlias = OpName | OpSet | Iterable[OpName]
 
 
 def is_call(node: object, op: Ops, *, wrapped: bool | None = None) -> bool:
-    """Whether `node` calls `op`. `wrapped` narrows that to calls inside a wrapper, or to direct ones."""
+    """Return whether `node` calls `op`. `wrapped` narrows that to calls inside a wrapper, or to direct ones.
+
+    >>> fg.graph.is_call(torch.fx.Graph().call_function(torch.sin), "aten::sin")
+    True
+    """
     return any(_calls([node] if isinstance(node, Node) else [], _op_set(op), wrapped))
 
 
 def find_all(graph: Nodes, op: Ops, *, wrapped: bool | None = None) -> list[Node]:
-    """Every call of `op`, in order."""
+    """Return every call of `op` in `graph`, in order. `wrapped` is as for `is_call`.
+
+    >>> fg.graph.find_all(torch.fx.symbolic_trace(lambda x: x.sin() + 1), ["aten::sin", torch.add])
+    [sin, add]
+    """
     return list(_calls(graph, _op_set(op), wrapped))
 
 
@@ -34,7 +42,11 @@ def find(graph: Nodes, op: Ops, *, wrapped: bool | None = None, required: Litera
 @overload
 def find(graph: Nodes, op: Ops, *, wrapped: bool | None = None, required: bool = False) -> Node | None: ...
 def find(graph: Nodes, op: Ops, *, wrapped: bool | None = None, required: bool = False) -> Node | None:
-    """The first call of `op`. With none: None, or a `LookupError` if `required`."""
+    """Return the first call of `op` in `graph`. With none, return None, or raise `LookupError` if `required`.
+
+    >>> fg.graph.find(torch.fx.symbolic_trace(lambda x: x + 1), "aten::add")
+    add
+    """
     ops = _op_set(op)
     found = next(_calls(graph, ops, wrapped), None)
     if found is None and required:
@@ -48,10 +60,13 @@ def output(node: Node, index: int | str, *, required: Literal[True]) -> Node: ..
 @overload
 def output(node: Node, index: int | str, *, required: bool = False) -> Node | None: ...
 def output(node: Node, index: int | str, *, required: bool = False) -> Node | None:
-    """The `getitem` that reads result `index`. With none: None, or a `LookupError` if `required`.
+    """Return the `getitem` that reads result `index`. With none, return None, or raise `LookupError` if `required`.
 
     The name of a written argument (`"out"`, or `"outs[1]"` in a list) gives its value after the write. Where the
     argument is a `View`, that is the new value of its whole base. A direct call leaves it in the argument itself.
+
+    >>> fg.graph.output(fg.graph.find(torch.fx.symbolic_trace(lambda x: x.sort()[0]), torch.sort), 0)
+    getitem
     """
     found = _after_write(node, index) if isinstance(index, str) else _getitem(node, index)
     if found is None and required:
@@ -60,9 +75,12 @@ def output(node: Node, index: int | str, *, required: bool = False) -> Node | No
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """A call's arguments by schema name, with defaults filled in.
+    """Return a call's arguments by schema name, with defaults filled in.
 
     A written argument that `auto_functionalized_v2` holds as part of a larger tensor comes back as a `View`.
+
+    >>> fg.graph.arguments(fg.graph.find(torch.fx.symbolic_trace(lambda x: x + 2), torch.add))
+    {'self': x, 'other': 2, 'alpha': 1}
     """
     op = called_op(node)
     if isinstance(op, OpOverload):
@@ -76,7 +94,11 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def only_user(node: Node) -> Node:
-    """The one node that uses `node`; a `LookupError` if there are none or several."""
+    """Return the one node that uses `node`. Raise `LookupError` if there are none or several.
+
+    >>> fg.graph.only_user(fg.graph.find(torch.fx.symbolic_trace(lambda x: x.sin() + 1), torch.sin))
+    add
+    """
     if len(node.users) != 1:
         raise LookupError(f"{node.name} has {len(node.users)} users, not one: {[user.name for user in node.users]}")
     return next(iter(node.users))
@@ -109,7 +131,7 @@ def _after_write(node: Node, text: str) -> Node | None:
     op = called_op(node)
     if not isinstance(op, OpOverload):
         op, _ = captured.resolve(node)
-    written = [] if op is None else [each.name for each in operators.written_arguments(op)]
+    written = [] if op is None else [argument.name for argument in operators.written_arguments(op)]
     if name not in written:
         raise ValueError(f"{op_name(node)} does not write {name!r}; it writes {', '.join(written) or 'nothing'}")
     if not wrappers.has_functional_writes(node):

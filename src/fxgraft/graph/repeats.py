@@ -26,7 +26,7 @@ _HEAVY = ("mm", "matmul", "linear", "conv", "attention", "einsum")
 
 
 def is_heavy(node: fx.Node) -> bool:
-    """Whether a compiler leaves the node to a library or a custom kernel, and so fuses nothing across it."""
+    """Return whether a compiler leaves the node to a library or a custom kernel, and so fuses nothing across it."""
     if node.op not in ("call_function", "call_method"):
         return False
     namespace, found, name = op_name(node).partition("::")
@@ -34,7 +34,7 @@ def is_heavy(node: fx.Node) -> bool:
 
 
 def find_layers(nodes: Sequence[fx.Node], total: int, skip: Callable[[fx.Node], bool]) -> list[list[list[fx.Node]]]:
-    """The stacks of layers among neighbouring nodes of a graph of `total` nodes. A stack is a list of layers.
+    """Return the stacks of layers among neighbouring nodes of a graph of `total` nodes. A stack is a list of layers.
 
     A layer holds a heavy op and feeds the next one. Layers are cut where the least data crosses. Nodes to `skip` do
     not count in the comparison and are left out of the result.
@@ -63,7 +63,7 @@ class _Finder:
         self._crossing = self._data_crossing()
 
     def stacks(self, low: int, high: int) -> list[list[int]]:
-        """The cuts of each stack between two positions."""
+        """Return the cuts of each stack between two positions."""
         runs = [run for period in self._periods(low, high) for run in self._runs(low, high, period)]
         for start, stop, period in sorted(runs, key=lambda run: (-((run[1] - run[0]) // run[2] - 1) * run[2], run[2])):
             cuts = self._cuts(start, stop, period)
@@ -72,18 +72,18 @@ class _Finder:
         return []
 
     def _periods(self, low: int, high: int) -> list[int]:
-        """Likely lengths of a layer: the distances from a node to the next few like it."""
+        """Return the likely lengths of a layer: the distances from a node to the next few like it."""
         places: dict[int, list[int]] = {}
         for position, token in enumerate(self._tokens[low:high].tolist()):
             places.setdefault(token, []).append(position)
         votes: Counter[int] = Counter()
-        for each in places.values():
+        for positions in places.values():
             for step in range(1, 9):
-                votes.update(later - earlier for earlier, later in zip(each, each[step:], strict=False))
+                votes.update(later - earlier for earlier, later in zip(positions, positions[step:], strict=False))
         return [period for period, _ in votes.most_common(_PERIODS_TRIED)]
 
     def _runs(self, low: int, high: int, period: int) -> list[tuple[int, int, int]]:
-        """The stretches that repeat with this period at least twice."""
+        """Return the stretches that repeat with this period at least twice."""
         same = self._tokens[low : high - period] == self._tokens[low + period : high]
         edges = (np.flatnonzero(np.diff(np.concatenate([[0], same, [0]]))) + low).tolist()
         stretches = zip(edges[::2], edges[1::2], strict=True)
@@ -107,7 +107,7 @@ class _Finder:
         return any(source in first for node in self._nodes[cuts[1] : cuts[2]] for source in _sources(node, members))
 
     def _data_crossing(self) -> np.ndarray:
-        """For a cut before each node, the number of elements that are made before it and read after it."""
+        """Return, for a cut before each node, how many elements are made before it and read after it."""
         positions = {node: position for position, node in enumerate(self._nodes)}
         last: dict[fx.Node, int] = {}
         for node, position in positions.items():
@@ -123,7 +123,7 @@ class _Finder:
 
 
 def _sources(node: fx.Node, members: dict[fx.Node, int] | set[fx.Node]) -> set[fx.Node]:
-    """The members that a node reads, directly or through views and sizes."""
+    """Return the members that a node reads, directly or through views and sizes."""
     found: set[fx.Node] = set()
     for source in node.all_input_nodes:
         if source in members:

@@ -55,13 +55,13 @@ class Sizes:
                     self._dims.setdefault(fakes.to_sympy(size), (node, dim))
 
     def forget_erased(self) -> None:
-        """To be called after dead code is removed."""
+        """Forget the nodes that were erased. Call this after dead code is removed."""
         alive = set(self._graph.nodes) if self._nodes else set()
         self._nodes = {expression: node for expression, node in self._nodes.items() if node in alive}
         self._last = max([*self._nodes.values(), *self._graph.find_nodes(op="placeholder")[-1:]], default=None)
 
     def knows(self, value: Any) -> bool:
-        """Whether a number, or the layout of some tensors, follows from the inputs' sizes."""
+        """Return whether a number, or the layout of some tensors, follows from the inputs' sizes."""
         if not fakes.symbols_in(value):
             return True
         if isinstance(value, torch.Tensor):
@@ -75,7 +75,7 @@ class Sizes:
         return (name in _FOLDS or name in _UNARY) and all(map(self._knows, expression.args))
 
     def node(self, number: Any) -> Any:
-        """A node that gives a known number, added right after the inputs; or the number, if it is fixed."""
+        """Return a node that gives a known number, added right after the inputs; or the number, if it is fixed."""
         return self._node(fakes.to_sympy(number))
 
     def _node(self, expression: Any) -> Any:

@@ -17,15 +17,15 @@ _MEMBER = re.compile(r"""\._modules\[['"]([^'"]*)['"]\]|\[['"]?(\w+)['"]?\]""")
 
 def where(node: fx.Node) -> Where:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    file, line, code = ([each for each in frames if not each[0].startswith(_TORCH)] or frames or [("", 0, "")])[-1]
-    stack = [each[0] for each in (node.meta.get("nn_module_stack") or {}).values()]
+    file, line, code = ([frame for frame in frames if not frame[0].startswith(_TORCH)] or frames or [("", 0, "")])[-1]
+    stack = [entry[0] for entry in (node.meta.get("nn_module_stack") or {}).values()]
     # A global module that every layer calls, such as transformers' rotary embedding, is placed at its caller.
-    own = [each for each in stack if not each.startswith("G[") or each.split("]")[0] == stack[0].split("]")[0]]
+    own = [path for path in stack if not path.startswith("G[") or path.split("]")[0] == stack[0].split("]")[0]]
     return Where(_module_path(own[-1]) if own else "", file, int(line), code.strip())
 
 
 def _module_path(source: str) -> str:
-    """From Dynamo's way to reach a module, such as `L['self']._modules['layers'][3]`, to `layers.3`."""
+    """Turn Dynamo's way to reach a module, such as `L['self']._modules['layers'][3]`, into `layers.3`."""
     match = re.fullmatch(r"[LG]\[['\"](\w+)['\"]\](\[\d+\])?(.*)", source)
     if not match:
         return source

@@ -26,7 +26,7 @@ def is_outside(node: fx.Node) -> bool:
 
 
 def runs_between(graph: fx.Graph, outside: Callable[[fx.Node], bool] = is_outside) -> list[list[fx.Node]]:
-    """The graph's calls and constants, in the runs that `outside` nodes leave."""
+    """Return the graph's calls and constants, in the runs that `outside` nodes leave."""
     runs: list[list[fx.Node]] = [[]]
     for node in graph.nodes:
         if outside(node):

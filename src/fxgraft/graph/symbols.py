@@ -25,11 +25,11 @@ def guards_forbidden(mode: fakes.FakeTensorMode) -> AbstractContextManager[None]
 
 
 def always_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """Whether two shapes, or two sets of strides, are equal for all the sizes that the graph serves."""
+    """Return whether two shapes, or two sets of strides, are equal for all the sizes that the graph serves."""
     if list(map(fakes.hint, first)) != list(map(fakes.hint, second)):
         return False
     pairs = [pair for pair in zip(first, second, strict=True) if fakes.to_sympy(pair[0]) != fakes.to_sympy(pair[1])]
-    symbolic = [each for pair in pairs for each in pair if isinstance(each, fakes.SYMBOLIC)]
+    symbolic = [size for pair in pairs for size in pair if isinstance(size, fakes.SYMBOLIC)]
     try:
         with fakes.checking_guards(symbolic[0].node.shape_env if symbolic else None, _check):
             return all(fakes.hint(a) is not None and bool(a == b) for a, b in pairs)
@@ -38,24 +38,22 @@ def always_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def may_be(mode: fakes.FakeTensorMode, symbol: sympy.Symbol, value: int) -> bool:
-    """Whether the graph's guards allow this value, with the other sizes as they are in the call being compiled."""
+    """Return whether the graph's guards allow this value, with the other sizes as they are in this call."""
     env = mode.shape_env
     if env is None or value not in env.var_to_range[symbol]:
         return False
     values = {**env.backed_var_to_val, symbol: sympy.Integer(value)}
-    return all(each.expr.xreplace(values) is sympy.true for each in env.guards if symbol in each.expr.free_symbols)
+    return all(guard.expr.xreplace(values) is sympy.true for guard in env.guards if symbol in guard.expr.free_symbols)
 
 
 def fixed(example: Any, mode: fakes.FakeTensorMode, symbol: sympy.Symbol, value: int) -> Any:
-    """A fake tensor or a number like `example`, with `value` in the symbol's place."""
+    """Return a fake tensor or a number like `example`, with `value` in the symbol's place."""
     if symbol not in fakes.symbols_in(example):
         return example
     env: Any = mode.shape_env
     if isinstance(example, torch.Tensor):
-        shape, strides, (offset,) = (
-            [fixed(each, mode, symbol, value) for each in numbers]
-            for numbers in (example.shape, example.stride(), [example.storage_offset()])
-        )
+        numbers = tuple(example.shape), example.stride(), example.storage_offset()
+        shape, strides, offset = fakes.tree_map(lambda number: fixed(number, mode, symbol, value), numbers)
         with fakes.real_tensors(), mode, torch.inference_mode(False), fakes.guards_ignored(mode):
             return fakes.empty_at(shape, strides, offset, example.dtype, example.device)
     expression = example.node.expr.xreplace({symbol: sympy.Integer(value)})
@@ -70,18 +68,19 @@ def _check(env: Any, expression: sympy.Basic, value: sympy.Basic) -> None:
 
 
 def _seems_implied(env: Any, expression: sympy.Basic, value: sympy.Basic) -> bool:
-    """By trying sizes. The guard is then added, so a wrong yes could cost a recompile, but no result."""
+    """Try sizes to tell if a guard is implied. It is then added, so a wrong yes costs at most a recompile."""
     symbols = expression.free_symbols
-    if not all(each.is_integer and each in env.backed_var_to_val for each in symbols):
+    if not all(symbol.is_integer and symbol in env.backed_var_to_val for symbol in symbols):
         return False
-    now = {each: env.backed_var_to_val[each] for each in symbols}
-    known = [each.expr for each in env.guards if each.expr.free_symbols <= symbols]
-    near = [abs(int(each)) + step for each in (*expression.atoms(sympy.Integer), *now.values()) for step in (-1, 0, 1)]
-    groups = [symbols, *([each] for each in symbols if len(symbols) > 1)]
+    now = {symbol: env.backed_var_to_val[symbol] for symbol in symbols}
+    known = [guard.expr for guard in env.guards if guard.expr.free_symbols <= symbols]
+    landmarks = (*expression.atoms(sympy.Integer), *now.values())
+    near = [abs(int(number)) + step for number in landmarks for step in (-1, 0, 1)]
+    groups = [symbols, *([symbol] for symbol in symbols if len(symbols) > 1)]
     for size, changed in itertools.product(dict.fromkeys([*_SIZES_TRIED, *near]), groups):
         sizes = now | dict.fromkeys(changed, sympy.Integer(size))
-        allowed = all(size in env.var_to_range[each] for each in changed) and all(_gives(each, sizes) for each in known)
-        if allowed and not _gives(expression, sizes, value):
+        in_range = all(size in env.var_to_range[symbol] for symbol in changed)
+        if in_range and all(_gives(guard, sizes) for guard in known) and not _gives(expression, sizes, value):
             return False
     return True
 

@@ -13,14 +13,14 @@ from fxgraft._torch import fakes
 
 
 def value_of(node: Any) -> Any:
-    """A node's fake value, in a lowered or a captured graph. Anything that is no node is its own value."""
+    """Return a node's fake value, in a lowered or a captured graph. Anything that is no node is its own value."""
     if not isinstance(node, fx.Node):
         return node
     return node.meta["val"] if "val" in node.meta else node.meta.get("example_value")
 
 
 def attribute(node: fx.Node) -> Any:
-    """What a `get_attr` or `call_module` node names."""
+    """Return what a `get_attr` or `call_module` node names."""
     return attrgetter(str(node.target))(node.graph.owning_module)
 
 
@@ -29,12 +29,12 @@ def mode_of(graph: fx.Graph) -> fakes.FakeTensorMode:
 
 
 def sizes(numbers: Any) -> tuple[fakes.Size, ...]:
-    """A shape or strides in a form that compares and hashes without adding a guard."""
-    return tuple(each if type(each) is int else fakes.to_sympy(each) for each in numbers)
+    """Return a shape or strides in a form that compares and hashes without adding a guard."""
+    return tuple(number if type(number) is int else fakes.to_sympy(number) for number in numbers)
 
 
 def strides(tensor: torch.Tensor) -> tuple[fakes.Size, ...]:
-    """The strides that matter: that of a dimension of size 1 is given as 0."""
+    """Return the strides that matter: that of a dimension of size 1 is given as 0."""
     if tensor.layout != torch.strided:
         return ()
     pairs = zip(sizes(tensor.shape), sizes(tensor.stride()), strict=True)
@@ -42,7 +42,7 @@ def strides(tensor: torch.Tensor) -> tuple[fakes.Size, ...]:
 
 
 def signature(value: Any) -> Hashable:
-    """All that tracing can see of a value."""
+    """Return all that tracing can see of a value."""
     if isinstance(value, torch.Tensor):
         layout = sizes(value.stride()) if value.layout == torch.strided else value.layout
         return value.dtype, value.device, sizes(value.shape), layout
@@ -52,7 +52,7 @@ def signature(value: Any) -> Hashable:
 
 
 def describe(value: Any) -> str:
-    """A tensor as `float32[4, 8]`, for messages."""
+    """Return a tensor as `float32[4, 8]`, for messages."""
     if not isinstance(value, torch.Tensor):
         return str(value)
     return f"{dtype_name(value.dtype)}[{', '.join(map(str, sizes(value.shape)))}]"
@@ -67,7 +67,7 @@ def is_number(node: fx.Node) -> bool:
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
-    """In float32, unless it is wider already."""
+    """Return the tensor in float32, unless it is wider already."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

@@ -82,7 +82,7 @@ def _fused_backward(
 def _scores(
     query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor | None]:
-    """The masked scores, and which rows the mask covers wholly. Those are left unmasked, to keep NaN out."""
+    """Return the masked scores, and which rows the mask covers wholly. Those are left unmasked, to keep NaN out."""
     scores = widened(query) @ widened(key).mT * _scale(query, scale)
     bias = None if mask is None else _as_bias(mask, scores.dtype)
     if is_causal:
@@ -98,7 +98,7 @@ def _scores(
 def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype != torch.bool:
         return mask.to(dtype)
-    allowed, barred = (torch.scalar_tensor(each, dtype=dtype, device=mask.device) for each in (0, -math.inf))
+    allowed, barred = (torch.scalar_tensor(bias, dtype=dtype, device=mask.device) for bias in (0, -math.inf))
     return torch.where(mask, allowed, barred)
 
 

@@ -25,7 +25,7 @@ _LITERAL = torch.ops.aten.lift_fresh_copy.default
 
 
 def fold_constants(module: fx.GraphModule, keep: Callable[[fx.Node], bool]) -> None:
-    """Calls to `keep` stay calls. So does one whose result is written or returned: it must be new each time."""
+    """Replace calls by constants, except those to `keep` and those whose result is mutated or returned."""
     graph = module.graph
     if not any(node.op == "call_function" and _is_seed(node) for node in graph.nodes):
         return
@@ -47,7 +47,7 @@ def fold_constants(module: fx.GraphModule, keep: Callable[[fx.Node], bool]) -> N
 
 
 def _frontier(known: dict[fx.Node, Any]) -> list[fx.Node]:
-    """The known values that other calls read. A view stays a view, of a constant."""
+    """Return the known values that other calls read. A view stays a view, of a constant."""
     read = (node for node in known if not known.keys() >= node.users.keys())
     return list(dict.fromkeys(map(effects.root, read)))
 

@@ -60,7 +60,7 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
 
 
 class Decomposer:
-    """Opens calls, again and again, until only calls that `accepts` are left. Equal calls are traced once."""
+    """This decomposes calls until only calls that it `accepts` are left. Equal calls are traced once."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Decomposer:
         own: Mapping[OpOverload, Callable[..., Any]] | None = None,
         whole: Iterable[OpOverload] = (),
     ) -> None:
-        """`own` decompositions come before the usual ones, and a call of its own op in one is marked `REPAIRED`.
+        """Use `own` decompositions before the usual ones, and mark a call of its own op in one as `REPAIRED`.
 
         The composite ops in `whole` are offered to `accepts` unopened.
         """
@@ -79,17 +79,17 @@ class Decomposer:
         self._bodies: dict[Hashable, fx.GraphModule | None] = {}
 
     def body(self, node: fx.Node, above: tuple[Any, ...] = ()) -> fx.GraphModule | None:
-        """A graph from the call's input nodes to the results that are used, with their strides, if there is one."""
+        """Return a graph from the call's inputs to its used results, with their strides, if there is one."""
         op: Any = node.target
         function = self._own.get(op) or decomposition_of(op)
         if op in above or function is None or not self._may_open(node):
             return None
-        if any(value_of(each) is None for each in (node, *node.all_input_nodes)):
+        if any(value_of(source) is None for source in (node, *node.all_input_nodes)):
             return None
         if (key := call_key(node)) not in self._bodies:
             body = _one_step(node, function, self._dialect)
-            for each in body.graph.find_nodes(op="call_function", target=op) if body and op in self._own else ():
-                each.meta[REPAIRED] = True
+            for call in body.graph.find_nodes(op="call_function", target=op) if body and op in self._own else ():
+                call.meta[REPAIRED] = True
             self._bodies[key] = self._accepted(body, (*above, op))
         return self._bodies[key]
 
@@ -107,20 +107,20 @@ class Decomposer:
 
 
 def call_key(node: fx.Node) -> Hashable:
-    """Equal for calls that trace alike."""
+    """Return a key that is equal for calls that trace alike."""
     inputs = node.all_input_nodes
-    arguments = fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{inputs.index(each)}")
-    return node.target, repr(arguments), tuple(used_results(node)), signature([value_of(each) for each in inputs])
+    arguments = fx.node.map_arg((node.args, node.kwargs), lambda source: f"%{inputs.index(source)}")
+    return node.target, repr(arguments), tuple(used_results(node)), signature([value_of(source) for source in inputs])
 
 
 def used_results(node: fx.Node) -> dict[int, Any]:
-    """The values of a call's results that something reads, by position."""
+    """Return the values of a call's results that something reads, by position."""
     value = value_of(node)
     if not isinstance(value, (tuple, list)):
         return {0: value}
     items = all(user.target is operator.getitem for user in node.users)
     used = set(map(_position, node.users)) if items else range(len(value))
-    return {position: each for position, each in enumerate(value) if each is not None and position in used}
+    return {position: result for position, result in enumerate(value) if result is not None and position in used}
 
 
 def _position(item: Any) -> int:
@@ -128,8 +128,8 @@ def _position(item: Any) -> int:
 
 
 def inherited_meta(node: fx.Node) -> dict[str, Any]:
-    """What the nodes that take a call's place keep of it: its source, and its marks for later stages."""
-    return {key: each for key, each in node.meta.items() if key not in OWN_VALUE}
+    """Return what the nodes that take a call's place keep of it: its source, and its marks for later stages."""
+    return {key: value for key, value in node.meta.items() if key not in OWN_VALUE}
 
 
 def splice(node: fx.Node, body: fx.GraphModule, made_for: fx.Node | None = None) -> None:
@@ -162,7 +162,8 @@ def _one_step(node: fx.Node, function: Callable[..., Any], dialect: Dialect) -> 
     try:
         # Attention's shape rule does not note that its mask is as long as its keys, which broadcasting must know.
         with nullcontext() if node.target in attention.DECOMPOSITIONS else guards_forbidden(mode):
-            traced = trace(opened, [fakes.fresh(value_of(each), mode, offset=True) for each in inputs], mode, dialect)
+            examples = [fakes.fresh(value_of(source), mode, offset=True) for source in inputs]
+            traced = trace(opened, examples, mode, dialect)
     except Exception:  # Torch's decompositions decline in many ways.
         log.debug("%s has no decomposition for these arguments", node.format_node(), exc_info=True)
         return None
@@ -175,7 +176,7 @@ def _one_step(node: fx.Node, function: Callable[..., Any], dialect: Dialect) -> 
 
 
 def _like(result: Tensor, wanted: Tensor) -> Tensor:
-    """The result with the dtype and strides that later calls were traced with."""
+    """Return the result with the dtype and strides that later calls were traced with."""
     result = result.to(wanted.dtype)
     if strides(result) != strides(wanted) and 0 not in sizes(wanted.shape):
         order = sorted(range(wanted.dim()), key=lambda dim: -fakes.hint(wanted.stride(dim)))

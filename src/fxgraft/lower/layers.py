@@ -28,7 +28,7 @@ _SHORTEST_PART = 6
 
 
 def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns) -> list[fx.GraphModule]:
-    """Hide each repeated layer that is a pure function of its inputs behind a stand-in. Gives the layers' graphs."""
+    """Hide each repeated layer that is a pure function of its inputs behind a stand-in. Return the layers' graphs."""
     calls = [node for node in captured.graph.nodes if node.op not in ("placeholder", "output")]
     bodies: dict[Hashable, fx.GraphModule | None] = {}
     hidden = []
@@ -56,7 +56,7 @@ def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: Sta
 
 
 def _between_writes(nodes: Sequence[fx.Node]) -> list[list[fx.Node]]:
-    """The longer runs of a layer that keep clear of what is written, such as its KV cache."""
+    """Return the longer runs of a layer that keep clear of what is written, such as its KV cache."""
 
     def touches_written(node: fx.Node) -> bool:
         values = map(value_of, node.all_input_nodes)
@@ -72,14 +72,14 @@ def _may_be_pure(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: S
         all(type(value_of(node)) in (fakes.FakeTensor, torch.SymInt) for node in inputs)
         and all(type(value_of(node)) is fakes.FakeTensor for node in outputs)
         and all(map(is_plain_op, nodes))
-        and not any(isinstance(each, torch.SymFloat) or fakes.depends_on_data(each) for each in values)
+        and not any(isinstance(value, torch.SymFloat) or fakes.depends_on_data(value) for value in values)
         and not any(getattr(value_of(node), "requires_grad", False) for node in outputs)
         and not aot.autocast_is_on()
     )
 
 
 def _lowered(layer: fx.GraphModule, dialect: Dialect) -> fx.GraphModule | None:
-    """The layer in functional ATen; None if AOTAutograd must see it, for its writes, effects or aliasing."""
+    """Return the layer in functional ATen; None if AOTAutograd must see it, for its writes, effects or aliasing."""
     mode = fakes.mode_of([])
     args = [fakes.fresh(value_of(node), mode) for node in layer.graph.find_nodes(op="placeholder")]
     for position, node in enumerate(layer.graph.nodes):  # So that each traced node tells which it came from.
@@ -97,18 +97,18 @@ def _lowered(layer: fx.GraphModule, dialect: Dialect) -> fx.GraphModule | None:
 
 
 class _Layer:
-    """One occurrence of a layer, as a call in the captured graph."""
+    """This stands for one occurrence of a layer, as a call in the captured graph."""
 
     def __init__(self, captured: fx.GraphModule, body: fx.GraphModule, stand_ins: StandIns) -> None:
         self._captured, self._body, self._stand_ins = captured, body, stand_ins
         self._inputs = [value_of(node) for node in body.graph.find_nodes(op="placeholder")]
 
     def call(self, *args: Any) -> Any:
-        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         as_lowered = signature(args) == signature(self._inputs) and all(map(aot.is_plain, tensors))
         if not as_lowered or aot.autocast_is_on() or aot.needs_gradient(tensors) or self._stand_ins.chosen_backends():
             return fx.Interpreter(self._captured).run(*args)
-        sizes = [each for each in args if not isinstance(each, torch.Tensor)]
+        sizes = [arg for arg in args if not isinstance(arg, torch.Tensor)]
         return self._stand_ins.call(Hidden(self._results, self._emit), tensors, sizes)
 
     def _results(self, tensors: list[torch.Tensor], sizes: list[Any]) -> list[torch.Tensor]:
@@ -116,7 +116,7 @@ class _Layer:
         return [fakes.fresh(value_of(node), fakes.mode_of(tensors), offset=True) for node in outputs]
 
     def _emit(self, stand_in: fx.Node, tensors: list[Any], sizes: list[Any]) -> list[fx.Node]:
-        inputs = [(tensors if isinstance(each, torch.Tensor) else sizes).pop(0) for each in self._inputs]
+        inputs = [(tensors if isinstance(value, torch.Tensor) else sizes).pop(0) for value in self._inputs]
         outputs, copies = edit.inline(stand_in.graph, self._body, inputs)
         sources = list(self._captured.graph.nodes)
         for copy in copies.values():

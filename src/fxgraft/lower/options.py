@@ -22,7 +22,15 @@ _VARIANTS = "native_{} _{} _fused_{} _native_{}_legit _native_{}_legit_no_traini
 
 
 class Lowering:
-    """Which ops the lowered graph is written in. `docs/lowering.md` describes the arguments."""
+    """A `Lowering` says which ops the lowered graph is written in.
+
+    Args:
+        preserve: Ops that stay one node, also for a delegate.
+        decompose: Ops that are written in other ops. A name covers its lowered forms, such as `native_layer_norm`.
+        fp32_accumulate: Whether float16 and bfloat16 matrix products run in float32.
+
+    >>> backend = fg.Backend(lowering=fg.Lowering(preserve=["aten::linear"], decompose=["aten::silu"]))
+    """
 
     def __init__(
         self, preserve: Iterable[OpName] = (), decompose: Iterable[OpName] = (), fp32_accumulate: bool = False
@@ -37,13 +45,13 @@ class Lowering:
             _check_decomposed(name)
 
     def dialect(self) -> Dialect:
-        """How the model, patterns and replacements are traced."""
+        """Return how the model, patterns and replacements are traced."""
         # Attention arrives whole even if it is to be opened: left to itself, tracing would pick a fused kernel.
         whole = (DEFAULT.preserved_ops - (self._opened.overloads - {attention.PUBLIC})) | self.preserve.overloads
         return Dialect(preserved_ops=whole, finish=self.decompose_calls if self.decompose else None)
 
     def opens(self, op: OpOverload) -> bool:
-        """Whether `op` is decomposed, so that no default rule should bring it in."""
+        """Return whether `op` is decomposed, so that no default rule should bring it in."""
         return op in self._opened.overloads
 
     def mark_preserved(self, module: fx.GraphModule) -> None:
@@ -55,7 +63,7 @@ class Lowering:
         """Decompose each call of an op that is named in `decompose`."""
         decomposer = Decomposer(accepts=lambda node: not self._is_opened(node))
         for graph in graphs_to_edit(module):
-            for node in [each for each in graph.nodes if self._is_opened(each) and not is_outside(each)]:
+            for node in [node for node in graph.nodes if self._is_opened(node) and not is_outside(node)]:
                 if (body := decomposer.body(node)) is None:
                     raise ValueError(
                         f"{op_name(node)} is named in decompose, but torch has no decomposition that fits its call at "
@@ -72,7 +80,7 @@ class Lowering:
 
 
 def with_lowered_variants(ops: OpSet) -> OpSet:
-    """The ops, and their lowered selves: `native_layer_norm` for `layer_norm`, `_softmax` for `softmax`."""
+    """Return the ops, and their lowered selves: `native_layer_norm` for `layer_norm`, `_softmax` for `softmax`."""
     overloads = ops.overloads
     names = {operators.packet_name(op).removeprefix("aten::") for op in overloads if traits.is_aten(op)}
     packets = (operators.find_packet(f"aten::{form.format(name)}") for name in names for form in _VARIANTS.split())
@@ -81,7 +89,7 @@ def with_lowered_variants(ops: OpSet) -> OpSet:
 
 
 def is_preserved(node: fx.Node) -> bool:
-    """Whether the user asked that this call's op stay one node."""
+    """Return whether the user asked that this call's op stay one node."""
     return meta.has_custom(node, meta.PRESERVED)
 
 

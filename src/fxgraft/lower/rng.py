@@ -62,7 +62,7 @@ def _keep_results(results: Any) -> None:
 
 @contextmanager
 def calls_made_distinct(joint: fx.GraphModule) -> Iterator[None]:
-    """For a block of common subexpression elimination, make each custom or random call differ from all others."""
+    """Make each custom or random call differ from all others, for a block of common subexpression elimination."""
     for number, node in enumerate(joint.graph.nodes):
         if effects.may_differ_from_twin(node):
             node.update_kwarg(_CALL_NUMBER, number)

@@ -25,12 +25,12 @@ from fxgraft.graph.subgraphs import graphs_to_edit
 
 @dataclass
 class Hidden:
-    """A call from tensors and sizes to new tensors."""
+    """A hidden call takes tensors and sizes, and gives new tensors."""
 
     run: Callable[[list[torch.Tensor], list[Any]], Sequence[torch.Tensor]]
-    """Gives the results, for fake arguments."""
+    """It gives the results, for fake arguments."""
     emit: Callable[[fx.Node, list[Any], list[Any]], Sequence[fx.Node]]
-    """Adds the call's nodes, given the stand-in node and its arguments, and returns a node for each result."""
+    """It adds the call's nodes, given the stand-in node and its arguments, and returns a node for each result."""
 
 
 _hidden: weakref.WeakValueDictionary[int, Hidden] = weakref.WeakValueDictionary()
@@ -50,7 +50,7 @@ _STAND_IN = torch.ops.fxgraft_tracing.stand_in.default
 
 
 class StandIns:
-    """The calls hidden during one trace."""
+    """This holds the calls that are hidden during one trace."""
 
     def __init__(self, preserved: frozenset[OpOverload]) -> None:
         self._preserved = frozenset(filter(traits.can_be_preserved, preserved))
@@ -82,16 +82,16 @@ class StandIns:
 
     def _hide_op(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         leaves, structure = fakes.tree_flatten((args, kwargs))
-        tensors = [i for i, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
-        sizes = [i for i, each in enumerate(leaves) if isinstance(each, torch.SymInt)]
-        constants = [None if i in tensors + sizes else each for i, each in enumerate(leaves)]
+        tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+        sizes = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.SymInt)]
+        constants = [None if i in tensors + sizes else leaf for i, leaf in enumerate(leaves)]
         returns = operators.schema_of(op).returns
-        single = [str(each.type) for each in returns] == ["Tensor"]
+        single = [str(result.type) for result in returns] == ["Tensor"]
         chosen = self.chosen_backends()
 
         def arguments(values: list[Any]) -> Any:
             given = dict(zip(tensors + sizes, values, strict=True))
-            return fakes.tree_unflatten([given.get(i, each) for i, each in enumerate(constants)], structure)
+            return fakes.tree_unflatten([given.get(i, constant) for i, constant in enumerate(constants)], structure)
 
         def run(tensors: list[Any], sizes: list[Any]) -> list[torch.Tensor]:
             args, kwargs = arguments(tensors + sizes)

@@ -59,7 +59,7 @@ def drop_idle(graph: fx.Graph) -> None:
 
 
 def _drop_missing_item(node: fx.Node) -> None:
-    """A backward op gives None for a gradient that was not asked for."""
+    """Replace an item by None where a backward op gives None, for a gradient that was not asked for."""
     values, index = value_of(node.args[0]), node.args[1]
     is_aten = traits.is_aten(node.all_input_nodes[0].target)
     if is_aten and isinstance(values, (tuple, list)) and isinstance(index, int) and values[index] is None:
@@ -67,7 +67,7 @@ def _drop_missing_item(node: fx.Node) -> None:
 
 
 def _same_values(node: fx.Node, written: set[fx.Node]) -> fx.Node | None:
-    """An earlier node that has this one's values, dtype and layout."""
+    """Return an earlier node that has this one's values, dtype and layout."""
     source: Any = node.args[0]
     if node.target is aten.cat.default:
         source = _only_part(node)
@@ -79,13 +79,13 @@ def _same_values(node: fx.Node, written: set[fx.Node]) -> fx.Node | None:
 
 
 def _only_part(cat: fx.Node) -> fx.Node | None:
-    """Drops the empty parts of a concatenation; gives the one that is left, if it is one."""
+    """Drop the empty parts of a concatenation, and return the part that is left if there is just one."""
     value: Any = value_of(cat)
     parts: Any = cat.args[0]
     if value is None:
         return None
-    full = [each for each in parts if 0 not in shape_of(each)]
-    if full and len(full) < len(parts) and all(value_of(each).dtype == value.dtype for each in parts):
+    full = [part for part in parts if 0 not in shape_of(part)]
+    if full and len(full) < len(parts) and all(value_of(part).dtype == value.dtype for part in parts):
         with cat.graph.inserting_before(cat):
             trial = edit.call(cat, cat.target, full, *cat.args[1:], **cat.kwargs)  # type: ignore[arg-type]
         if _alike(trial, cat):

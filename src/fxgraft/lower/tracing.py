@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +20,7 @@ from fxgraft.lower.tidy import drop_copies_back
 
 @dataclass(frozen=True)
 class Dialect:
-    """Which ops a graph is written in."""
+    """A dialect says which ops a graph is written in. A pattern is traced in that of the graph to search."""
 
     preserved_ops: frozenset[OpOverload] = frozenset()
     """Composite ops that stay one node."""
@@ -54,7 +51,7 @@ def dialects_of(graph: fx.Graph) -> tuple[Dialect, ...]:
 
 @dataclass(frozen=True)
 class Trace:
-    """A function as a functional graph.
+    """A trace holds a function as a functional graph.
 
     The graph takes the tensors and symbolic numbers among the arguments, whose positions are `inputs`. It returns the
     function's `results` values, and then the new value of each argument whose position is in `written`.
@@ -76,7 +73,7 @@ class Trace:
 
 def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTensorMode, dialect: Dialect) -> Trace:
     """Trace `function` on `args`, whose tensors are distinct fakes of `mode`. It gets no gradients or autocast."""
-    inputs = tuple(i for i, each in enumerate(args) if isinstance(each, (torch.Tensor, *fakes.SYMBOLIC)))
+    inputs = tuple(i for i, arg in enumerate(args) if isinstance(arg, (torch.Tensor, *fakes.SYMBOLIC)))
     stand_ins = StandIns(dialect.preserved_ops)
     written: list[int] = []
 
@@ -87,12 +84,12 @@ def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTen
                 given[position] = tracing.to_functional(value)
             with stand_ins.catching(), tracing.FunctionalCollectives():
                 returned = function(*given)
-            results = [each for each in fakes.tree_leaves(returned) if each is not None]
+            results = [leaf for leaf in fakes.tree_leaves(returned) if leaf is not None]
             written.extend(position for position in inputs if tracing.was_mutated(given[position]))
             return list(map(tracing.from_functional, results + [given[position] for position in written]))
 
-    with tracing.tracing_fakes(mode), _failures_unlogged():
-        module = make_fx(functional, dict(dialect.decompositions()))(*(args[each] for each in inputs))
+    with tracing.tracing_fakes(mode), tracing.failures_unlogged():
+        module = make_fx(functional, dict(dialect.decompositions()))(*(args[position] for position in inputs))
     stand_ins.expand(module)
     drop_copies_back(module.graph)
     module.graph.eliminate_dead_code()
@@ -100,21 +97,3 @@ def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTen
         dialect.finish(module)
     count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
     return Trace(module, inputs, count - len(written), tuple(written))
-
-
-@contextmanager
-def _failures_unlogged() -> Iterator[None]:
-    """Torch logs each fake op that raises and each guard refused. Here the caller expects some, and reports them."""
-    names = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
-    loggers, thread = list(map(logging.getLogger, names)), threading.get_ident()
-
-    def keep(record: logging.LogRecord) -> bool:
-        return record.thread != thread or not (record.exc_info or str(record.msg).startswith("failed during"))
-
-    for logger in loggers:
-        logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(keep)

@@ -101,7 +101,7 @@ def count_from_bases(graph: fx.Graph) -> None:
 
 
 def absolute_offset_readers(graph: fx.Graph) -> Iterator[fx.Node]:
-    """The calls that depend on where in its storage a tensor begins, as through the model's own `as_strided`.
+    """Yield the calls that depend on where in its storage a tensor begins, as through the model's own `as_strided`.
 
     They stay outside the pieces. Inductor takes that place to be fixed, and so a piece is compiled as if it were 0.
     """
@@ -145,7 +145,7 @@ def _pin_data_dependent_offsets(graph: fx.Graph, sizes: Sizes) -> None:
 
 
 def _difference(user: fx.Node, number: Any, start: Any, sizes: Sizes) -> Any:
-    """`number - start`, from the inputs' sizes if it follows from them, and else computed just before `user`."""
+    """Return `number - start`, from the inputs' sizes if it follows from them, or else computed before `user`."""
     if sizes.knows(distance := value_of(number) - start):
         return sizes.node(distance)
     known_start = _known(user, start, sizes)

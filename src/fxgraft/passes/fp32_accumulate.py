@@ -30,10 +30,10 @@ def _is_half(node: fx.Node) -> bool:
 def _widen(node: fx.Node, halves: list[fx.Node]) -> None:
     with node.graph.inserting_before(node):
         wide = {half: edit.call(node, _CAST, half, dtype=torch.float32) for half in halves}
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: wide.get(each, each))
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: wide.get(arg, arg))
         product = edit.call(node, node.target, *args, **kwargs)  # type: ignore[arg-type]
         result = edit.call(node, _CAST, product, dtype=value_of(node).dtype)
-    for each in (*wide.values(), product, result):
-        each.meta.update(inherited_meta(node))
+    for added in (*wide.values(), product, result):
+        added.meta.update(inherited_meta(node))
     node.replace_all_uses_with(result)
     node.graph.erase_node(node)

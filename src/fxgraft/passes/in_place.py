@@ -25,8 +25,10 @@ from fxgraft.passes.updates import Update
 
 
 def put_writes_in_place(graph: fx.Graph, rebuilt_outputs: Collection[int], copied: Callable[[str], None]) -> None:
-    """`rebuilt_outputs` are the positions of outputs whose values the caller ignores. `copied` gets a rule's name for
-    each value that is copied because its replacement writes to it."""
+    """Turn functional writes into mutations. The caller ignores the values of the outputs at `rebuilt_outputs`.
+
+    `copied` gets a rule's name for each value that is copied because its replacement mutates it.
+    """
     count_from_bases(graph)
     unwrap_calls_without_writes(graph)
     outputs: Any = graph.output_node().args[0]
@@ -68,7 +70,7 @@ def _write_input(copy: fx.Node, ignorable: set[fx.Node], granted: set[tuple[fx.N
 
 
 def _run_in_place(chain: list[Update], granted: set[tuple[fx.Node, Any]]) -> None:
-    """Each result gives way to its base. A wrapped op is only noted in `granted`: it may be in several chains."""
+    """Replace each result by its base. A wrapped op is only noted in `granted`: it may be in several chains."""
     bases: dict[fx.Node | None, fx.Node] = {}
     for update in chain:
         writer, base = update.writer, bases.get(update.base, update.base)
@@ -111,7 +113,7 @@ def _unwrap_write(node: fx.Node, granted: set[tuple[fx.Node, Any]], copied: Call
 def _call_directly(node: fx.Node) -> None:
     graph, op = node.graph, wrappers.wrapped_op(node)
     with graph.inserting_before(node):
-        given = {name: _with_views(node, each) for name, each in arguments(node).items()}
+        given = {name: _with_views(node, arg) for name, arg in arguments(node).items()}
         _finish(node, graph.call_function(op, *operators.unbind(op, given)), 0)
 
 
@@ -122,8 +124,8 @@ def _write_intermediate(update: Update, granted: set[tuple[fx.Node, Any]]) -> bo
         return False
     views = effects.aliases(update.result) if update.result else ()
     scatters = [user for view in views for user in view.users if user.target in SCATTERED_VIEW]
-    chains = [updates.with_scattered_updates(each) for each in map(updates.update_behind, scatters) if each]
-    for chain in [*(each for each in chains if each[0] == update and each[-1].done), [update]]:
+    chains = [updates.with_scattered_updates(scatter) for scatter in map(updates.update_behind, scatters) if scatter]
+    for chain in [*(chain for chain in chains if chain[0] == update and chain[-1].done), [update]]:
         if updates.is_safe(chain, root, (), None):
             _run_in_place(chain, granted)
             return True
@@ -132,7 +134,7 @@ def _write_intermediate(update: Update, granted: set[tuple[fx.Node, Any]]) -> bo
 
 def _with_views(node: fx.Node, argument: Any) -> Any:
     if isinstance(argument, list):
-        return [_with_views(node, each) for each in argument]
+        return [_with_views(node, item) for item in argument]
     return edit.call(node, argument.op, argument.base, *argument.args) if isinstance(argument, View) else argument
 
 

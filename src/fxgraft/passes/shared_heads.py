@@ -17,7 +17,7 @@ from fxgraft.graph.values import shape_of, strides, value_of
 
 
 def share_heads(graph: fx.Graph) -> None:
-    """For a functional inference graph. On a GPU, shared heads with a mask would get the slowest kernel."""
+    """Share heads in a functional inference graph on a CPU. On a GPU, with a mask, they get the slowest kernel."""
     for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         given = arguments(node)
         query, repeated = value_of(given["query"]), [given["key"], given["value"]]
@@ -26,8 +26,8 @@ def share_heads(graph: fx.Graph) -> None:
         key, value = map(_before_repeating, repeated)
         if key and value and _heads(key) == _heads(value) and _heads(given["query"]) == _heads(repeated[0]):
             changed = given | {"key": key, "value": value, "enable_gqa": True}
-            node.args, node.kwargs = tuple(changed.pop(each) for each in ("query", "key", "value")), changed
-            edit.erase_unused([each for last in repeated for each in _made_from(last)])
+            node.args, node.kwargs = tuple(changed.pop(name) for name in ("query", "key", "value")), changed
+            edit.erase_unused([source for last in repeated for source in _made_from(last)])
 
 
 def _heads(node: fx.Node) -> Any:
@@ -35,7 +35,7 @@ def _heads(node: fx.Node) -> Any:
 
 
 def _made_from(node: fx.Node) -> list[fx.Node]:
-    """The node, and each that it is a view or a copy of."""
+    """Return the node, and each that it is a view or a copy of."""
     chain = [node]
     while source := chain[-1].args[0] if chain[-1].target is aten.clone.default else layout.base_of(chain[-1]):
         chain.append(source)  # type: ignore[arg-type]
@@ -47,9 +47,9 @@ def _before_repeating(node: fx.Node) -> fx.Node | None:
     for count, source in enumerate(chain):
         own = shape_of(source)
         if len(own) == len(shape) == 4 and own[1] != shape[1] and (own[0], *own[2:]) == (shape[0], *shape[2:]):
-            if not all(isinstance(each[1], int) for each in (own, shape)) or not own[1] or shape[1] % own[1]:
+            if not all(isinstance(dims[1], int) for dims in (own, shape)) or not own[1] or shape[1] % own[1]:
                 return None
-            views = [each for each in reversed(chain[:count]) if each.target is not aten.clone.default]
+            views = [view for view in reversed(chain[:count]) if view.target is not aten.clone.default]
             single, spread = (*own[:2], 1, *own[2:]), (*own[:2], shape[1] // own[1], *own[2:])
             repeats = layout.broadcast(layout.whole(own), single, spread)
             is_repeat = functools.reduce(layout.follow, views, layout.whole(own)) == repeats

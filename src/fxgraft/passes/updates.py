@@ -21,7 +21,7 @@ from fxgraft.graph.values import nodes_in, shape_of, sizes, strides, value_of
 
 @dataclass(frozen=True)
 class Update:
-    """`writer` makes `result`, a changed copy of `base`."""
+    """In an update, `writer` makes `result`, a changed copy of `base`."""
 
     writer: fx.Node
     base: fx.Node
@@ -34,7 +34,7 @@ class Update:
 
 
 def update_behind(node: fx.Node) -> Update | None:
-    """The update whose result is `node`."""
+    """Return the update whose result is `node`."""
     writer, path = node, ()
     while writer.target is operator.getitem:
         writer, path = writer.args[0], (writer.args[1], *path)  # type: ignore[assignment]
@@ -51,12 +51,11 @@ def update_behind(node: fx.Node) -> Update | None:
 
 
 def chain_to(value: fx.Node, origin: fx.Node) -> list[Update] | None:
-    """The updates, in order, that lead to `value` from the storage of `origin`; None if it is not made so."""
+    """Return the updates, in order, that lead to `value` from the storage of `origin`; None if it is not made so."""
     chain: list[Update] = []
     while effects.root(value) is not effects.root(origin):
-        if (base := layout.base_of(value)) is not None and layout.numel(shape_of(value)) == layout.numel(
-            shape_of(base)
-        ):
+        base = layout.base_of(value)
+        if base is not None and layout.numel(shape_of(value)) == layout.numel(shape_of(base)):
             value = base
             continue
         update = update_behind(value)
@@ -68,7 +67,7 @@ def chain_to(value: fx.Node, origin: fx.Node) -> list[Update] | None:
 
 
 def with_scattered_updates(update: Update) -> list[Update]:
-    """The update; for a scatter, after those that made its source from the very view that it fills."""
+    """Return the update; for a scatter, after those that made its source from the very view that it fills."""
     if update.writer.target not in SCATTERED_VIEW:
         return [update]
     source: Any = update.writer.args[1]
@@ -79,7 +78,7 @@ def with_scattered_updates(update: Update) -> list[Update]:
 
 
 def place(node: fx.Node, chain: list[Update]) -> Any:
-    """Which elements of which storage `node` would be, if `chain` ran in place."""
+    """Return which elements of which storage `node` would be, if `chain` ran in place."""
     bases = {update.result: update.base for update in chain}
     views = []
     while (base := bases.get(node) or _viewed_tensor(node)) is not None:
@@ -109,7 +108,7 @@ def _place_of_view(scatter: fx.Node, base: Any) -> Any:
 
 
 def _opaque_view(base: Any, op: Any, given: dict[str, Any], view: fx.Node) -> Any:
-    options = fx.node.map_arg([each for name, each in given.items() if name not in ("self", "src")], _plain)
+    options = fx.node.map_arg([arg for name, arg in given.items() if name not in ("self", "src")], _plain)
     return (base, op, repr(options)), layout.whole(shape_of(view))
 
 
@@ -120,7 +119,7 @@ def _plain(node: fx.Node) -> Any:
 def is_safe(
     chain: list[Update], root: fx.Node, ignored: Collection[fx.Node], may_be_output: Collection[fx.Node] | None
 ) -> bool:
-    """Whether every reader would see the same values if `chain` ran in the storage of `root`.
+    """Return whether every reader would see the same values if `chain` ran in the storage of `root`.
 
     `ignored` nodes do not count as readers. If the storage is the caller's, the graph may return only `may_be_output`.
     """
@@ -129,7 +128,7 @@ def is_safe(
     writers = sorted(update.writer for update in chain if not update.done)
     by_writer = {update.writer: update for update in chain}
     for value, made_at in [(root, None), *((update.result, update.writer) for update in chain if update.result)]:
-        overwriter = next((each for each in writers if made_at is None or each > made_at), None)
+        overwriter = next((writer for writer in writers if made_at is None or writer > made_at), None)
         for alias in effects.aliases(value):
             for reader in alias.users:
                 is_view = effects.viewed(reader) is alias and effects.is_view(reader)
@@ -148,7 +147,7 @@ def is_safe(
 
 
 def _may_overlap(update: Update, operand: fx.Node) -> bool:
-    """Whether the writer may read `operand`, which shares storage with what it writes."""
+    """Return whether the writer may read `operand`, which shares storage with what it writes."""
     if update.path is not None and ORIGIN not in update.writer.meta:
         return True  # The program passed it so.
     uses = nodes_in((update.writer.args, update.writer.kwargs))
@@ -157,13 +156,13 @@ def _may_overlap(update: Update, operand: fx.Node) -> bool:
 
 
 def _keeps_layout(update: Update) -> bool:
-    """Whether the base can be written, and can be viewed in every way that the result is."""
+    """Return whether the base can be written, and can be viewed in every way that the result is."""
     base = value_of(update.base)
     if base.layout != torch.strided or layout.is_expanded(base):
         return False
     if update.result is None or strides(value_of(update.result)) == strides(base):
         return True
-    return not any(_needs_strides(user) for each in effects.aliases(update.result) for user in each.users)
+    return not any(_needs_strides(user) for alias in effects.aliases(update.result) for user in alias.users)
 
 
 def _needs_strides(node: fx.Node) -> bool:

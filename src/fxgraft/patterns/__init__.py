@@ -1,4 +1,4 @@
-"""The pattern library. Importing it traces nothing."""
+"""The pattern library: give one of these to `fg.Rule`, and see `help()` on each. Importing it traces nothing."""
 
 from fxgraft.patterns.activations import geglu, gelu_tanh, swiglu
 from fxgraft.patterns.dot_product import attention

@@ -46,9 +46,10 @@ def _gated(activation: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
 _GELUS = [_spelled(argument, halve) for argument in _ARGUMENTS for halve in _HALVINGS]
 
 gelu_tanh = LibraryPattern("gelu_tanh", [*_GELUS, Spelling(gelu_fused, fused=True)], (X,), [("aten::tanh",)])
+gelu_tanh.document("is the tanh form of GELU. The erf form is another function.")
 
 geglu = LibraryPattern("geglu", [*map(_gated, [gelu_fused, *_GELUS])], (X, X), [("aten::tanh",), ("aten::gelu",)])
-"""With the tanh form of GELU, as in Gemma and T5. The erf form is another function."""
+geglu.document("is `gelu_tanh(gate) * up`, as in Gemma and T5.")
 
 swiglu = LibraryPattern(
     "swiglu",
@@ -61,3 +62,4 @@ swiglu = LibraryPattern(
     ],
     (X, X),
 )
+swiglu.document("is `silu(gate) * up`.")

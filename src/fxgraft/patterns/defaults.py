@@ -40,7 +40,11 @@ class DefaultRule(Rule):
 
 
 def default_rules() -> list[Rule]:
-    """A new list of the rules that a `Backend` runs unless it is given others."""
+    """Return a new list of the rules that a `Backend` runs unless it is given others.
+
+    >>> fg.default_rules()
+    [Rule('layer_norm'), Rule('rms_norm'), Rule('gelu_tanh'), Rule('attention')]
+    """
     return [
         DefaultRule(patterns.layer_norm, _layer_norm, aten.native_layer_norm.default),
         DefaultRule(patterns.rms_norm, _rms_norm, aten.rms_norm.default),
@@ -50,7 +54,7 @@ def default_rules() -> list[Rule]:
 
 
 def _default_rule(name: str) -> Rule:
-    return next(each for each in default_rules() if each.name == name)
+    return next(rule for rule in default_rules() if rule.name == name)
 
 
 def _is_one_row(x: Tensor, *parameters: Tensor | None) -> bool:

@@ -58,19 +58,19 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, s
 
 
 def _unfolded(*args: Any) -> list[Any]:
-    """The arguments, with batch and heads apart in each if they are in any. Some models fold them to call `bmm`."""
+    """Return the arguments with batch and heads apart in each if they are in any. Some models fold them for `bmm`."""
     query = args[0]
-    apart = [each.shape[:2] for each in args if isinstance(each, Tensor) and each.dim() == 4]
+    apart = [arg.shape[:2] for arg in args if isinstance(arg, Tensor) and arg.dim() == 4]
     if not apart or query.dim() not in (3, 4):
         return list(args)
     folded = layout.numel(sizes(query.shape)[:-2])
-    batch = next((each[0] for each in apart if fakes.to_sympy(each[0]) != 1), 1)
-    heads = next((each[1] for each in apart if fakes.to_sympy(each[1]) != 1), -1)
+    batch = next((pair[0] for pair in apart if fakes.to_sympy(pair[0]) != 1), 1)
+    heads = next((pair[1] for pair in apart if fakes.to_sympy(pair[1]) != 1), -1)
     if fakes.to_sympy(batch) == 1:
         batch = 1 if fakes.to_sympy(heads) == -1 else -1
     return [
-        each.unflatten(0, (batch, heads)) if getattr(each, "ndim", 0) == 3 and sizes(each.shape)[0] == folded else each
-        for each in args
+        arg.unflatten(0, (batch, heads)) if getattr(arg, "ndim", 0) == 3 and sizes(arg.shape)[0] == folded else arg
+        for arg in args
     ]
 
 
@@ -149,7 +149,7 @@ class _Attention(LibraryPattern):
         return list(dict.fromkeys(found))
 
     def admits(self, spelling: Spelling, index: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
-        """Another softmax may have the same steps, but other numbers or dtypes in them."""
+        """Return whether the spelling is for this softmax. Another may have the same steps but other numbers."""
         softmaxes = [node for node in nodes if not kinds_of(node.target).isdisjoint(SOFTMAXES)]
         return all(spelling in _spellings_at(index, node) for node in softmaxes)
 
@@ -165,10 +165,11 @@ def _softmaxes(index: GraphIndex) -> list[fx.Node]:
 
 
 def _spellings_at(index: GraphIndex, softmax: fx.Node) -> Iterator[Spelling]:
-    """A `_safe_softmax` that the model did not call itself is the math backend of torch's own attention."""
+    """Return a softmax's spellings. A `_safe_softmax` that the model did not call is torch's own attention."""
     calls = softmax.meta.get("source_fn_stack")
     fused = SAFE_SOFTMAX in kinds_of(softmax.target) and bool(calls) and "softmax" not in str(calls[-1][1])  # type: ignore[index]
     return (_spelling(recipe, fused) for recipe in recipes(index, softmax))
 
 
 attention = _Attention("attention", [_attention], (QUERY, KEY, KEY, MASK, 0.25))
+attention.document("is `softmax(query @ key.mT * scale + mask) @ value`. `key` and `value` may have fewer heads.")

@@ -39,7 +39,7 @@ def is_coarse(mask: Tensor) -> Tensor:
 
 @dataclass
 class Folded:
-    """The arguments of `attention` at one site, and which of the scores the model overwrites."""
+    """This holds the arguments of `attention` at one site, and which of the scores the model overwrites."""
 
     query: Tensor
     key: Tensor

@@ -12,7 +12,7 @@ from fxgraft.rewrite.pattern import Pattern, Spelling
 
 
 class LibraryPattern(Pattern):
-    """Tracing all spellings of all patterns would take a second of each cold start, so few are traced.
+    """A library pattern traces few of its spellings, as tracing all would take a second of each cold start.
 
     Each entry of `hints` is an op, then ops that it reads. Every spelling but torch's fused ones has one of them.
     """
@@ -27,7 +27,14 @@ class LibraryPattern(Pattern):
         hints: Sequence[tuple[str, ...]] = (),
     ) -> None:
         super().__init__(*spellings, example=example, name=name, any_rounding=True)
-        self.hints, self.optional = hints, [each for each in self.parameters if each in ("bias", "mask")]
+        self.hints, self.optional = hints, [parameter for parameter in self.parameters if parameter in ("bias", "mask")]
+
+    def document(self, meaning: str) -> None:
+        """Set what `help()` shows for this pattern."""
+        self.__doc__ = (
+            f"`{self.name}({', '.join(self.parameters)})` {meaning}\n\n"
+            f">>> rule = fg.Rule(fg.patterns.{self.name}, lambda *args: fg.patterns.{self.name}(*args))"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"fxgraft.patterns:{self.name}",)
@@ -35,4 +42,5 @@ class LibraryPattern(Pattern):
     def spellings_in(self, index: GraphIndex) -> Sequence[Spelling]:
         has = functools.cache(lambda ops: bool(index.readers(ops[0], ops[1:])))
         spelled = not self.hints or any(map(has, self.hints))
-        return [each for each in self.spellings if (spelled or each.fused) and all(map(has, each.needs))]
+        likely = [spelling for spelling in self.spellings if spelled or spelling.fused]
+        return [spelling for spelling in likely if all(map(has, spelling.needs))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ def _mean_square(x: Tensor) -> Tensor:
 
 
 def _rms(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Llama, Mistral, Qwen, T5, OLMo, Gemma."""
+    """Compute RMSNorm as Llama, Mistral, Qwen, T5, OLMo and Gemma do."""
     h = widened(x)
     return weight * (h * torch.rsqrt(_mean_square(h) + eps)).to(x.dtype)
 
@@ -92,7 +93,7 @@ def _after_sum(norm: Spelling) -> Spelling:
 _RMS = [
     Spelling(_rms),
     # The first of these is `_rms` without its casts, which a site may have anywhere.
-    *[each for square in _MEAN_SQUARES for scale in _RMS_SCALINGS for each in _spelled_rms(square, scale)][1:],
+    *[spelling for square in _MEAN_SQUARES for scale in _RMS_SCALINGS for spelling in _spelled_rms(square, scale)][1:],
     Spelling(_rms_fused, fused=True),
     Spelling(_rms_fused_then_weight, fused=True),
     Spelling(
@@ -105,6 +106,8 @@ _RMS = [
 _ROOTS = [("aten::rsqrt",), ("aten::sqrt",)]
 rms_norm = LibraryPattern("rms_norm", _RMS, (X, WEIGHT, 1e-5), _ROOTS)
 add_rms_norm = LibraryPattern("add_rms_norm", [*map(_after_sum, _RMS)], (X, X, WEIGHT, 1e-5), _ROOTS)
+rms_norm.document("is RMSNorm over the last dimension. `eps` is 0 where the model adds none.")
+add_rms_norm.document("is `(rms_norm(x + residual), x + residual)`. Put its rule before one on `rms_norm`.")
 
 
 def _centred(x: Tensor) -> Tensor:
@@ -136,7 +139,7 @@ def _layer_norm(moments: Callable[..., tuple[Tensor, Tensor]], scale: Callable[.
 
 
 def _is_bias(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> bool:
-    """A residual that is added after a norm is no part of it."""
+    """Return whether `bias` is one. A residual that is added after a norm is no part of it."""
     return bias.dim() <= weight.dim()
 
 
@@ -167,8 +170,9 @@ layer_norm = LibraryPattern(
             fused=True,
         ),
         _no_bias(lambda x, weight, eps: F.layer_norm(x, x.shape[-1:], None, None, eps) * weight, fused=True),
-        *(_layer_norm(each, scale, biased) for biased in (True, False) for each in _MOMENTS for scale in _SCALINGS),
+        *(_layer_norm(*way, biased) for biased in (True, False) for way in itertools.product(_MOMENTS, _SCALINGS)),
     ],
     (X, WEIGHT, WEIGHT, 1e-5),
     [("aten::sub", "aten::mean"), ("aten::var_mean",)],
 )
+layer_norm.document("is LayerNorm over the last dimension. `bias` may be None.")

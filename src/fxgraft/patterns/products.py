@@ -17,7 +17,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _fits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    """A product of two batches, or a residual that is added afterwards, is no linear layer."""
+    """Return False for a product of two batches, or a residual added afterwards: that is no linear layer."""
     return weight.dim() == 2 and (bias is None or bias.dim() == 1)
 
 
@@ -34,3 +34,4 @@ linear = LibraryPattern(
     ],
     (X, WEIGHT, BIAS),
 )
+linear.document("is `x @ weight.T + bias`. `bias` may be None.")

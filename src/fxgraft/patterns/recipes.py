@@ -165,7 +165,7 @@ def _is_plain_number(operand: Any) -> bool:
 
 
 def _narrowest(scores: Ref) -> torch.dtype:
-    return min((each.value.dtype for each in scores.chain()), key=lambda dtype: dtype.itemsize)
+    return min((ref.value.dtype for ref in scores.chain()), key=lambda dtype: dtype.itemsize)
 
 
 def _is_as_large(operand: Any, scores: Ref) -> bool:

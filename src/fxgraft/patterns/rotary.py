@@ -51,7 +51,7 @@ def _whole(split: Split, join: Join) -> Callable[..., Tensor]:
 
 
 def _by_parts(split: Split, join: Join, reorders: bool = False) -> Spelling:
-    """With tables of half the width. If it `reorders`, it splits one way and joins the other, as DeepSeek does."""
+    """Spell it with tables of half the width. If it `reorders`, it splits one way and joins the other (DeepSeek)."""
 
     def by_parts(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = split(x)
@@ -64,7 +64,7 @@ def _by_parts(split: Split, join: Join, reorders: bool = False) -> Spelling:
 
 
 def _complex(x: Tensor, turns: Tensor) -> Tensor:
-    """As in the original Llama code, and Llama 4."""
+    """Rotate by a product of complex numbers, as the original Llama code and Llama 4 do."""
     pairs = torch.view_as_complex(x.to(turns.dtype.to_real()).reshape(*x.shape[:-1], -1, 2))
     return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
@@ -88,7 +88,7 @@ rope = LibraryPattern(
     ],
     (X, TABLE, TABLE),
 )
-"""Rotates element `i` with element `i + n/2`. Where only part of a head rotates, `x` is that slice."""
+rope.document("rotates element `i` with element `i + n/2`. Where only part of a head rotates, `x` is that slice.")
 
 rope_interleaved = LibraryPattern(
     "rope_interleaved",
@@ -101,4 +101,4 @@ rope_interleaved = LibraryPattern(
     ],
     (X, TABLE, TABLE),
 )
-"""Rotates element `2i` with element `2i + 1`."""
+rope_interleaved.document("rotates element `2i` with element `2i + 1`. The tables are as wide as `x`.")

@@ -50,7 +50,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class AttentionStep(NamedTuple):
-    """One op on the way from queries and keys to attention weights."""
+    """A step is one op on the way from queries and keys to attention weights."""
 
     name: str
     dtypes: tuple[torch.dtype, ...]
@@ -74,7 +74,7 @@ class AttentionStep(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """How one place in a model spells attention."""
+    """A recipe says how one place in a model spells attention."""
 
     query: tuple[AttentionStep, ...]
     key: tuple[AttentionStep, ...]
@@ -87,12 +87,12 @@ class Recipe(NamedTuple):
 
     @property
     def steps(self) -> tuple[AttentionStep, ...]:
-        """The steps that take operands, in the order of those."""
+        """Return the steps that take operands, in the order of those."""
         return (*self.query, *self.key, *self.scores)
 
     @property
     def selects(self) -> bool:
-        """Whether some step drops a value for another, which no added mask does for every input."""
+        """Return whether some step drops a value for another, which no added mask does for every input."""
         return self.softmax.name != "softmax" or any(step.is_fill or step.name in FLOORS for step in self.scores)
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, *operands: Any) -> Tensor:

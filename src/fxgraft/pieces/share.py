@@ -46,13 +46,13 @@ def _between_layers(run: list[fx.Node], total: int) -> list[list[fx.Node]]:
 
 
 def compile_once(build: Callable[[Piece], Code], pieces: Sequence[Piece]) -> list[Code]:
-    """The code for each piece, with `build` called once for each that differs from those before it.
+    """Return the code for each piece, with `build` called once for each that differs from those before it.
 
     The largest comes first, so that the longest C++ build has the other pieces' compiles to run beside.
     """
     built: dict[str, list[tuple[Piece, Code]]] = {}
     codes: dict[int, Code] = {}
-    for index, piece in sorted(enumerate(pieces), key=lambda each: -len(each[1].graph.graph.nodes)):
+    for index, piece in sorted(enumerate(pieces), key=lambda entry: -len(entry[1].graph.graph.nodes)):
         mode = mode_of(piece.graph.graph)
         earlier = built.setdefault(piece.key, [])
         fitting = (code for other, code in earlier if fakes.carry_guards(mode, other.symbols, piece.symbols))

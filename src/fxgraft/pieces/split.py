@@ -20,10 +20,14 @@ _RESHAPES_IN_PLACE = {f"aten::{name}_" for name in ("t", "transpose", "squeeze",
 
 
 def split_graph(graph_module: fx.GraphModule, at: OpName | Iterable[OpName]) -> fx.GraphModule:
-    """A module that calls the ops `at` itself, and a child for each run of nodes between them.
+    """Return a module that calls the ops `at` itself, and a child for each run of nodes between them.
 
     Each child stands alone: it opens and closes its own autocast and grad modes, takes no `torch.Size` or tuple, and
     makes its own views of storage that is written. `graph_module` is left as it was.
+
+    >>> split = fg.split_graph(torch.fx.symbolic_trace(lambda x: x.cos().sin() + 1), at=torch.sin)
+    >>> [name for name, child in split.named_children()]
+    ['piece_0', 'piece_1']
     """
     ops = OpSet(at)
     graph = fx.Graph()
@@ -52,7 +56,7 @@ def _sets_mode(node: fx.Node) -> bool:
 
 
 def _unpack_sizes(graph: fx.Graph) -> set[fx.Node]:
-    """Have each `torch.Size` built from plain numbers, which can cross a cut. Gives the nodes that build them."""
+    """Have each `torch.Size` built from plain numbers, which can cross a cut. Return the nodes that build them."""
     builders = set()
     for node in list(graph.nodes):
         size = value_of(node)
@@ -62,8 +66,8 @@ def _unpack_sizes(graph: fx.Graph) -> set[fx.Node]:
         with graph.inserting_before(node.next):
             items = [graph.call_function(operator.getitem, (node, dim)) for dim in range(len(size))]
             builder = graph.call_function(torch.Size, (items,))
-        for each, value in zip((*items, builder), (*size, size), strict=True):
-            each.meta["example_value"] = value
+        for added, value in zip((*items, builder), (*size, size), strict=True):
+            added.meta["example_value"] = value
         for user in users:
             user.replace_input_with(node, builder)
         builders.add(builder)
@@ -71,7 +75,7 @@ def _unpack_sizes(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _written_views(graph: fx.Graph) -> set[fx.Node]:
-    """The views, in a captured graph, of storage that is written."""
+    """Return the views, in a captured graph, of storage that is written."""
     views: set[fx.Node] = set()
     if any(op_name(node) in _RESHAPES_IN_PLACE for node in graph.nodes):
         return views  # A view that is made again later could differ from the first.
@@ -98,13 +102,13 @@ def _is_written_view(view: object, base: torch.Tensor) -> bool:
 
 
 def _close_modes_at(graph: fx.Graph, cuts: set[fx.Node]) -> set[fx.Node]:
-    """Close and reopen every mode before and after each cut. Gives the new nodes that belong with the cuts."""
+    """Close and reopen every mode before and after each cut. Return the new nodes that belong with the cuts."""
     blocks: dict[fx.Node, fx.Node] = {}  # Each open `with` block: its first opener, and its latest.
     grad: list[bool] = []  # The grad mode at the start, and now. Dynamo records only changes.
     around: set[fx.Node] = set()
 
     def close() -> list[fx.Node]:
-        added = [graph.call_function(CONTEXTS[each.target], (each,)) for each in reversed(blocks.values())]
+        added = [graph.call_function(CONTEXTS[opener.target], (opener,)) for opener in reversed(blocks.values())]
         return added + ([graph.call_function(SET_GRAD_MODE, (grad[0],))] if grad and grad[0] != grad[1] else [])
 
     def reopen() -> list[fx.Node]:

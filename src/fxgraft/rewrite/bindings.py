@@ -28,7 +28,7 @@ _GUESSES = 16
 
 
 def captured_numbers(skeleton: Skeleton, candidate: Candidate) -> tuple[dict[int, Any], list[torch.SymFloat]] | None:
-    """The number for each number parameter, and the open floats among them; None if one has no number."""
+    """Return the number for each number parameter, and the open floats among them; None if one has no number."""
     numbers, floats = {}, []
     for position, capture in skeleton.captures.items():
         pairing = candidate.pairing(capture.term)
@@ -47,13 +47,13 @@ def captured_numbers(skeleton: Skeleton, candidate: Candidate) -> tuple[dict[int
 
 
 def guesses(candidate: Candidate, index: GraphIndex) -> Iterator[dict[int, Ref]]:
-    """A value for each tensor parameter."""
+    """Yield a value for each tensor parameter."""
     uses: dict[int, list[Use]] = {}
     for use in candidate.uses:
         uses.setdefault(use.parameter, []).append(use)
     rounded_to = dtypes_made(candidate, index)
-    options = [_options(each, candidate, rounded_to) for each in uses.values()]
-    for choice in itertools.islice(_cheapest_first([[cost for cost, _ in each] for each in options]), _GUESSES):
+    options = [_options(own_uses, candidate, rounded_to) for own_uses in uses.values()]
+    for choice in itertools.islice(_cheapest_first([[cost for cost, _ in refs] for refs in options]), _GUESSES):
         yield {position: refs[chosen][1] for position, refs, chosen in zip(uses, options, choice, strict=True)}
 
 
@@ -88,19 +88,19 @@ def _moves_elements(ref: Ref) -> bool:
 
 
 def _feeds_a_product(node: fx.Node) -> bool:
-    """Whether an `expand` is the one that `matmul` puts before its `bmm`."""
+    """Return whether an `expand` is the one that `matmul` puts before its `bmm`."""
     same_call = [user for user in node.users if _call_of(node) is not None and _call_of(user) == _call_of(node)]
     return any(user.target is aten.bmm.default or _feeds_a_product(user) for user in same_call)
 
 
 def _call_of(node: fx.Node | None) -> Any:
-    """Something that the nodes lowered from one call in the user's code have in common."""
+    """Return something that the nodes lowered from one call in the user's code have in common."""
     meta = node.meta if node is not None else {}
     return meta["from_node"][0].name if meta.get("from_node") else meta.get("torch_fn")
 
 
 def _cheapest_first(costs: Sequence[Sequence[float]]) -> Iterator[tuple[int, ...]]:
-    """An index into each sorted list of costs, in order of their sum."""
+    """Yield an index into each sorted list of costs, in order of their sum."""
     start = (0,) * len(costs)
     heap, seen = [(0.0, start)], {start}
     while heap:

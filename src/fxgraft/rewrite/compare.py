@@ -22,7 +22,7 @@ from fxgraft.rewrite.terms import Form, Ref, Term
 
 
 class Miss(Exception):
-    """Why a candidate is no site. `progress` says how near it came."""
+    """A miss says why a candidate is no site. `progress` says how near it came."""
 
     DIFFERS, UNSOUND, DECLINED = 0, 1000, 2000
 
@@ -32,7 +32,7 @@ class Miss(Exception):
 
 
 class Comparison:
-    """Pairs the pattern's terms with the site's, and raises `Miss` at the first difference."""
+    """This pairs the pattern's terms with the site's, and raises `Miss` at the first difference."""
 
     def __init__(self, own: GraphIndex, theirs: GraphIndex, any_rounding: bool) -> None:
         self._own, self._theirs, self.any_rounding = own, theirs, any_rounding
@@ -49,7 +49,7 @@ class Comparison:
             return self._tensor_constants(own.node, theirs.node)
         wanted = self._own.forms(own)[0]
         misses = []
-        marks = [(each, len(each)) for each in (self.pairs, self.reads, self.floats)]
+        marks = [(record, len(record)) for record in (self.pairs, self.reads, self.floats)]
         for form in self._theirs.forms(theirs):
             is_alike = form.kind == wanted.kind and len(form.operands) == len(wanted.operands)
             for operands in form.orders() if is_alike else ():
@@ -58,15 +58,15 @@ class Comparison:
                     return self._forms(wanted, form, operands, own.node, theirs.node)
                 except Miss as miss:
                     misses.append(miss)
-                    for each, length in marks:
-                        del each[length:]
+                    for record, length in marks:
+                        del record[length:]
         if not misses:
             found = next((form.kind for form in self._theirs.forms(theirs)), "an input")
             raise self._miss(theirs.node, f"it has {found} where the pattern has {wanted.kind}", bonus=0)
         raise max(misses, key=lambda miss: miss.progress)
 
     def same_value(self, own: Ref, theirs: Ref) -> bool:
-        """Whether two refs to paired terms hold the same elements."""
+        """Return whether two refs to paired terms hold the same elements."""
         same = own.layout == theirs.layout or _both_whole(own, theirs)
         return same and self._roundings(own) == self._roundings(theirs)
 
@@ -110,9 +110,9 @@ class Comparison:
             mine, other = own.options.get(name), theirs.options.get(name)
             if name == _dim_option(own) and own.kind.startswith("aten::") and own.operands:
                 if _extent(own) != _extent(theirs):
-                    over = [_dims(each) for each in (theirs, own)]
+                    over = [_dims(form) for form in (theirs, own)]
                     if over[0] == over[1]:
-                        over = [f"{_dims(each)} of {describe(each.operands[0].value)}" for each in (theirs, own)]
+                        over = [f"{_dims(form)} of {describe(form.operands[0].value)}" for form in (theirs, own)]
                     raise self._miss(node, f"the {op} is over {over[0]}, the pattern's is over {over[1]}")
             elif not self._same(mine, other, dtype):
                 raise self._miss(node, f"the {op} has {name}={_show(other)}, the pattern's has {name}={_show(mine)}")
@@ -125,13 +125,13 @@ class Comparison:
                 found, wanted = dtype_name(other.dtype), dtype_name(mine.dtype)
                 raise self._miss(node, f"the {op} is in {found}, the pattern's is in {wanted}")
             # Equal operands give equal results; an op with none has only its result to tell by.
-            elements = [layout.numel(sizes(each.shape)) for each in (mine, other)]
+            elements = [layout.numel(sizes(tensor.shape)) for tensor in (mine, other)]
             if mine.device != other.device or (not form.operands and elements[0] != elements[1]):
                 raise self._miss(node, f"the {op} gives {describe(other)}, the pattern's gives {describe(mine)}")
 
     def _precision(self, form: Form, own: Ref, theirs: Ref, op: str, node: fx.Node, dtype: torch.dtype | None) -> None:
         if self._roundings(own) != self._roundings(theirs):
-            mine, other = (" and ".join(map(dtype_name, each.roundings)) or "nothing" for each in (own, theirs))
+            mine, other = (" and ".join(map(dtype_name, ref.roundings)) or "nothing" for ref in (own, theirs))
             raise self._miss(node, f"the {op} reads a value cast to {other}, the pattern's reads one cast to {mine}")
         # An op that promotes its operands to the type of its result does not care who widened them.
         # Any other may, and `rms_norm` takes another default `eps` in float64.
@@ -142,7 +142,7 @@ class Comparison:
             raise self._miss(node, f"the {op} reads {found}, the pattern's reads {wanted}")
 
     def _roundings(self, ref: Ref) -> tuple[torch.dtype, ...]:
-        return tuple(each for each in ref.roundings if not (self.any_rounding and each.is_floating_point))
+        return tuple(dtype for dtype in ref.roundings if not (self.any_rounding and dtype.is_floating_point))
 
     def _same_dtype(self, own: Any, theirs: Any) -> bool:
         return own == theirs or (self.any_rounding and own.is_floating_point and theirs.is_floating_point)
@@ -170,15 +170,15 @@ class Comparison:
 
 
 def _both_whole(*refs: Ref) -> bool:
-    """An op's result has the sizes of its first operand, which a guard may make equal to the second's."""
-    whole = all(isinstance(each.value, torch.Tensor) and each.layout == layout.whole(each.shape) for each in refs)
-    return whole and always_equal(*(each.value.shape for each in refs))
+    """Return whether both refs have all their elements in order, in shapes that a guard may have made equal."""
+    whole = all(isinstance(ref.value, torch.Tensor) and ref.layout == layout.whole(ref.shape) for ref in refs)
+    return whole and always_equal(*(ref.value.shape for ref in refs))
 
 
 def _seen(form: Form, position: int, operand: Ref) -> tuple[IndexMap, Any]:
-    """The elements that an op reads, and as much of their shape as matters to it."""
+    """Return the elements that an op reads, and as much of their shape as matters to it."""
     if form.style == "pointwise":
-        shapes = [reversed(each.shape) for each in (operand, *form.operands) if isinstance(each, Ref)]
+        shapes = [reversed(ref.shape) for ref in (operand, *form.operands) if isinstance(ref, Ref)]
         columns = itertools.zip_longest(*shapes, fillvalue=1)
         # Sizes that are equal by a guard may be written differently, so the operand's own come first.
         result = tuple(next((size for size in column if size != 1), 1) for column in columns)[::-1]
@@ -199,12 +199,12 @@ def _dim_option(form: Form) -> str:
 
 
 def _rank(form: Form) -> int:
-    """How many dimensions the op chooses among."""
+    """Return how many dimensions the op chooses among."""
     return max(len(form.operands[0].shape) + (form.kind in ("aten::stack", "aten::unsqueeze_copy")), 1)
 
 
 def _chosen_dims(form: Form) -> list[int]:
-    """Counted from the last."""
+    """Return the dimensions that the op works across, counted from the last."""
     rank, given = _rank(form), form.options.get(_dim_option(form))
     if given is None or given == []:
         return list(range(-rank, 0))
@@ -212,12 +212,12 @@ def _chosen_dims(form: Form) -> list[int]:
 
 
 def _extent(form: Form) -> Any:
-    """Which elements an op works across. For a reduction, that is the same however its input is reshaped."""
+    """Return which elements an op works across. For a reduction, that is the same however its input is reshaped."""
     chosen, shape = _chosen_dims(form), form.operands[0].shape
     if form.style != "reduction":
         return chosen, form.options.get(_dim_option(form)) in (None, [])  # With none given, some ops flatten first.
     dims = [(dim - len(shape) in chosen, size) for dim, size in enumerate(shape) if size != 1]
-    groups = itertools.groupby(dims, key=lambda each: each[0])
+    groups = itertools.groupby(dims, key=lambda dim: dim[0])
     return [(across, layout.numel([size for _, size in group])) for across, group in groups]
 
 

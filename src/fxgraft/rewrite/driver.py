@@ -30,7 +30,7 @@ _CANDIDATES_TRIED = 64
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """One firing of a rule."""
+    """An origin records one firing of a rule."""
 
     rule: str
     after: Origin | None
@@ -50,7 +50,7 @@ class Loop(RuntimeError):
 
 
 class Driver:
-    """Applies rules to one graph, which nothing else edits meanwhile."""
+    """A driver applies rules to one graph, which nothing else edits meanwhile."""
 
     def __init__(self, graph: fx.Graph, rules: Mapping[str, RuleParts], observer: Observer, post_grad: bool) -> None:
         drop_metadata_assertions(graph)
@@ -62,7 +62,7 @@ class Driver:
         self.sites = dict.fromkeys(rules, 0)
 
     def apply(self, name: str) -> int:
-        """Replace the sites that the rule has now. Returns their number."""
+        """Replace the sites that the rule has now. Return their number."""
         before = self.sites[name]
         self._misses[name] = {}
         for spelling, skeleton in self._skeletons(self._rules[name], self._index):
@@ -75,7 +75,7 @@ class Driver:
         return self.sites[name] - before
 
     def refusals(self, name: str) -> list[Refusal]:
-        """The near misses of the rule's last run. For a rule with no site and none, those that differ in one op."""
+        """Return the near misses of the rule's last run or, with no site and none, places that differ in one op."""
         misses = {anchor: miss for anchor, miss in self._misses[name].items() if is_live(anchor) and is_live(miss.node)}
         found = [(miss.node, miss.reason) for miss in sorted(misses.values(), key=lambda miss: -miss.progress)]
         found += self._rules[name].pattern.near_misses(self._index)
@@ -90,12 +90,13 @@ class Driver:
             first = spelling.skeleton(rule.pattern.example, self._dialects[0])
             yield spelling, first
             if any(node.target in first.dialect.preserved_ops for node in first.index.graph.nodes):
-                yield from ((spelling, spelling.skeleton(rule.pattern.example, each)) for each in self._dialects[1:])
+                for dialect in self._dialects[1:]:
+                    yield spelling, spelling.skeleton(rule.pattern.example, dialect)
 
     def _try(self, name: str, spelling: Spelling, anchor: fx.Node, search: Search, matcher: Matcher) -> None:
         misses, pattern = self._misses[name], self._rules[name].pattern
         for candidate in itertools.islice(search.at(anchor), _CANDIDATES_TRIED):
-            nodes = (each.theirs.node for each in candidate.pairings)
+            nodes = (pairing.theirs.node for pairing in candidate.pairings)
             if self._is_own_work(name, candidate) or not pattern.admits(spelling, self._index, nodes):
                 continue
             found = matcher.site(candidate)
@@ -107,10 +108,10 @@ class Driver:
                 misses[anchor] = found
 
     def _is_own_work(self, name: str, candidate: Candidate) -> bool:
-        """Whether the rule would be rewriting its own replacement, which a default rule may have tidied since."""
-        origins = {self._before_tidying(each.theirs.node.meta.get(ORIGIN), name) for each in candidate.pairings}
-        own = [each for each in origins if each is not None and each.rule == name]
-        return any(each.holds_pattern for each in own) or (len(own) == len(origins) == 1)
+        """Return whether the rule would rewrite its own replacement, which a default rule may have tidied since."""
+        origins = {self._before_tidying(pairing.theirs.node.meta.get(ORIGIN), name) for pairing in candidate.pairings}
+        own = [origin for origin in origins if origin is not None and origin.rule == name]
+        return any(origin.holds_pattern for origin in own) or (len(own) == len(origins) == 1)
 
     def _holds_pattern(self, name: str, replacement: fx.GraphModule) -> bool:
         if replacement not in self._recursive:
@@ -127,11 +128,11 @@ class Driver:
         return origin
 
     def _fire(self, name: str, site: Site, candidate: Candidate) -> None:
-        origins: list[Any] = [each.theirs.node.meta.get(ORIGIN) for each in candidate.pairings]
-        after = min(origins, key=lambda each: len(each.history())) if all(origins) else None
+        origins: list[Any] = [pairing.theirs.node.meta.get(ORIGIN) for pairing in candidate.pairings]
+        after = min(origins, key=lambda origin: len(origin.history())) if all(origins) else None
         origin = Origin(name, after, self._holds_pattern(name, site.replacement))
         history = origin.history()
-        if any(history.count(each) > _MOST_GENERATIONS for each in history):
+        if any(history.count(rule) > _MOST_GENERATIONS for rule in history):
             names = " and ".join(rule for rule in dict.fromkeys(history) if history.count(rule) > 1)
             raise Loop(f"the rules {names} loop: they keep rewriting one another's replacements, at {site.where}")
         self._observer.fired(name, site)
@@ -142,7 +143,7 @@ class Driver:
         # One op in two is little to go by, and is enough only if the pattern has no other spelling.
         least = 2 if len(rule.pattern.spellings) == 1 else 3
         skeletons = [skeleton for _, skeleton in self._skeletons(rule, self._index) if skeleton.size >= least]
-        for skeleton in sorted(skeletons, key=lambda each: -each.size):
+        for skeleton in sorted(skeletons, key=lambda skeleton: -skeleton.size):
             search = Search(skeleton, self._index, allow_flaw=True)
             firsts = [found for anchor in search.anchors() for found in itertools.islice(search.at(anchor), 1)]
             if flaws := [found.flaw for found in firsts if found.flaw]:

@@ -25,7 +25,7 @@ _BLIND_TO_STRIDES = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 
 
 def places(index: GraphIndex, start: fx.Node, comparison: Comparison) -> list[Ref]:
-    """The views and casts of a site's result that a replacement could stand in for.
+    """Return the views and casts of a site's result that a replacement could stand in for.
 
     First come those that everything outside the site reads it through.
     """
@@ -40,14 +40,14 @@ def places(index: GraphIndex, start: fx.Node, comparison: Comparison) -> list[Re
         path.append(users[0])
     others = [start]
     for node in others:
-        others.extend(each for each in looks_at(node) if BACKWARD not in each.meta)
+        others.extend(view for view in looks_at(node) if BACKWARD not in view.meta)
     if len(path) == 1 and comparison.any_rounding:
         others = path
     return [index.ref(node) for node in dict.fromkeys(path + others)]
 
 
 def choose(start: fx.Node, options: Sequence[Ref], wanted: torch.Tensor, value: Any, may_round: bool) -> fx.Node:
-    """The node to replace with `value`, among those that hold the pattern's result `wanted`.
+    """Return the node to replace with `value`, among those that hold the pattern's result `wanted`.
 
     With `may_round`, the node may be narrower than `value`. It is never wider, as the lost digits would not come back.
     """
@@ -74,14 +74,14 @@ def _is_only_way(first: Ref, last: Ref) -> bool:
 
 
 def is_shared(replacement: Trace, index: int, taken: Sequence[int]) -> bool:
-    """Whether one of a replacement's values shares storage with an argument, a constant or a value already taken."""
+    """Return whether a replacement's value shares storage with an argument, a constant or a value already taken."""
     root = effects.root(replacement.outputs[index])
-    return root.op != "call_function" or any(effects.root(replacement.outputs[each]) is root for each in taken)
+    return root.op != "call_function" or any(effects.root(replacement.outputs[other]) is root for other in taken)
 
 
 @dataclass(frozen=True)
 class Adjustment:
-    """What makes a value the same as the site's to every later op."""
+    """An adjustment makes a value the same as the site's to every later op."""
 
     copy_in_order: tuple[int, ...] | None
     """Copy it, with the dimensions in this order in memory."""
@@ -99,14 +99,14 @@ class Adjustment:
 
 
 def _size_from(value: torch.Tensor, size: Any) -> Any:
-    """A size in terms that tracing can follow: fixed, one of the value's own, or what is left."""
+    """Return a size in terms that tracing can follow: fixed, one of the value's own, or what is left."""
     if not fakes.symbols_in(size):
         return fakes.to_sympy(size)
-    return next((each for each in value.shape if fakes.to_sympy(each) == fakes.to_sympy(size)), -1)
+    return next((own for own in value.shape if fakes.to_sympy(own) == fakes.to_sympy(size)), -1)
 
 
 def adjustment_for(value: torch.Tensor, node: fx.Node, shared: bool) -> Adjustment | None:
-    """None if `value` will do as it is."""
+    """Return what `value` needs to take the node's place, or None if it will do as it is."""
     wanted = value_of(node)
     reshaped = not always_equal(value.shape, wanted.shape)
     if reshaped:
@@ -115,7 +115,7 @@ def adjustment_for(value: torch.Tensor, node: fx.Node, shared: bool) -> Adjustme
         same = strides(value) == strides(wanted) or always_equal(value.stride(), wanted.stride())
         laid_out = same or all(user.target in _BLIND_TO_STRIDES for user in node.users)
     # What the caller gets, or an op that writes, must be as much its own as the site's result was.
-    users = [user for each in effects.aliases(node) for user in each.users]
+    users = [user for alias in effects.aliases(node) for user in alias.users]
     escapes = shared and any(user.op == "output" or is_wrapped_write(user) or effects.written(user) for user in users)
     moved = offset_of(value) != 0 and any("as_strided" in str(user.target) for user in users)
     if escapes or moved or not laid_out:
@@ -124,7 +124,7 @@ def adjustment_for(value: torch.Tensor, node: fx.Node, shared: bool) -> Adjustme
 
 
 def _order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The dimensions from the outermost in memory to the innermost. Those of size 1 stay where they are."""
+    """Return the dimensions from the outermost in memory to the innermost. Those of size 1 stay where they are."""
     real = [dim for dim, step in enumerate(strides(tensor)) if step != 0]
     steps = [fakes.hint(step) for step in tensor.stride()]
     ordered = iter(sorted(real, key=lambda dim: -float("inf") if steps[dim] is None else -steps[dim]))

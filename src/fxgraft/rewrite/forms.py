@@ -51,13 +51,13 @@ _KINDS = {
 
 @functools.cache
 def kinds_of(op: Any) -> frozenset[str]:
-    """Every kind that a call of `op` may be read as."""
+    """Return every kind that a call of `op` may be read as."""
     name = _name(op)
     return frozenset(_KINDS.get(name, {name}))
 
 
 def forms_of(node: fx.Node, read: Read) -> list[Form]:
-    """The readings of a node, its own first."""
+    """Return the readings of a node, its own first."""
     op = called_op(node)
     if node.op != "call_function":
         return []
@@ -65,24 +65,24 @@ def forms_of(node: fx.Node, read: Read) -> list[Form]:
         return [Form(ITEM, "other", (_operand(node.args[0], read),), {"index": node.args[1]})]
     name = _name(op)
     if not isinstance(op, OpOverload):
-        return [_other(name, {**{str(i): each for i, each in enumerate(node.args)}, **node.kwargs}, read)]
+        return [_other(name, {**{str(i): arg for i, arg in enumerate(node.args)}, **node.kwargs}, read)]
     given = _arguments(node, op)
     if name in _PRODUCTS:
-        operands = tuple(read(each) for each in given.values() if isinstance(each, fx.Node))
+        operands = tuple(read(arg) for arg in given.values() if isinstance(arg, fx.Node))
         return [Form(MATMUL, "matmul" if name.endswith("mm") else "other", operands)]
     if name in ("aten::addmm", "aten::baddbmm"):
         return [_product_and_sum(node, given, read)]
     if name in _EMPTIES:
         return [Form(EMPTY, "other", ())]
     if name in _REDUCTIONS:
-        options = {key: _option(each) for key, each in given.items() if key not in ("self", *_SAID_BY_THE_RESULT)}
+        options = {key: _option(arg) for key, arg in given.items() if key not in ("self", *_SAID_BY_THE_RESULT)}
         return [Form(name, "reduction", (read(given["self"]),), options)]
     if _is_pointwise(op):
         return _pointwise(name, op, given, read)
     if name == "aten::cat":
-        given = given | {"tensors": [each for each in given["tensors"] if shape_of(each) != (0,)]}
+        given = given | {"tensors": [part for part in given["tensors"] if shape_of(part) != (0,)]}
     if name.startswith("aten::"):
-        given = {key: each for key, each in given.items() if key == "keepdim" or key not in _SAID_BY_THE_RESULT}
+        given = {key: arg for key, arg in given.items() if key == "keepdim" or key not in _SAID_BY_THE_RESULT}
     return [_other(name, given, read)]
 
 
@@ -100,10 +100,10 @@ def _is_pointwise(op: OpOverload) -> bool:
 
 @functools.cache
 def _parameters(op: OpOverload) -> tuple[dict[str, Any], frozenset[str]]:
-    """Each parameter's default, and the names of those that are options and not operands."""
+    """Return each parameter's default, and the names of those that are options and not operands."""
     parameters = operators.schema_of(op).arguments
-    options = frozenset(each.name for each in parameters if each.kwarg_only or each.name == "alpha")
-    return {each.name: each.default_value for each in parameters}, options
+    options = frozenset(parameter.name for parameter in parameters if parameter.kwarg_only or parameter.name == "alpha")
+    return {parameter.name: parameter.default_value for parameter in parameters}, options
 
 
 def _arguments(node: fx.Node, op: OpOverload) -> dict[str, Any]:
@@ -115,8 +115,8 @@ def _arguments(node: fx.Node, op: OpOverload) -> dict[str, Any]:
 
 def _pointwise(name: str, op: OpOverload, given: dict[str, Any], read: Read) -> list[Form]:
     _, option_names = _parameters(op)
-    options = {key: _option(each) for key, each in given.items() if key in option_names and each is not None}
-    operands = tuple(_operand(each, read) for key, each in given.items() if key not in option_names)
+    options = {key: _option(arg) for key, arg in given.items() if key in option_names and arg is not None}
+    operands = tuple(_operand(arg, read) for key, arg in given.items() if key not in option_names)
     if name == "aten::rsub":
         name, operands = "aten::sub", operands[::-1]
     alpha = options.get("alpha", 1)
@@ -134,7 +134,7 @@ def _pointwise(name: str, op: OpOverload, given: dict[str, Any], read: Read) -> 
 
 
 def _product_and_sum(node: fx.Node, given: dict[str, Any], read: Read) -> Form:
-    """`addmm` as `alpha * (left @ right) + beta * bias`, with the idle parts left out."""
+    """Read `addmm` as `alpha * (left @ right) + beta * bias`, with the idle parts left out."""
 
     def inner(form: Form, value: Any) -> Ref:
         return Ref(None, Term(node, [form]), value)
@@ -154,13 +154,13 @@ def _product_and_sum(node: fx.Node, given: dict[str, Any], read: Read) -> Form:
 def _other(name: str, given: dict[str, Any], read: Read) -> Form:
     operands: list[Any] = []
     options: dict[str, Any] = {}
-    for key, each in given.items():
-        items = each if isinstance(each, (list, tuple)) else [each]
+    for key, arg in given.items():
+        items = arg if isinstance(arg, (list, tuple)) else [arg]
         if any(isinstance(item, View) or _is_tensor(item) for item in items):
             operands.extend(_operand(item, read) for item in items)
-            options[key] = f"{len(items)} tensors" if items is each else "a tensor"
+            options[key] = f"{len(items)} tensors" if items is arg else "a tensor"
         else:
-            options[key] = _option(each)
+            options[key] = _option(arg)
     return Form(name, "other", tuple(operands), options)
 
 
@@ -173,4 +173,4 @@ def _operand(argument: Any, read: Read) -> Any:
 
 
 def _option(argument: Any) -> Any:
-    return [_option(each) for each in argument] if isinstance(argument, (list, tuple)) else value_of(argument)
+    return [_option(item) for item in argument] if isinstance(argument, (list, tuple)) else value_of(argument)

@@ -19,7 +19,7 @@ from fxgraft.rewrite.terms import seen_through
 
 
 def graft(site: Site, index: GraphIndex, meta: Mapping[str, Any], track_storage: bool) -> None:
-    """With `track_storage`, fake values go on showing which nodes share storage, which Inductor relies on."""
+    """Replace a site. With `track_storage`, fake values go on showing what aliases, which Inductor relies on."""
     graph, last = index.graph, site.outputs[0]
     position, moved = placement(site)
     inputs = site.inputs
@@ -34,7 +34,7 @@ def graft(site: Site, index: GraphIndex, meta: Mapping[str, Any], track_storage:
             edit.infer(node)
     inside = site.private_nodes()
     for old, new in zip(site.outputs, outputs, strict=True):
-        for user in [each for each in old.users if each not in inside and each > new]:
+        for user in [user for user in old.users if user not in inside and user > new]:
             user.replace_input_with(old, new)
         index.changed(new)
         for view in effects.aliases(new)[1:] if track_storage else ():
@@ -53,7 +53,7 @@ def graft(site: Site, index: GraphIndex, meta: Mapping[str, Any], track_storage:
 
 
 def _feed_backward(site: Site, inside: set[fx.Node], outputs: list[fx.Node], position: fx.Node) -> None:
-    """What the backward keeps of the site starts from the new outputs, so that what led to those is not run twice."""
+    """Start what the backward keeps of the site from the new outputs, so that what led to those runs once."""
     replaced = dict(zip(site.outputs, outputs, strict=True))
     later: set[fx.Node] = set()
     pending = [user for old in replaced for user in old.users]

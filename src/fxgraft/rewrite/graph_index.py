@@ -19,7 +19,7 @@ from fxgraft.rewrite.terms import Form, Ref, Term, looks_at, seen_through
 
 
 class GraphIndex:
-    """`given` has some nodes stand for values of another index: a pattern's parameters for a site's inputs."""
+    """An index finds a graph's terms. `given` has a pattern's parameters stand for values of another graph."""
 
     def __init__(self, graph: fx.Graph, given: Mapping[fx.Node, Ref] | None = None) -> None:
         self.graph = graph
@@ -46,12 +46,12 @@ class GraphIndex:
         return next((form.operands for form in self.forms(term)), ())
 
     def nodes(self, kind: str | None = None) -> list[fx.Node]:
-        """The forward nodes that may be read as `kind`, in order."""
+        """Return the forward nodes that may be read as `kind`, in order."""
         lists = [nodes for op, nodes in self._by_op().items() if kind is None or kind in kinds_of(op)]
         return sorted(node for nodes in lists for node in nodes if _is_forward(node))
 
     def readers(self, kind: str, operands: Collection[str]) -> list[fx.Node]:
-        """Those of `nodes(kind)` that may have an operand of each of these kinds."""
+        """Return those of `nodes(kind)` that may have an operand of each of these kinds."""
         if not operands:
             return self.nodes(kind)
         if kind not in self._readers:
@@ -59,10 +59,10 @@ class GraphIndex:
             self._unlisted.update(self.nodes(kind))
         while self._unlisted:
             self._list_as_reader(self._unlisted.pop())
-        return sorted(filter(_is_forward, set.intersection(*(self._readers[kind][each] for each in operands))))
+        return sorted(filter(_is_forward, set.intersection(*(self._readers[kind][operand] for operand in operands))))
 
     def writers(self, after: fx.Node, before: fx.Node) -> list[fx.Node]:
-        """The nodes between two others that write in place."""
+        """Return the nodes between two others that write in place."""
         if self._writers is None:
             lists = self._by_op().items()
             mutable = [nodes for op, nodes in lists if isinstance(op, OpOverload) and schema_of(op).is_mutable]
@@ -102,8 +102,8 @@ class GraphIndex:
         own = kinds_of(called_op(node)) if node.op == "call_function" and BACKWARD not in node.meta else frozenset()
         if own.isdisjoint(self._readers) or not is_live(node):
             return
-        sources = [self.ref(each).term.node for each in node.all_input_nodes]
-        read = {kind for each in sources if each.op == "call_function" for kind in kinds_of(called_op(each))}
+        sources = [self.ref(source).term.node for source in node.all_input_nodes]
+        read = {kind for source in sources if source.op == "call_function" for kind in kinds_of(called_op(source))}
         if MATMUL in own:  # The parts of an `addmm` read one another.
             read |= own
         for kind, operand in itertools.product(own.intersection(self._readers), read):
@@ -111,7 +111,7 @@ class GraphIndex:
 
 
 def is_live(node: fx.Node) -> bool:
-    """Whether the node is still in its graph."""
+    """Return whether the node is still in its graph."""
     return node.prev.next is node
 
 

@@ -28,7 +28,7 @@ from fxgraft.rewrite.terms import Ref, Term
 
 
 class Tracer:
-    """Traces a function once for each distinct set of arguments in one graph."""
+    """A tracer traces a function once for each distinct set of arguments in one graph."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.mode = mode_of(graph)
@@ -57,7 +57,7 @@ class Tracer:
 
 
 class Matcher:
-    """Matches one spelling of one rule in one graph."""
+    """A matcher matches one spelling of one rule in one graph."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Matcher:
         self._index, self._tracer, self._dialect = index, tracer, dialect
 
     def site(self, candidate: Candidate) -> Site | Miss | None:
-        """None if the candidate is not even a near miss."""
+        """Return the candidate's site, or why there is none, or None if it is not even a near miss."""
         captured = bindings.captured_numbers(self._skeleton, candidate)
         if captured is None:
             return None
@@ -80,7 +80,7 @@ class Matcher:
         nearest: Miss | None = None
         for guess in bindings.guesses(candidate, self._index):
             given = {**dict(enumerate(self._skeleton.example)), **numbers, **guess}
-            args = [each.value if isinstance(each, Ref) else each for each in given.values()]
+            args = [arg.value if isinstance(arg, Ref) else arg for arg in given.values()]
             if self._spelling.applies and not self._spelling.applies(*args):
                 continue
             try:
@@ -116,12 +116,12 @@ class Matcher:
         may_round = self._rule.built_in or precision.widens(args)
         results = self._results(pattern, replacement, own, comparison, may_round)
         inputs = list(guess.values())
-        outputs = [each.node for each in results]
+        outputs = [result.node for result in results]
         nodes = _nodes(comparison, inputs, [self._index.ref(node) for node in outputs])
         if not results:
             raise Miss(anchor, "the replacement does not write what the pattern writes")
         if self._rule.pattern.any_rounding:
-            soundness.check_precision(nodes, [each.value for each in inputs] + [value_of(each) for each in outputs])
+            soundness.check_precision(nodes, [ref.value for ref in inputs] + [value_of(node) for node in outputs])
         soundness.check_draws(comparison.pairs)
         arguments = [guess[i].node if i in guess else _node_for(args[i], nodes, anchor) for i in replacement.inputs]
         site = Site(nodes, arguments, replacement.module, results, floats + comparison.floats)  # type: ignore[arg-type]
@@ -149,7 +149,7 @@ class Matcher:
         replace, finish = by_position(self._rule.replacement), self._spelling.finish
 
         def function(*values: Any, dense: Collection[int] = ()) -> Any:
-            args = [each.contiguous() if i in dense else each for i, each in enumerate(values)]
+            args = [value.contiguous() if i in dense else value for i, value in enumerate(values)]
             result = replace(*self._pattern_arguments(args, precision))
             return finish(result, *args) if finish else result
 
@@ -187,7 +187,7 @@ class Matcher:
             places = fitting.places(self._index, start, comparison)
             options = [ref for ref in places if comparison.same_value(wanted, ref)]
             node = fitting.choose(start, options, wanted.value, value, may_round)
-            shared = fitting.is_shared(replacement, index, [each.index for each in results.values()])
+            shared = fitting.is_shared(replacement, index, [result.index for result in results.values()])
             if node not in results:
                 results[node] = SiteOutput(node, index, self._adjustment(value, node, shared))
         return list(results.values())
@@ -214,21 +214,21 @@ class Matcher:
 
 
 def _nodes(comparison: Comparison, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> list[fx.Node]:
-    """The site's ops, with the views and casts between its inputs and its outputs."""
+    """Return the site's ops, with the views and casts between its inputs and its outputs."""
     terms = {theirs for _, theirs in comparison.pairs}
     nodes = {term.node for term in terms}
     for ref in (*comparison.reads, *outputs):
         chain = ref.chain()
-        stop = next((place for place, each in enumerate(chain) if each in inputs), None)
+        stop = next((place for place, link in enumerate(chain) if link in inputs), None)
         if ref.term in terms or ref in outputs:
             stop = None
         elif stop is None:
             continue
-        for each in chain[:stop]:
-            if each.node is not None:
-                nodes.add(each.node)
-                if each.parent is not None and each.node.args[0] is not each.parent.node:
-                    nodes.add(each.node.args[0])  # type: ignore[arg-type]  # The split that it is a part of.
+        for link in chain[:stop]:
+            if link.node is not None:
+                nodes.add(link.node)
+                if link.parent is not None and link.node.args[0] is not link.parent.node:
+                    nodes.add(link.node.args[0])  # type: ignore[arg-type]  # The split that it is a part of.
     for ref in outputs:
         source: Any = ref.term.node
         while source not in {term.node for term in terms}:  # An item of a tuple that nothing in the site reads.
@@ -238,12 +238,12 @@ def _nodes(comparison: Comparison, inputs: Sequence[Ref], outputs: Sequence[Ref]
 
 
 def _node_for(number: Any, nodes: Sequence[fx.Node], anchor: fx.Node) -> fx.Node:
-    """The node that gives a captured number which depends on a dynamic size."""
-    for source in (each for node in nodes for each in node.all_input_nodes):
+    """Return the node that gives a captured number which depends on a dynamic size."""
+    for source in (source for node in nodes for source in node.all_input_nodes):
         if isinstance(value_of(source), fakes.SYMBOLIC) and fakes.to_sympy(value_of(source)) == fakes.to_sympy(number):
             return source
     raise Miss(anchor, f"a number parameter would be the dynamic size {number}")
 
 
 def _list(args: Sequence[Any]) -> str:
-    return f"({', '.join(dtype_name(each) if isinstance(each, torch.dtype) else describe(each) for each in args)})"
+    return f"({', '.join(dtype_name(arg) if isinstance(arg, torch.dtype) else describe(arg) for arg in args)})"

@@ -33,7 +33,7 @@ _ARITHMETIC: dict[Any, Any] = {
 
 
 def number_in(operand: Any) -> Any:
-    """The number that an operand is: itself, a constant of no dimensions, or a float that Dynamo made an input."""
+    """Return the number that an operand is: itself, a constant of no dimensions, or a float made an input."""
     if not isinstance(operand, Ref):
         return operand if isinstance(operand, NUMBERS) else None
     if not isinstance(operand.value, torch.Tensor) or operand.value.dim() or operand.node is None:
@@ -46,7 +46,7 @@ def number_in(operand: Any) -> Any:
 
 
 def _constant(node: fx.Node) -> Any:
-    """The real value of a node of no dimensions that is computed from constants alone."""
+    """Return the real value of a node of no dimensions that is computed from constants alone."""
     if getattr(value_of(node), "ndim", None) != 0:
         return None
     if node.op == "get_attr":
@@ -64,7 +64,7 @@ def _constant(node: fx.Node) -> Any:
 
 
 def _from_open_floats(node: fx.Node) -> Any:
-    """The symbolic float that a node is. Lowering turns arithmetic on one into ops on float64 tensors."""
+    """Return the symbolic float that a node is. Lowering turns arithmetic on one into ops on float64 tensors."""
     value, source = value_of(node), seen_through(node)
     if getattr(value, "ndim", None) != 0 or value.dtype not in (torch.float32, torch.float64):
         return None
@@ -75,20 +75,20 @@ def _from_open_floats(node: fx.Node) -> Any:
     if node.target is aten.scalar_tensor.default:
         return value_of(node.args[0])
     if node.target in _ARITHMETIC and value.dtype == torch.float64 and not node.kwargs:
-        parts = [_from_open_floats(each) if isinstance(each, fx.Node) else each for each in node.args]
-        if all(each is not None for each in parts):
+        parts = [_from_open_floats(arg) if isinstance(arg, fx.Node) else arg for arg in node.args]
+        if all(part is not None for part in parts):
             return _ARITHMETIC[node.target](*parts)
     return None
 
 
 def is_float_input(number: Any) -> bool:
-    """Whether the number comes from Python floats that Dynamo left open, and from no size."""
+    """Return whether the number comes from Python floats that Dynamo left open, and from no size."""
     from_sizes = any(symbol.is_integer for symbol in fakes.symbols_in(number))
     return isinstance(number, torch.SymFloat) and fakes.hint(number) is not None and not from_sizes
 
 
 def same_number(first: Any, second: Any, dtype: torch.dtype | None) -> bool:
-    """Whether two numbers give one result in an op that yields `dtype`: below float64, kernels round them."""
+    """Return whether two numbers give one result in an op that yields `dtype`: below float64, kernels round them."""
     first, second = fakes.to_sympy(first), fakes.to_sympy(second)
     if not (isinstance(first, (int, float)) and isinstance(second, (int, float))):
         return bool(first == second)

@@ -18,7 +18,7 @@ from fxgraft.rewrite.skeleton import Skeleton
 
 
 class HasExample:
-    """An object with example arguments, of which only fake tensors are traced, so that their values are in no key."""
+    """This base class keeps the values of example tensors out of cache keys, as only their fakes are traced."""
 
     example: Any
 
@@ -32,7 +32,7 @@ class HasExample:
 
 @dataclass(eq=False)
 class Spelling(HasExample):
-    """One way to write a pattern. A plain function does for one that has the pattern's own parameters."""
+    """A spelling is one way to write a pattern. A plain function does for one with the pattern's own parameters."""
 
     function: Callable[..., Any]
     example: tuple[Any, ...] | None = None
@@ -60,11 +60,16 @@ class Spelling(HasExample):
 
 
 class Pattern(HasExample):
-    """One computation written several ways, which differ at most in where they round.
+    """A pattern is one computation written several ways, which differ at most in where they round.
 
-    Earlier spellings are looked for first. `example` holds arguments to trace with: its shapes, dtypes and numbers do
-    not limit where the pattern is found, and a parameter that is given a number captures the graph's constant. With
-    `any_rounding`, a site may cast anywhere, so long as it keeps the precision of its own inputs or results.
+    Args:
+        spellings: Functions with the same parameters. Earlier ones are looked for first.
+        example: Arguments to trace with. Their shapes, dtypes and numbers do not limit where the pattern is found, and
+            a parameter that is given a number captures the graph's constant. By default each is a square matrix.
+        name: The name of its rules. By default it is the first spelling's.
+        any_rounding: Whether a site may cast anywhere, so long as it keeps the precision of its inputs or results.
+
+    >>> silu = fg.Pattern(lambda x: x * x.sigmoid(), lambda x: x / (1 + (-x).exp()), name="silu")
     """
 
     built_in = False
@@ -81,8 +86,8 @@ class Pattern(HasExample):
     ) -> None:
         if not spellings:
             raise ValueError("A pattern needs at least one spelling")
-        self.spellings = [each if isinstance(each, Spelling) else Spelling(each) for each in spellings]
-        plain = [each.function for each in self.spellings if each.arguments is None]
+        self.spellings = [spelling if isinstance(spelling, Spelling) else Spelling(spelling) for spelling in spellings]
+        plain = [spelling.function for spelling in self.spellings if spelling.arguments is None]
         if not plain or not all(map(callable, plain)):
             raise TypeError(f"A pattern is a function, and {(plain or spellings)[0]!r} is not")
         self.function = plain[0]
@@ -104,15 +109,15 @@ class Pattern(HasExample):
         return inspect.signature(self.function)
 
     def spellings_in(self, index: GraphIndex) -> Sequence[Spelling]:
-        """The spellings to look for in a graph. A pattern with too many to list works them out from the graph."""
+        """Return the spellings to look for. A pattern with too many to list works them out from the graph."""
         return self.spellings
 
     def admits(self, spelling: Spelling, index: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
-        """Whether a spelling that was worked out from the graph is one for the place that has these ops."""
+        """Return whether a spelling that was worked out from the graph is one for the place that has these ops."""
         return True
 
     def near_misses(self, index: GraphIndex) -> Iterable[tuple[fx.Node, str]]:
-        """The places that come too far short for `spellings_in` to give a spelling, each with the reason."""
+        """Return the places that come too far short for `spellings_in` to give a spelling, each with the reason."""
         return ()
 
 
@@ -129,13 +134,13 @@ class RuleParts(HasExample):
 
 
 def example_tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """A tensor for an example, whatever modes and defaults are set."""
+    """Return a tensor for an example, whatever modes and defaults are set."""
     with fakes.real_tensors(), torch.inference_mode(False):
         return torch.ones(shape, dtype=dtype, device="cpu")
 
 
 def _guess_example(function: Callable[..., Any]) -> tuple[Any, ...]:
-    """A square matrix for each parameter, but for those that their default or annotation shows to be numbers."""
+    """Return a square matrix for each parameter, but for those that their default or annotation shows to be numbers."""
 
     def guess(parameter: inspect.Parameter) -> Any:
         if parameter.default is not parameter.empty:
@@ -165,7 +170,7 @@ def parameters_of(pattern: Callable[..., Any]) -> tuple[str, ...]:
     parameters = _parameters(pattern)
     if parameters is None:
         raise TypeError(f"A pattern must name each of its parameters, and {pattern!r} does not: wrap it in a lambda")
-    return tuple(each.name for each in parameters)
+    return tuple(parameter.name for parameter in parameters)
 
 
 def check_same_parameters(rule: str, names: Sequence[str], function: Callable[..., Any], role: str) -> None:
@@ -175,8 +180,8 @@ def check_same_parameters(rule: str, names: Sequence[str], function: Callable[..
     parameters = _parameters(function)
     if parameters is None:
         return
-    own = [each.name for each in parameters]
-    required = sum(each.default is each.empty for each in parameters)
+    own = [parameter.name for parameter in parameters]
+    required = sum(parameter.default is parameter.empty for parameter in parameters)
     moved = any(name in own and own.index(name) != position for position, name in enumerate(names))
     if moved or not required <= len(names) <= len(own):
         raise ValueError(
@@ -186,10 +191,10 @@ def check_same_parameters(rule: str, names: Sequence[str], function: Callable[..
 
 
 def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, taking its keyword-only arguments by position too."""
+    """Return `function`, taking its keyword-only arguments by position too."""
     parameters = _parameters(function) or []
-    first = sum(each.kind is not each.KEYWORD_ONLY for each in parameters)
-    keywords = [each.name for each in parameters[first:]]
+    first = sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in parameters)
+    keywords = [parameter.name for parameter in parameters[first:]]
     if not keywords:
         return function
     return lambda *args: function(*args[:first], **dict(zip(keywords, args[first:], strict=False)))
@@ -200,4 +205,5 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # A builtin.
         return None
-    return None if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters) else parameters
+    kinds = {parameter.kind for parameter in parameters}
+    return None if kinds & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} else parameters

@@ -23,7 +23,7 @@ from fxgraft.rewrite.terms import Ref, Term, holds, looks_at
 
 @dataclass(frozen=True)
 class Precision:
-    """What a site demands of its replacement's arguments. By default that is nothing."""
+    """This says what a site demands of its replacement's arguments. By default that is nothing."""
 
     rounds_to: frozenset[torch.dtype] = frozenset()
     in_float64: bool = False

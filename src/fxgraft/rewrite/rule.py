@@ -16,9 +16,16 @@ from fxgraft.rewrite.skeleton import Malformed
 
 
 class Rule(RuleParts):
-    """A pass that puts `replacement` wherever a graph computes `pattern`, and `when` agrees.
+    """A rule is a pass that puts `replacement` wherever a graph computes `pattern`.
 
-    All three take the same parameters. `when` gets fake tensors and real numbers. See `Pattern` for `example`.
+    Args:
+        pattern: A function or a `Pattern`. It returns one tensor or several, or mutates its parameters.
+        replacement: A function or an op with the same parameters.
+        example: Arguments to trace the pattern with, as for `Pattern`.
+        when: A function of the same parameters, as fake tensors and real numbers, that says whether to fire.
+        name: The rule's name in reports. By default it is the pattern's.
+
+    >>> backend = fg.Backend([fg.Rule(lambda x: x * x.sigmoid(), lambda x: torch.nn.functional.silu(x), name="silu")])
     """
 
     def __init__(
@@ -43,7 +50,7 @@ class Rule(RuleParts):
             self._check_replacement(chosen_example=example is not None)
 
     def __call__(self, graph: fx.Graph | fx.GraphModule) -> int:
-        """Rewrite a lowered graph, whose nodes have fake values. Returns the number of sites."""
+        """Rewrite a lowered graph, whose nodes have fake values. Return the number of sites."""
         sites = run_passes({self.name: self}, graph.graph if isinstance(graph, fx.GraphModule) else graph)
         if isinstance(graph, fx.GraphModule):
             graph.recompile()
@@ -64,7 +71,7 @@ class Rule(RuleParts):
 
     def _check_replacement(self, chosen_example: bool) -> None:
         mode = fakes.new_mode()
-        args = [fakes.fresh(each, mode) for each in self.example]
+        args = [fakes.fresh(arg, mode) for arg in self.example]
         with fakes.running_fake(mode):
             if self.when is not None and not by_position(self.when)(*args):
                 return

@@ -30,24 +30,24 @@ class PassError(RuntimeError):
 
 
 def name_passes(passes: Iterable[Pass], taken: Iterable[str] = ()) -> dict[str, Pass]:
-    """The passes by name, in order. A second with one name is `name_2`, and so on."""
+    """Return the passes by name, in order. A second with one name is `name_2`, and so on."""
     if callable(passes) or isinstance(passes, str):
         raise TypeError(f"Passes come in a list: write [{passes!r}]")
     named: dict[str, Pass] = {}
     used = set(taken)
-    for each in passes:
-        if not callable(each) or hasattr(each, "spellings"):
-            raise TypeError(f"{each!r} is not a pass: give a Rule, or a function that edits an fx.Graph")
-        stem = str(getattr(each, "name", None) or getattr(each, "__name__", type(each).__name__))
+    for function in passes:
+        if not callable(function) or hasattr(function, "spellings"):
+            raise TypeError(f"{function!r} is not a pass: give a Rule, or a function that edits an fx.Graph")
+        stem = str(getattr(function, "name", None) or getattr(function, "__name__", type(function).__name__))
         names = itertools.chain([stem], (f"{stem}_{count}" for count in itertools.count(2)))
-        named[next(name for name in names if name not in named and name not in used)] = each
+        named[next(name for name in names if name not in named and name not in used)] = function
     return named
 
 
 def run_passes(
     passes: Mapping[str, Pass], graph: fx.Graph, observer: Observer | None = None, post_grad: bool = False
 ) -> int:
-    """Run each pass once, and each run of neighbouring rules until none of them fires. Returns the number of sites."""
+    """Run each pass once, and each run of neighbouring rules until none of them fires. Return the number of sites."""
     observer = observer or Observer()
     sites = 0
     for are_rules, group in itertools.groupby(passes.items(), key=lambda item: isinstance(item[1], RuleParts)):
@@ -65,7 +65,8 @@ def _settle(rules: Mapping[str, RuleParts], graph: fx.Graph, observer: Observer,
     inner = [] if post_grad else inner_modules(graph, _feeds_control_flow)  # Inductor runs its hook on those itself.
     for module in inner:
         set_dialects(module, dialects_of(graph))
-    drivers = [Driver(each, rules, observer, post_grad) for each in (graph, *(module.graph for module in inner))]
+    graphs = [graph, *(module.graph for module in inner)]
+    drivers = [Driver(searched, rules, observer, post_grad) for searched in graphs]
     idle = 0
     for name in itertools.cycle(rules):
         with observed(name, graph, observer, post_grad):

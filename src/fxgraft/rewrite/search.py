@@ -31,14 +31,14 @@ class Use(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A skeleton laid over a graph. `flaw` says where it does not fit, in a search that allows for one."""
+    """A candidate is a skeleton laid over a graph. `flaw` says where it does not fit, if the search allows one."""
 
     pairings: tuple[Pairing, ...] = ()
     uses: tuple[Use, ...] = ()
     flaw: tuple[fx.Node, str] | None = None
 
     def pairing(self, own: Term) -> Pairing | None:
-        return next((each for each in self.pairings if each.own is own), None)
+        return next((pairing for pairing in self.pairings if pairing.own is own), None)
 
 
 class Search:
@@ -47,13 +47,13 @@ class Search:
         self._first, *self._others = skeleton.roots.values()
 
     def anchors(self) -> list[fx.Node]:
-        """The nodes that may be the skeleton's last op."""
+        """Return the nodes that may be the skeleton's last op."""
         if self._allow_flaw:
             return [node for node in self._index.nodes() if seen_through(node) is None]
         last = self._skeleton.form(self._first)
-        terms = [each.term for each in last.operands if isinstance(each, Ref) and number_in(each) is None]
-        computed = [each for each in terms if each.node.op == "call_function"]
-        return self._index.readers(last.kind, {self._skeleton.form(each).kind for each in computed})
+        terms = [operand.term for operand in last.operands if isinstance(operand, Ref) and number_in(operand) is None]
+        computed = [term for term in terms if term.node.op == "call_function"]
+        return self._index.readers(last.kind, {self._skeleton.form(term).kind for term in computed})
 
     def at(self, anchor: fx.Node) -> Iterator[Candidate]:
         for candidate in self._term(self._first, self._index.ref(anchor).term, Candidate()):
@@ -70,13 +70,13 @@ class Search:
         shared = [(len(known[term].node.users), depth, known[term]) for term, depth in below if term in known]
         if not shared:
             return
-        _, depth, start = min(shared, key=lambda each: each[:2])
+        _, depth, start = min(shared, key=lambda entry: entry[:2])
         reached, level = set(), {start.node}
         for _ in range(depth):
             level = {reader for node in level for reader in readers(node)}
             reached |= level
         anchor = so_far.pairings[0].theirs.node
-        reached -= {each.theirs.node for each in so_far.pairings}
+        reached -= {pairing.theirs.node for pairing in so_far.pairings}
         before = sorted((node for node in reached if node < anchor), reverse=True)
         after = sorted(node for node in reached if node > anchor)
         nearest = (node for pair in itertools.zip_longest(before, after) for node in pair if node is not None)
@@ -85,7 +85,7 @@ class Search:
                 yield from self._roots(roots[1:], candidate)
 
     def _term(self, own: Term, theirs: Term, so_far: Candidate) -> Iterator[Candidate]:
-        if any(each.own is own and each.theirs is theirs for each in so_far.pairings):
+        if any(pairing.own is own and pairing.theirs is theirs for pairing in so_far.pairings):
             yield so_far
             return
         wanted = self._skeleton.form(own)
@@ -129,7 +129,7 @@ class Search:
         if not isinstance(theirs, Ref) or theirs.node is None:
             return
         position = self._skeleton.parameters[own.term]
-        if all(each.theirs.term is theirs.term for each in so_far.uses if each.parameter == position):
+        if all(use.theirs.term is theirs.term for use in so_far.uses if use.parameter == position):
             yield so_far._replace(uses=(*so_far.uses, Use(position, own, theirs)))
         elif self._allow_flaw and not so_far.flaw:
             reason = f"it has two different values where the pattern has `{self._skeleton.names[position]}` twice"
@@ -144,7 +144,7 @@ class Search:
 
 
 def readers(node: fx.Node) -> Iterator[fx.Node]:
-    """The forward computations that read a node, directly or through views and casts."""
+    """Yield the forward computations that read a node, directly or through views and casts."""
     yield from (user for user in effects.forward_users(node) if user.op == "call_function" and not seen_through(user))
     for view in looks_at(node):
         yield from readers(view)

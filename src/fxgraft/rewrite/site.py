@@ -17,7 +17,7 @@ from fxgraft.rewrite.terms import seen_through
 
 @dataclass(frozen=True)
 class SiteOutput:
-    """Which output of the replacement takes a node's place, and what gives it the node's shape and strides."""
+    """This says which output of the replacement takes a node's place, and what gives it its shape and strides."""
 
     node: fx.Node
     index: int
@@ -26,7 +26,7 @@ class SiteOutput:
 
 @dataclass(frozen=True)
 class Site:
-    """Nodes that compute a pattern, with the replacement traced for them."""
+    """A site holds the nodes that compute a pattern, and the replacement traced for them."""
 
     nodes: Sequence[fx.Node]
     """In the graph's order."""
@@ -43,15 +43,15 @@ class Site:
 
     @property
     def inputs(self) -> list[fx.Node]:
-        """All that the site or its replacement reads."""
+        """Return all that the site or its replacement reads."""
         return list(dict.fromkeys([*self.arguments, *edit.boundary(self.nodes)[0]]))
 
     @property
     def outputs(self) -> list[fx.Node]:
-        return [each.node for each in self.results]
+        return [result.node for result in self.results]
 
     def private_nodes(self) -> set[fx.Node]:
-        """The nodes, less the views and casts that the forward pass reads elsewhere too."""
+        """Return the nodes, less the views and casts that the forward pass reads elsewhere too."""
         private, outputs = set(self.nodes), self.outputs
         for node in reversed(self.nodes):
             shared = not private.issuperset(effects.forward_users(node))
@@ -60,11 +60,11 @@ class Site:
         return private
 
     def before(self) -> fx.GraphModule:
-        """The site alone, from `inputs` to `outputs`."""
+        """Return the site alone, from `inputs` to `outputs`."""
         return edit.extract(self.nodes, self.inputs, self.outputs)
 
     def after(self) -> fx.GraphModule:
-        """The replacement alone, from `inputs` to `outputs`."""
+        """Return the replacement alone, from `inputs` to `outputs`."""
         module = edit.extract((), self.inputs, ())
         given, output = dict(zip(self.inputs, module.graph.nodes, strict=False)), module.graph.output_node()
         with module.graph.inserting_before(output):
@@ -74,7 +74,7 @@ class Site:
     def emit(
         self, graph: fx.Graph, arguments: Sequence[fx.Node], meta: Mapping[str, Any]
     ) -> tuple[list[fx.Node], list[fx.Node]]:
-        """Add the replacement at the insertion point. Gives a node for each output, and all the new nodes."""
+        """Add the replacement at the insertion point. Return a node for each output, and all the new nodes."""
         values, copies = edit.inline(graph, self.replacement, arguments, meta)
         outputs, added = [], list(copies.values())
         for result in self.results:

@@ -24,12 +24,12 @@ Slot = tuple[Any, ...]
 
 
 class Malformed(ValueError):
-    """Says what is wrong with a pattern, to follow the pattern's name."""
+    """A pattern is malformed. The message says how, and is to follow the pattern's name."""
 
 
 @dataclass(frozen=True)
 class Capture:
-    """Where a number parameter shows in the graph, and how to get it back from the constant there."""
+    """A capture says where a number parameter shows in the graph, and how to get it back from the constant there."""
 
     term: Term
     slot: Slot
@@ -47,28 +47,26 @@ class Skeleton:
         except Exception as error:
             raise Malformed(f"does not run on its example: {headline(error)}") from error
         self.index = GraphIndex(self.trace.module.graph)
-        self.parameters = {
-            self.index.ref(node).term: position
-            for node, position in zip(self.trace.placeholders, self.trace.inputs, strict=True)
-        }
+        terms = (self.index.ref(node).term for node in self.trace.placeholders)
+        self.parameters = dict(zip(terms, self.trace.inputs, strict=True))
         self.roots = self._roots()
         self.size = len({term for root in self.roots.values() for term in self.below(root)} - self.parameters.keys())
         for term, position in self.parameters.items():
             if not any(term in self.below(root) for root in self.roots.values()):
                 raise Malformed(f"does not use its parameter {names[position]!r}")
-        self.captures = {i: self._capture(i) for i, each in enumerate(example) if isinstance(each, NUMBERS)}
+        self.captures = {i: self._capture(i) for i, arg in enumerate(example) if isinstance(arg, NUMBERS)}
 
     def form(self, term: Term) -> Form:
         return self.index.forms(term)[0]
 
     def below(self, term: Term) -> dict[Term, int]:
-        """The term and all that it is computed from, each with its distance, nearest first."""
+        """Return the term and all that it is computed from, each with its distance, nearest first."""
         found = {term: 0}
         queue = [term]
-        for each in queue:
-            for operand in self.index.operands(each):
+        for reached in queue:
+            for operand in self.index.operands(reached):
                 if isinstance(operand, Ref) and operand.term not in found:
-                    found[operand.term] = found[each] + 1
+                    found[operand.term] = found[reached] + 1
                     queue.append(operand.term)
         return found
 
@@ -77,8 +75,8 @@ class Skeleton:
         return trace_pattern(self.function, args, self._mode, self.dialect)
 
     def _roots(self) -> dict[int, Term]:
-        """By position, the outputs that no other is computed from. Each shares a value with those before it."""
-        if not all(isinstance(each, fx.Node) for each in self.trace.outputs):
+        """Return by position the outputs that no other is computed from. Each shares a value with earlier ones."""
+        if not all(isinstance(output, fx.Node) for output in self.trace.outputs):
             raise Malformed("returns something that is not a tensor")
         terms: dict[int, Term] = {}
         for position, node in enumerate(self.trace.outputs):
@@ -125,7 +123,7 @@ class Skeleton:
     def _constants(traced: Trace, index: GraphIndex) -> dict[tuple[int, Slot], tuple[Term, Any]]:
         terms = [ref.term for ref in map(index.ref, traced.module.graph.nodes) if ref.parent is None]
         for term in terms:
-            terms.extend(each.term for each in index.operands(term) if isinstance(each, Ref) and each.node is None)
+            terms.extend(ref.term for ref in index.operands(term) if isinstance(ref, Ref) and ref.node is None)
         found = {
             (position, slot): (term, read_slot(form, form.operands, slot))
             for position, term in enumerate(terms)
@@ -139,21 +137,21 @@ class Skeleton:
 def trace_pattern(
     function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTensorMode, dialect: Dialect
 ) -> Trace:
-    """An expression that the pattern writes twice is one value, whether a site has it once or twice."""
+    """Trace a pattern. An expression that it writes twice is one value, whether a site has it once or twice."""
     traced = trace(function, args, mode, dialect)
     edit.merge_repeats(traced.module.graph)
     return traced
 
 
 def producer(index: GraphIndex, term: Term) -> Term:
-    """The term itself, or the op whose result it picks out."""
+    """Return the term itself, or the op whose result it picks out."""
     while (forms := index.forms(term)) and forms[0].kind == ITEM:
         term = forms[0].operands[0].term
     return term
 
 
 def read_slot(form: Form, operands: Sequence[Any], slot: Slot) -> Any:
-    """The number at a slot, or None."""
+    """Return the number at a slot, or None."""
     try:
         if slot[0] == "operand":
             return number_in(operands[slot[1]])
@@ -182,12 +180,12 @@ def _other_values(value: Any) -> list[Any]:
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, float):
-        return [each for each in (0.375, 0.8125, 0.1875) if each != value]
-    return [each for each in dict.fromkeys((value + 1, value - 1, value * 2, value // 2)) if each != value]
+        return [other for other in (0.375, 0.8125, 0.1875) if other != value]
+    return [other for other in dict.fromkeys((value + 1, value - 1, value * 2, value // 2)) if other != value]
 
 
 def _inverse(points: list[tuple[float, Any]]) -> Callable[[float], float] | None:
-    """The way back from a constant that is `a * number + b`, or `a * number ** p + b` for a root or a reciprocal."""
+    """Return the inverse of a constant that is `a * number ** p + b`, with `p` one of a few simple powers."""
     if not all(isinstance(constant, (int, float)) for _, constant in points):
         return None
     for power in (1, -1, 2, 0.5, -0.5):

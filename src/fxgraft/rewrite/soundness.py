@@ -21,16 +21,16 @@ from fxgraft.rewrite.terms import Term, holds, seen_through
 
 
 def check_precision(nodes: Sequence[fx.Node], ends: Sequence[Any]) -> None:
-    """Rounding may fall anywhere, but not to a dtype coarser than any that the site takes or gives."""
-    known = {each.dtype for each in ends if isinstance(each, torch.Tensor) and each.is_floating_point()}
+    """Raise `Miss` if the site rounds to a dtype coarser than any that it takes or gives."""
+    known = {end.dtype for end in ends if isinstance(end, torch.Tensor) and end.is_floating_point()}
     for node in nodes:
         dtype = getattr(value_of(node), "dtype", None)
-        if dtype is not None and dtype.is_floating_point and not any(holds(dtype, each) for each in known):
+        if dtype is not None and dtype.is_floating_point and not any(holds(dtype, end_dtype) for end_dtype in known):
             raise Miss(node, f"it rounds to {dtype_name(dtype)}, which is coarser than its inputs and results")
 
 
 def check_draws(pairs: Sequence[tuple[Term, Term]]) -> None:
-    """Two equal ops are one value, unless they are random."""
+    """Raise `Miss` unless random ops pair one to one. Any other two equal ops are one value."""
     draws = [(own, theirs) for own, theirs in pairs if effects.is_random(theirs.node)]
     if draws and not len(draws) == len({own for own, _ in draws}) == len({theirs for _, theirs in draws}):
         raise Miss(draws[0][1].node, "it draws random numbers more or less often than the pattern")
@@ -57,7 +57,7 @@ def check_site(site: Site, index: GraphIndex) -> None:
 
 
 def _is_lost(node: fx.Node, inside: set[fx.Node], outputs: set[fx.Node]) -> bool:
-    """Whether the replacement neither gives the node's value nor leaves it to be had for next to nothing."""
+    """Return whether the replacement neither gives the node's value nor leaves it to be had for next to nothing."""
     while node in inside and node not in outputs:
         source = seen_through(node) or effects.viewed(node)
         if source is None:
@@ -80,7 +80,7 @@ def _needs_values(user: fx.Node) -> bool:
 
 
 def placement(site: Site) -> tuple[fx.Node, list[fx.Node]]:
-    """The node to put the replacement before, and the nodes that must move ahead of it.
+    """Return the node to put the replacement before, and the nodes that must move ahead of it.
 
     That is the site's last node, unless one of its outputs is used sooner.
     """
@@ -101,14 +101,14 @@ def placement(site: Site) -> tuple[fx.Node, list[fx.Node]]:
 
 
 def _check_between(site: Site, index: GraphIndex, position: fx.Node, moved: Sequence[fx.Node]) -> None:
-    """The site's ops all come to run at one point, which must not change what they read or the order of effects."""
+    """Raise `Miss` if running the site's ops at one point would change what they read, or the order of effects."""
     inside = set(site.nodes)
     has_effects = any(map(effects.has_effect, (*site.nodes, *moved)))
     if blocker := next(filter(effects.has_effect, moved), None):
         raise Miss(blocker, f"one of its inputs comes from {op_name(blocker)}, which cannot run sooner")
-    read = {effects.root(each) for node in (*site.nodes, *moved) for each in (node, *node.all_input_nodes)}
+    read = {effects.root(source) for node in (*site.nodes, *moved) for source in (node, *node.all_input_nodes)}
     for writer in index.writers(after=site.nodes[0], before=site.nodes[-1]):
-        if writer not in inside and any(effects.root(each) in read for each in effects.written(writer)):
+        if writer not in inside and any(effects.root(target) in read for target in effects.written(writer)):
             raise Miss(writer, f"{op_name(writer)} writes to one of its values in between")
     if has_effects:
         node = min(position, *filter(effects.has_effect, site.nodes))

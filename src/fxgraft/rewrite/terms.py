@@ -21,7 +21,7 @@ _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
 
 @dataclass(eq=False)
 class Form:
-    """One way to read a node as an op on operands. An operand is a `Ref`, a number or None."""
+    """A form is one way to read a node as an op on operands. An operand is a `Ref`, a number or None."""
 
     kind: str
     style: Literal["pointwise", "reduction", "matmul", "other"]
@@ -35,14 +35,14 @@ class Form:
 
 @dataclass(eq=False)
 class Term:
-    """What a node computes. A pattern is read in its first form, and a site may be read in any."""
+    """A term is what a node computes. A pattern is read in its first form, and a site may be read in any."""
 
     node: fx.Node
     forms: list[Form] | None = None
 
 
 class Ref:
-    """A term's value as a node has it, after any views, copies and casts.
+    """A ref is a term's value as a node has it, after any views, copies and casts.
 
     A value that exists only inside a fused op, such as the product in `addmm`, has no node.
     """
@@ -64,7 +64,7 @@ class Ref:
 
     @functools.cached_property
     def roundings(self) -> tuple[torch.dtype, ...]:
-        """The casts on the way that may have changed a value."""
+        """Return the casts on the way that may have changed a value."""
         if self.parent is None:
             return ()
         before = self.parent.roundings
@@ -76,7 +76,7 @@ class Ref:
         return self.value.dtype if isinstance(self.value, torch.Tensor) else None
 
     def chain(self) -> list[Ref]:
-        """This, and each value that it was made from, back to the term's own."""
+        """Return this ref, and each that it was made from, back to the term's own."""
         found = [self]
         while found[-1].parent is not None:
             found.append(found[-1].parent)
@@ -85,7 +85,7 @@ class Ref:
 
 @functools.cache
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    """Whether `wide` has every value of `narrow`."""
+    """Return whether `wide` has every value of `narrow`."""
     if wide == narrow or narrow == torch.bool:
         return True
     if wide == torch.bool or wide.is_complex or narrow.is_complex:
@@ -102,7 +102,7 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 
 
 def seen_through(node: fx.Node) -> fx.Node | None:
-    """The tensor that `node` is a view, a copy or a cast of."""
+    """Return the tensor that `node` is a view, a copy or a cast of."""
     if node.op != "call_function":
         return None
     source: Any = node.args[0] if node.target in _COPIES or node.target in _CASTS else layout.base_of(node)
@@ -115,7 +115,7 @@ def seen_through(node: fx.Node) -> fx.Node | None:
 
 
 def looks_at(node: fx.Node) -> Iterator[fx.Node]:
-    """The views, copies and casts made straight from `node`."""
+    """Yield the views, copies and casts made straight from `node`."""
     for user in node.users:
         if seen_through(user) is node:
             yield user

@@ -32,7 +32,7 @@ def unfold_written_views(index: GraphIndex, skeleton: Skeleton) -> None:
 
 
 def _is_dense(node: fx.Node) -> bool:
-    """A scatter into a tensor that has gaps would give other strides, which later views may rely on."""
+    """Return whether a tensor has no gaps. A scatter into one that has would change strides that views rely on."""
     value = value_of(node)
     return always_equal([fakes.span(value.shape, value.stride())], [value.numel()])
 
@@ -70,7 +70,7 @@ def _unfold(index: GraphIndex, node: fx.Node, name: str, view: View) -> None:
 
 
 def _read_directly(index: GraphIndex, whole: fx.Node, part: fx.Node, new: fx.Node) -> None:
-    """Ops that read the written view again get it straight from the write."""
+    """Have the ops that read the written view again get it straight from the write."""
     views = effects.aliases(whole)[1:]
     if whole.target is aten.view.default or signature(value_of(new)) != signature(value_of(part)):
         return
@@ -83,11 +83,11 @@ def _read_directly(index: GraphIndex, whole: fx.Node, part: fx.Node, new: fx.Nod
 
 
 def _is_same_view(first: fx.Node, second: fx.Node) -> bool:
-    """For two nodes whose fake values have their place in equally laid out storage."""
+    """Return whether two nodes, whose fake values lie in equally laid out storage, have the same elements."""
     values = value_of(first), value_of(second)
-    if not all(isinstance(each, torch.Tensor) for each in values):
+    if not all(isinstance(value, torch.Tensor) for value in values):
         return False
-    return len({(signature(each), offset_of(each)) for each in values}) == 1
+    return len({(signature(value), offset_of(value)) for value in values}) == 1
 
 
 def _shape_nodes(node: fx.Node) -> list[Any]:
