@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,15 +12,15 @@ import torch
 from torch import fx
 
 from fxgraft._torch import aot, fakes
-from fxgraft._torch.stand_ins import Hidden, StandIns
-from fxgraft._torch.tracing import Dialect, trace
 from fxgraft.errors import headline
-from fxgraft.graph import edit, effects
+from fxgraft.graph import edit, effects, meta
 from fxgraft.graph.captured import is_plain_op
 from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.repeats import find_layers
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import signature, value_of
+from fxgraft.lower.stand_ins import Hidden, StandIns
+from fxgraft.lower.tracing import Dialect, trace
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ _SHORTEST_PART = 6
 
 
 def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns) -> list[fx.GraphModule]:
-    """Hide each repeated layer that is a pure function of its inputs behind a stand-in. Gives the layers' graphs."""
+    """Hide each repeated layer that is a pure function of its inputs behind a stand-in. Return the layers' graphs."""
     calls = [node for node in captured.graph.nodes if node.op not in ("placeholder", "output")]
     bodies: dict[Hashable, fx.GraphModule | None] = {}
     hidden = []
@@ -57,13 +56,11 @@ def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: Sta
 
 
 def _between_writes(nodes: Sequence[fx.Node]) -> list[list[fx.Node]]:
-    """The longer runs of a layer that keep clear of what is written, such as its KV cache."""
+    """Return the longer runs of a layer that keep clear of what is written, such as its KV cache."""
 
     def touches_written(node: fx.Node) -> bool:
-        return any(
-            isinstance(value := value_of(each), torch.Tensor) and fakes.was_written(value)
-            for each in node.all_input_nodes
-        )
+        values = map(value_of, node.all_input_nodes)
+        return any(isinstance(value, torch.Tensor) and fakes.was_written(value) for value in values)
 
     runs = [list(run) for touches, run in itertools.groupby(nodes, touches_written) if not touches]
     return [run for run in runs if _SHORTEST_PART <= len(run) < len(nodes)]
@@ -75,19 +72,21 @@ def _may_be_pure(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: S
         all(type(value_of(node)) in (fakes.FakeTensor, torch.SymInt) for node in inputs)
         and all(type(value_of(node)) is fakes.FakeTensor for node in outputs)
         and all(map(is_plain_op, nodes))
-        and not any(isinstance(each, torch.SymFloat) or fakes.depends_on_data(each) for each in values)
+        and not any(isinstance(value, torch.SymFloat) or fakes.depends_on_data(value) for value in values)
         and not any(getattr(value_of(node), "requires_grad", False) for node in outputs)
         and not aot.autocast_is_on()
     )
 
 
 def _lowered(layer: fx.GraphModule, dialect: Dialect) -> fx.GraphModule | None:
-    """The layer in functional ATen; None if AOTAutograd must see it, for its writes, effects or aliasing."""
+    """Return the layer in functional ATen; None if AOTAutograd must see it, for its writes, effects or aliasing."""
     mode = fakes.mode_of([])
     args = [fakes.fresh(value_of(node), mode) for node in layer.graph.find_nodes(op="placeholder")]
+    for position, node in enumerate(layer.graph.nodes):  # So that each traced node tells which it came from.
+        meta.set_custom(node, meta.POSITION, position)
     try:
         with fx.traceback.preserve_node_meta():
-            traced = trace(_Numbering(layer).run, args, mode, replace(dialect, finish=None))
+            traced = trace(fx.Interpreter(layer).run, args, mode, replace(dialect, finish=None))
     except Exception as error:
         log.info("Each copy of a repeated layer is lowered, as lowering it alone raised %s", headline(error))
         return None
@@ -97,28 +96,19 @@ def _lowered(layer: fx.GraphModule, dialect: Dialect) -> fx.GraphModule | None:
     return traced.module if pure and own_storage and not reads_offsets(traced.module) else None
 
 
-class _Numbering(fx.Interpreter):
-    """Runs a layer so that each traced node tells which of the layer's nodes it came from."""
-
-    def run(self, *args: Any, **options: Any) -> Any:
-        for position, node in enumerate(self.graph.nodes):
-            node.meta["custom"] = node.meta.get("custom", {}) | {"fxgraft_position": position}
-        return super().run(*args, **options)
-
-
 class _Layer:
-    """One occurrence of a layer, as a call in the captured graph."""
+    """This stands for one occurrence of a layer, as a call in the captured graph."""
 
     def __init__(self, captured: fx.GraphModule, body: fx.GraphModule, stand_ins: StandIns) -> None:
         self._captured, self._body, self._stand_ins = captured, body, stand_ins
         self._inputs = [value_of(node) for node in body.graph.find_nodes(op="placeholder")]
 
     def call(self, *args: Any) -> Any:
-        tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         as_lowered = signature(args) == signature(self._inputs) and all(map(aot.is_plain, tensors))
         if not as_lowered or aot.autocast_is_on() or aot.needs_gradient(tensors) or self._stand_ins.chosen_backends():
             return fx.Interpreter(self._captured).run(*args)
-        sizes = [each for each in args if not isinstance(each, torch.Tensor)]
+        sizes = [arg for arg in args if not isinstance(arg, torch.Tensor)]
         return self._stand_ins.call(Hidden(self._results, self._emit), tensors, sizes)
 
     def _results(self, tensors: list[torch.Tensor], sizes: list[Any]) -> list[torch.Tensor]:
@@ -126,13 +116,13 @@ class _Layer:
         return [fakes.fresh(value_of(node), fakes.mode_of(tensors), offset=True) for node in outputs]
 
     def _emit(self, stand_in: fx.Node, tensors: list[Any], sizes: list[Any]) -> list[fx.Node]:
-        inputs = [(tensors if isinstance(each, torch.Tensor) else sizes).pop(0) for each in self._inputs]
+        inputs = [(tensors if isinstance(value, torch.Tensor) else sizes).pop(0) for value in self._inputs]
         outputs, copies = edit.inline(stand_in.graph, self._body, inputs)
         sources = list(self._captured.graph.nodes)
         for copy in copies.values():
             copy.meta["custom"] = custom = dict(copy.meta.get("custom", {}))
-            if "fxgraft_position" in custom:
-                copy.meta.update(edit.provenance(sources[custom.pop("fxgraft_position")]))
+            if meta.POSITION in custom:
+                copy.meta.update(edit.provenance(sources[custom.pop(meta.POSITION)]))
             if "partitioner_tag" in stand_in.meta:
                 copy.meta["partitioner_tag"] = stand_in.meta["partitioner_tag"]
         return outputs
@@ -145,8 +135,7 @@ def _replace(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Seque
     graph, inside = nodes[0].graph, set(nodes)
     with graph.inserting_before(nodes[-1].next):
         call = graph.call_function(repeated_layer, tuple(inputs))
-        for position, node in enumerate(outputs):
-            item = graph.call_function(operator.getitem, (call, position))
-            item.meta = edit.provenance(node) | {"example_value": value_of(node)}
-            node.replace_all_uses_with(item, lambda user: user not in inside)
+        items = edit.items_of(call, [edit.provenance(node) | {"example_value": value_of(node)} for node in outputs])
+    for node, item in zip(outputs, items, strict=True):
+        node.replace_all_uses_with(item, lambda user: user not in inside)
     edit.erase_unused(nodes)

@@ -49,8 +49,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class Step(NamedTuple):
-    """One op on the way from queries and keys to attention weights."""
+class AttentionStep(NamedTuple):
+    """A step is one op on the way from queries and keys to attention weights."""
 
     name: str
     dtypes: tuple[torch.dtype, ...]
@@ -74,25 +74,25 @@ class Step(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """How one place in a model spells attention."""
+    """A recipe says how one place in a model spells attention."""
 
-    query: tuple[Step, ...]
-    key: tuple[Step, ...]
-    product: Step
-    scores: tuple[Step, ...]
-    softmax: Step
+    query: tuple[AttentionStep, ...]
+    key: tuple[AttentionStep, ...]
+    product: AttentionStep
+    scores: tuple[AttentionStep, ...]
+    softmax: AttentionStep
     key_turns: str
     """Where the key is transposed. "outside" is for a model with no plain transpose, as with an `einsum`."""
     grouped: bool
 
     @property
-    def steps(self) -> tuple[Step, ...]:
-        """The steps that take operands, in the order of those."""
+    def steps(self) -> tuple[AttentionStep, ...]:
+        """Return the steps that take operands, in the order of those."""
         return (*self.query, *self.key, *self.scores)
 
     @property
     def selects(self) -> bool:
-        """Whether some step drops a value for another, which no added mask does for every input."""
+        """Return whether some step drops a value for another, which no added mask does for every input."""
         return self.softmax.name != "softmax" or any(step.is_fill or step.name in FLOORS for step in self.scores)
 
     def run(self, query: Tensor, key: Tensor, value: Tensor, *operands: Any) -> Tensor:
@@ -110,15 +110,15 @@ class Recipe(NamedTuple):
 
     @staticmethod
     def from_json(text: str) -> Recipe:
-        def step(entry: Any) -> Step:
-            return Step(entry[0], tuple(getattr(torch, name) for name in entry[1]))
+        def step(entry: Any) -> AttentionStep:
+            return AttentionStep(entry[0], tuple(getattr(torch, name) for name in entry[1]))
 
         query, key, product, scores, softmax, key_turns, grouped = json.loads(text)
         query, key, scores = (tuple(map(step, entries)) for entries in (query, key, scores))
         return Recipe(query, key, step(product), scores, step(softmax), key_turns, grouped)
 
 
-def _run_all(steps: Sequence[Step], x: Tensor, operands: Iterator[Any]) -> Tensor:
+def _run_all(steps: Sequence[AttentionStep], x: Tensor, operands: Iterator[Any]) -> Tensor:
     for step in steps:
         x = step.run(x, *step.take_operands(operands))
     return x

@@ -12,11 +12,10 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import effects
-from fxgraft.graph.values import attribute, value_of
-from fxgraft.lower.floats import OPEN_FLOAT
+from fxgraft.graph.meta import OPEN_FLOAT
+from fxgraft.graph.traits import aten
+from fxgraft.graph.values import attribute, evaluate, value_of
 from fxgraft.rewrite.terms import Ref, seen_through
-
-aten = torch.ops.aten
 
 NUMBERS = (bool, int, float, torch.SymInt, torch.SymFloat)
 _ARITHMETIC: dict[Any, Any] = {
@@ -34,7 +33,7 @@ _ARITHMETIC: dict[Any, Any] = {
 
 
 def number_in(operand: Any) -> Any:
-    """The number that an operand is: itself, a constant of no dimensions, or a float that Dynamo made an input."""
+    """Return the number that an operand is: itself, a constant of no dimensions, or a float made an input."""
     if not isinstance(operand, Ref):
         return operand if isinstance(operand, NUMBERS) else None
     if not isinstance(operand.value, torch.Tensor) or operand.value.dim() or operand.node is None:
@@ -47,29 +46,25 @@ def number_in(operand: Any) -> Any:
 
 
 def _constant(node: fx.Node) -> Any:
-    """The real value of a node of no dimensions that is computed from constants alone."""
+    """Return the real value of a node of no dimensions that is computed from constants alone."""
     if getattr(value_of(node), "ndim", None) != 0:
         return None
     if node.op == "get_attr":
         return None if isinstance(attribute(node), fakes.FakeTensor) else attribute(node)
-    if (
-        getattr(node.target, "namespace", None) not in ("aten", "prims")
-        or effects.has_effect(node)
-        or "empty" in str(node.target)
-    ):
+    is_pure = getattr(node.target, "namespace", None) in ("aten", "prims") and not effects.has_effect(node)
+    if not is_pure or "empty" in str(node.target):
         return None
     known = {}
     for source in node.all_input_nodes:
         known[source] = _constant(source)
         if known[source] is None:
             return None
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
     with fakes.real_tensors():
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        return evaluate(node, known)
 
 
 def _from_open_floats(node: fx.Node) -> Any:
-    """The symbolic float that a node is. Lowering turns arithmetic on one into ops on float64 tensors."""
+    """Return the symbolic float that a node is. Lowering turns arithmetic on one into ops on float64 tensors."""
     value, source = value_of(node), seen_through(node)
     if getattr(value, "ndim", None) != 0 or value.dtype not in (torch.float32, torch.float64):
         return None
@@ -80,22 +75,20 @@ def _from_open_floats(node: fx.Node) -> Any:
     if node.target is aten.scalar_tensor.default:
         return value_of(node.args[0])
     if node.target in _ARITHMETIC and value.dtype == torch.float64 and not node.kwargs:
-        parts = [_from_open_floats(each) if isinstance(each, fx.Node) else each for each in node.args]
-        if all(each is not None for each in parts):
+        parts = [_from_open_floats(arg) if isinstance(arg, fx.Node) else arg for arg in node.args]
+        if all(part is not None for part in parts):
             return _ARITHMETIC[node.target](*parts)
     return None
 
 
 def is_float_input(number: Any) -> bool:
-    """Whether the number comes from Python floats that Dynamo left open, and from no size."""
-    symbols = fakes.symbols_in(number)
-    return (
-        isinstance(number, torch.SymFloat) and fakes.hint(number) is not None and not any(s.is_integer for s in symbols)
-    )
+    """Return whether the number comes from Python floats that Dynamo left open, and from no size."""
+    from_sizes = any(symbol.is_integer for symbol in fakes.symbols_in(number))
+    return isinstance(number, torch.SymFloat) and fakes.hint(number) is not None and not from_sizes
 
 
 def same_number(first: Any, second: Any, dtype: torch.dtype | None) -> bool:
-    """Whether two numbers give one result in an op that yields `dtype`: below float64, kernels round them."""
+    """Return whether two numbers give one result in an op that yields `dtype`: below float64, kernels round them."""
     first, second = fakes.to_sympy(first), fakes.to_sympy(second)
     if not (isinstance(first, (int, float)) and isinstance(second, (int, float))):
         return bool(first == second)

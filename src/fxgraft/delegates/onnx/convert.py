@@ -11,13 +11,13 @@ import onnxruntime
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes
+from fxgraft._torch import fakes
 from fxgraft._torch.operators import OpOverload
 from fxgraft.cache.machine import own_version
 from fxgraft.cache.store import Cache
 from fxgraft.delegates.onnx.builder import NUMBER_DTYPES, Builder, Unconvertible, Value
 from fxgraft.delegates.onnx.converters import CONVERTERS
-from fxgraft.graph import op_name
+from fxgraft.graph import edit, op_name
 from fxgraft.graph.identity import identify
 from fxgraft.graph.values import attribute, is_number, sizes, value_of
 from fxgraft.lower.decompose import splice
@@ -43,7 +43,7 @@ def is_torchs(node: fx.Node) -> bool:
 
 
 def _decomposed(block: fx.GraphModule, support: Support) -> fx.GraphModule:
-    module, decomposer = aot.working_copy(block), support.decomposer()
+    module, decomposer = edit.working_copy(block), support.decomposer()
     for node in list(module.graph.nodes):
         if isinstance(node.target, OpOverload) and not is_number(node) and not support.takes_whole(node):
             if (body := decomposer.body(node)) is None:

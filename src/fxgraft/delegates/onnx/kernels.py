@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxgraft._torch.untraced import untraced
+from fxgraft._torch.fakes import untraced
 from fxgraft.delegates.onnx.builder import Builder, Value
 from fxgraft.delegates.onnx.session import Provider, Session
 
