@@ -35,7 +35,7 @@ def plain_session(model, inputs):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(exported, options, providers=["CPUExecutionProvider"])
-    feed = {each.name: tensor.numpy() for each, tensor in zip(session.get_inputs(), inputs, strict=True)}
+    feed = {arg.name: tensor.numpy() for arg, tensor in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
@@ -46,7 +46,7 @@ def offloaded(model, inputs, frozen):
 
 
 def medians(calls):
-    """Calls take turns in bursts, with a pause in which the last one's threads stop spinning."""
+    """Return each call's median time. They take turns in bursts, with a pause in which threads stop spinning."""
     times = {name: [] for name in calls}
     end = time.perf_counter() + SECONDS_A_SHAPE
     while time.perf_counter() < end:
@@ -57,7 +57,7 @@ def medians(calls):
                 start = time.perf_counter()
                 call()
                 times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 if __name__ == "__main__":

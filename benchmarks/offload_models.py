@@ -51,7 +51,7 @@ def agrees(name, options):
         share, count = coverage(blocks.seen), sum(block.delegate is not None for block in blocks.seen)
         print(f"{name:8} keeping {keep}: {share:.1%} offloaded in {count} blocks, largest relative error {error:.1e}")
         right = right and error < 1e-4 and (bool(keep) or share >= 0.95)
-        for reason in [] if keep else sorted({each for block in blocks.seen for each in block.reasons}):
+        for reason in [] if keep else sorted({reason for block in blocks.seen for reason in block.reasons}):
             print(f"    {reason}")
     return right
 

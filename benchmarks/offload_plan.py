@@ -3,8 +3,8 @@
 python benchmarks/offload_plan.py
 """
 
-import gc
-import time
+import functools
+import timeit
 
 import torch
 from torch import fx
@@ -41,13 +41,8 @@ def chain(nodes):
 
 
 def seconds(function, module, repeats):
-    times = []
-    for _ in range(repeats):
-        gc.collect()
-        start = time.perf_counter()
-        function(module)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    setup = "import gc; gc.collect(); gc.enable()"
+    return min(timeit.repeat(functools.partial(function, module), setup, number=1, repeat=repeats))
 
 
 def peer(module):
@@ -59,7 +54,7 @@ if __name__ == "__main__":
     print(f"{'nodes':>7} {'fast':>9} {'global':>9} {'torch':>9}  torch / the slower of ours")
     for nodes in (500, 1000, 2000, 5000, 10000, 20000):
         module = chain(nodes)
-        ours = [seconds(fg.Offload(AllButTanh(), strategy=each).plan, module, 3) for each in ("fast", "global")]
+        ours = [seconds(fg.Offload(AllButTanh(), strategy=name).plan, module, 3) for name in ("fast", "global")]
         line = f"{nodes:7} {ours[0]:8.3f}s {ours[1]:8.3f}s"
         if nodes <= PEER_UP_TO:
             theirs = seconds(peer, module, 1)

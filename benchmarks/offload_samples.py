@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fxgraft._torch import operators
 from fxgraft.delegates.onnx.builder import ONNX_DTYPES
+from fxgraft.graph.values import describe
 
 aten, prims = torch.ops.aten, torch.ops.prims
 NAN, INF = math.nan, math.inf
@@ -46,7 +47,7 @@ class Call(NamedTuple):
         return [argument.name for argument in operators.schema_of(self.op).arguments]
 
     def is_index(self):
-        """For each tensor, whether it holds positions."""
+        """Return for each tensor whether it holds positions."""
         named = [*zip(self.names(), self.args, strict=False), *self.kwargs.items()]
         leaves = [(name, leaf) for name, value in named for leaf in tree_leaves(value)]
         return [name in INDEX_NAMES and not x.is_floating_point() for name, x in leaves if isinstance(x, torch.Tensor)]
@@ -55,14 +56,11 @@ class Call(NamedTuple):
         return torch.Tag.pointwise in self.op.tags
 
     def __str__(self):
-        def brief(x):
-            return f"{str(x.dtype)[6:]}{list(x.shape)}"
-
-        return f"{self.op}{tree_map_only(torch.Tensor, brief, (*self.args, self.kwargs))}".replace("'", "")
+        return f"{self.op}{tree_map_only(torch.Tensor, describe, (*self.args, self.kwargs))}".replace("'", "")
 
 
 class Recorder(TorchDispatchMode):
-    """Notes each call that reaches the dispatcher, a write as its functional twin."""
+    """This mode records each call that reaches the dispatcher, and a mutation as its functional variant."""
 
     def __init__(self):
         super().__init__()
@@ -84,7 +82,7 @@ def _is_small_and_dense(x):
 
 
 def op_db_calls(dtype, samples):
-    """The calls that the forward and backward passes of `op_db`'s samples make."""
+    """Yield the calls that the forward and backward passes of `op_db`'s samples make."""
     for info in op_db:
         if dtype not in info.supported_dtypes("cpu"):
             continue
@@ -98,7 +96,7 @@ def op_db_calls(dtype, samples):
 
 
 def lowered_calls(dtype):
-    """Calls that `op_db` lacks, such as a lowered graph's, and sizes that reach the runtime's vectorised kernels."""
+    """Yield calls that `op_db` lacks, such as a lowered graph's, and sizes that reach the vectorised kernels."""
 
     def make(*shape):
         return (torch.randn(shape) * (1 if dtype.is_floating_point else 9)).to(dtype)
@@ -166,7 +164,7 @@ def lowered_calls(dtype):
 
 
 def varied(calls, most):
-    """Up to `most` calls of each op: one of each form first, where a form leaves out sizes and tensors' values."""
+    """Yield up to `most` calls of each op: one of each form first, where a form leaves out sizes and values."""
 
     def outline(leaf):
         if isinstance(leaf, torch.Tensor):
@@ -196,7 +194,7 @@ def edge_values(dtype):
 
 
 def grids(call):
-    """A pointwise call on all pairs of edge values, on a dense range, in mixed dtypes, and with edge numbers."""
+    """Yield a pointwise call on all pairs of edge values, a dense range, mixed dtypes and edge numbers."""
     tensors = call.tensors()
     if not tensors:
         return
@@ -227,7 +225,7 @@ def grids(call):
 
 
 def _specials(dtype):
-    """Groups of values that are put into a tensor together. No huge one is so large that a short sum overflows."""
+    """Return groups of values to put into a tensor together. None is so large that a short sum overflows."""
     if not dtype.is_floating_point:
         return [edge_values(dtype).tolist()] * 2
     info = torch.finfo(dtype)
@@ -236,7 +234,7 @@ def _specials(dtype):
 
 
 def fillings(call):
-    """The call with edge values in one tensor at a time: in a few places, and in all."""
+    """Yield the call with edge values in one tensor at a time: in a few places, and in all."""
     tensors, is_index = call.tensors(), call.is_index()
     for position, x in enumerate(tensors[:5]):
         if is_index[position]:

@@ -29,7 +29,7 @@ from fxgraft._torch import fakes
 from fxgraft.delegates.onnx import convert, session, verified
 from fxgraft.delegates.onnx.builder import initializer
 from fxgraft.delegates.onnx.converters import CONVERTERS
-from fxgraft.delegates.onnx.support import Support, conversion_of
+from fxgraft.delegates.onnx.support import OnnxSupport, conversion_of
 from fxgraft.graph import edit
 
 PROVIDERS = ("CPUExecutionProvider",)
@@ -53,15 +53,14 @@ CANCELS = re.compile(r"aten\.(gelu|gelu_backward|silu_backward|tanh_backward|ler
 
 
 def graph_of(call, dynamic):
-    """The call alone in a graph, and its node. Of several results, those that have no ONNX form are left out."""
+    """Return a graph of the call, its node, and the positions of those results that have an ONNX form."""
     graph, mode = fx.Graph(), fakes.new_mode()
     placeholders = [graph.placeholder(f"x{position}") for position in range(len(call.tensors()))]
     for node, x in zip(placeholders, call.tensors(), strict=True):
         node.meta["val"] = mode.from_tensor(x.clone(), static_shapes=not dynamic)
     node = graph.call_function(*call.with_tensors(placeholders))
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     with fakes.running_fake(mode):
-        value = node.meta["val"] = call.op(*args, **kwargs)
+        value = node.meta["val"] = call.with_tensors(source.meta["val"] for source in placeholders)()
     results = {0: node}
     if isinstance(value, (tuple, list)):
         used = [0] if re.search("max_pool.d_with_indices\\.|no_training", str(call.op)) else range(len(value))
@@ -78,7 +77,7 @@ def outcome(function):
 
 
 def spread(call, position, want):
-    """How far torch's own result moves when each input is off by a rounding. No order of summation does better."""
+    """Return how far torch's result moves when each input is off by a rounding. No order of summation does better."""
     largest = torch.zeros_like(want, dtype=torch.float64)
     for _ in range(12):
         nudged = [
@@ -116,7 +115,7 @@ def mismatches(call, position, got, want):
 
 
 def other_kernel(call):
-    """Torch's result without oneDNN, fused attention and vector instructions. At edge values it may be another."""
+    """Return torch's result without oneDNN, fused attention and vector instructions. It may differ at edge values."""
     if "flash_attention_for_cpu." in str(call.op) and call.kwargs.get("attn_mask") is None:
         query, key = call.args[:2]  # With no mask and few keys, this kernel turns a row of NaN into zeros.
         call = call._replace(kwargs=call.kwargs | {"attn_mask": query.new_zeros(query.size(-2), key.size(-2))})
@@ -127,7 +126,7 @@ def other_kernel(call):
 
 
 def difference(call, run, positions):
-    """A sentence on how the runtime's result differs from torch's, or None."""
+    """Return a sentence on how the runtime's result differs from torch's, or None."""
     wanted, results = outcome(call), outcome(lambda: run(*call.tensors()))
     if wanted is None or results is None:
         return None if wanted is results else f"only {'torch' if wanted is None else 'the runtime'} raises"
@@ -151,7 +150,7 @@ class Sweep:
         self.tried, self.differences, self.refusals = set(), {}, Counter()
 
     def is_settled(self, conversion, node):
-        """Whether the pair will not be listed: it differs, or tracing its decomposition has only led to refusals."""
+        """Return whether the pair will not be listed: it differs, or its decomposition was only ever refused."""
         is_hopeless = self.refusals[conversion] >= REFUSALS and conversion not in self.tried
         return conversion in self.differences or (is_hopeless and convert.converter_of(node) is None)
 
@@ -172,7 +171,7 @@ class Sweep:
             return
         self.tried.add(conversion)
         self.counts["calls offloaded"] += 1
-        run = session.Session(convert.converted(module, self.support, None), PROVIDERS, 1, {})
+        run = session.Session(self.support.model(module, None), PROVIDERS)
         for filled in (call, *(samples.fillings(call) if fill else ())):
             if NORMS.match(str(call.op)) and filled.args[0].nan_to_num(0, 0, 0).abs().max() > 1e18:
                 continue
@@ -182,7 +181,7 @@ class Sweep:
                 return
 
     def agreeing(self):
-        """A decomposition is the same code for all dtypes, so a fault that shows in one was only missed in its kin."""
+        """Return the pairs that agree. A decomposition's fault counts against kin dtypes, which run the same code."""
         doubted = set()
         for op, dtype in self.differences:
             kin = HALVES if dtype in HALVES else FLOATS if dtype in FLOATS else set(DTYPE_NAMES) - FLOATS
@@ -236,7 +235,7 @@ def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
-    sweep = Sweep(Support(PROVIDERS, lambda conversion: True) if options.write else Support(PROVIDERS))
+    sweep = Sweep(OnnxSupport(PROVIDERS, lambda conversion: True) if options.write else OnnxSupport(PROVIDERS))
     for dtype in samples.DTYPES:
         calls = [call for call in calls_in(dtype) if re.search(options.only, str(call.op))]
         torch.manual_seed(options.seed)  # Only now, as `op_db` sets seeds of its own.

@@ -93,7 +93,13 @@ class Reason:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """A block holds calls that run together on one delegate, or in PyTorch. An `Offload` makes blocks.
+    """A block holds calls that run together on one delegate, or in PyTorch. `Offload.plan` and a report give blocks.
+
+    Attributes:
+        delegate, name: The delegate and its name, or None and "PyTorch".
+        graph: The calls, as a `GraphModule` that returns a tuple.
+        ops: The number of compute ops.
+        reasons, causes: Why each op stays in PyTorch, as sentences and as records with `op`, `why` and `where`.
 
     >>> class Idle:
     ...     supports = compile = lambda *args: False

@@ -155,7 +155,7 @@ def test_a_kernel_that_fails_its_test_is_not_used(monkeypatch):
     for op_type in ("Sin", "LayerNormalization"):
         convert, _, *rest = kernels._PROBES[op_type]
         monkeypatch.setitem(kernels._PROBES, op_type, (convert, torch.cos, *rest))
-    monkeypatch.setattr(support.Support, "_all", {})
+    monkeypatch.setattr(support.OnnxSupport, "_all", {})
     taken, left = run(lambda x: F.layer_norm(x, [4]).sin(), GRID)
     assert taken.delegate is not None and "the installed Sin kernel" in left.reasons[0]
 

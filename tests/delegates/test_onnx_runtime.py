@@ -13,7 +13,7 @@ from fxgraft.offload import coverage
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
-from fxgraft.delegates.onnx import convert, session  # noqa: E402
+from fxgraft.delegates.onnx import session, support  # noqa: E402
 
 
 def mlp():
@@ -130,7 +130,7 @@ def test_a_converted_model_comes_from_the_cache(tmp_path, monkeypatch):
     (x,) = tensors((3, 8))
     compiled(mlp(), cache=tmp_path)(x)
     torch.compiler.reset()
-    monkeypatch.setattr(convert, "to_model", None)
+    monkeypatch.setattr(support, "to_model", None)
     other = mlp()
     torch.testing.assert_close(compiled(other, cache=tmp_path)(x), other(x))
 

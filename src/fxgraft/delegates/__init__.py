@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fxgraft.delegates.onnx import OnnxRuntime
+    from fxgraft.delegates.onnx.delegate import OnnxRuntime
 
 __all__ = ["OnnxRuntime"]
 
@@ -12,7 +12,7 @@ def __getattr__(name: str) -> Any:
     if name != "OnnxRuntime":
         raise AttributeError(f"module 'fxgraft.delegates' has no attribute {name!r}")
     try:
-        from fxgraft.delegates.onnx import OnnxRuntime
+        from fxgraft.delegates.onnx.delegate import OnnxRuntime
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"The OnnxRuntime delegate needs {error.name}: pip install onnx onnxruntime", name=error.name

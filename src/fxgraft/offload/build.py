@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,21 +11,19 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.fakes import untraced
 from fxgraft.cache.store import Cache
-from fxgraft.graph import edit as aot
+from fxgraft.graph import edit
 from fxgraft.graph.identity import identify
+from fxgraft.graph.meta import CACHE, WEIGHT
 from fxgraft.graph.values import mode_of, value_of
-from fxgraft.offload.block import CACHE, WEIGHT
+from fxgraft.observer import Code
 from fxgraft.offload.extract import Cutout
 
 log = logging.getLogger(__name__)
 
-Code = Callable[..., Sequence[Any]]
 
-
-class Builder:
-    """Compiles each distinct block once. A failure is remembered too."""
+class BlockCompiler:
+    """This has the delegates compile each distinct block once, and remembers failures too."""
 
     def __init__(self, weights: Collection[fx.Node], cache: Cache | None) -> None:
         self._weights, self._cache = weights, cache
@@ -42,14 +40,14 @@ class Builder:
         return earlier[-1][1]
 
     def _compile(self, cutout: Cutout, weights: Sequence[bool]) -> Code | Exception:
-        copy = aot.working_copy(cutout.block.graph)
+        copy = edit.working_copy(cutout.block.graph)
         module = fx.GraphModule(copy, copy.graph)
         module.meta[CACHE] = self._cache
         placeholders = module.graph.find_nodes(op="placeholder")
         for node, is_weight in zip(placeholders, weights, strict=True):
             node.meta[WEIGHT] = is_weight
         assert cutout.block.delegate is not None
-        with untraced():
+        with fakes.untraced():
             inputs = [_stand_in(value_of(node)) for node in placeholders]
             try:
                 code = cutout.block.delegate.compile(module, inputs)
@@ -60,11 +58,11 @@ class Builder:
 
 
 def _stand_in(value: Any) -> Any:
-    """Real zeros with the sizes and strides of the call being compiled. On a CPU they take no memory until written."""
+    """Return real zeros with the sizes and strides of this call. On a CPU they take no memory until written."""
     if not isinstance(value, torch.Tensor):
         hint = fakes.hint(value)
         return hint if hint is not None else {torch.SymFloat: 1.0, torch.SymBool: True}.get(type(value), 1)
-    shape, strides = ([_stand_in(each) for each in numbers] for numbers in (value.shape, value.stride()))
+    shape, strides = ([_stand_in(number) for number in numbers] for numbers in (value.shape, value.stride()))
     span = max(fakes.span(shape, strides), 1)
     if value.device.type == "cpu":
         memory = torch.from_numpy(np.zeros(span * value.itemsize, np.uint8)).view(value.dtype)

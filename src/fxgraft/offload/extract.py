@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
@@ -17,14 +18,14 @@ from fxgraft.graph.values import is_number, value_of
 from fxgraft.lower.decompose import splice
 from fxgraft.observer import Block, Reason
 from fxgraft.offload.kinds import Kind
-from fxgraft.offload.planner import Plan, Planner, Refusals
+from fxgraft.offload.planner import Plan, Planner, Rejections
 from fxgraft.offload.strategies import Step
-from fxgraft.offload.support import Support
+from fxgraft.offload.support import Support, is_size
 
 
 @dataclass
 class Cutout:
-    """A step's block, and the nodes of the planned graph that the block takes and gives."""
+    """A cutout is a step's block, with the nodes of the planned graph that the block takes and returns."""
 
     step: Step
     block: Block
@@ -32,82 +33,56 @@ class Cutout:
     outputs: list[fx.Node]
 
 
-def cut_out(planner: Planner, plan: Plan, failures: Refusals) -> list[Cutout]:
-    placed = {node for step in plan.steps for node in step.nodes}
-    regions = [_Region(planner.kinds, placed, step.owner is not None) for step in plan.steps]
-    rest = _Region(planner.kinds, placed, False)
-    for step, region in zip(plan.steps, regions, strict=True):
-        for node in step.nodes:
+def cut_out(planner: Planner, plan: Plan, failures: Rejections) -> list[Cutout]:
+    """Return each step's cutout. It repeats the views and constants that it reads, so no result aliases an input."""
+    kinds, placed = planner.kinds, {node for step in plan.steps for node in step.nodes}
+
+    def is_remade(node: fx.Node, in_torch: bool) -> bool:
+        kind = kinds.get(node, Kind.SIZE)
+        if kind is Kind.ITEM:
+            return is_remade(node.all_input_nodes[0], in_torch)
+        return kind is Kind.CONSTANT or (kind is Kind.SIZE and in_torch) or (kind is Kind.VIEW and node not in placed)
+
+    def add_with_items(region: edit.Region, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
             region.add(node)
-        for source in region.inputs:
-            rest.need(source)
-    for source in planner.module.graph.output_node().all_input_nodes:
+            add_with_items(region, [user for user in node.users if kinds.get(user) is Kind.ITEM])
+
+    regions = [edit.Region(functools.partial(is_remade, in_torch=step.owner is None)) for step in plan.steps]
+    for step, region in zip(plan.steps, regions, strict=True):
+        add_with_items(region, step.nodes)
+    rest = edit.Region(functools.partial(is_remade, in_torch=True))
+    for source in itertools.chain(planner.module.graph.output_node().all_input_nodes, *(r.inputs for r in regions)):
         rest.need(source)
     cutouts = []
     for step, region in zip(plan.steps, regions, strict=True):
         inputs, outputs = list(region.inputs), [node for node in region.nodes if node in rest.inputs]
-        causes = tuple(_causes(planner, plan, step, failures))
+        causes = tuple(Reason(op_name(node), why, where(node)) for node, why in _whys(planner, plan, step, failures))
         graph = functools.partial(edit.extract, region.nodes, inputs, outputs)
         block = Block(step.owner.delegate if step.owner else None, graph, planner.ops(step), causes)
         if step.owner is not None and not step.owner.bodies.keys().isdisjoint(region.nodes):
-            inputs = _opened(block.graph, [*inputs, *region.nodes], step.owner, planner.sizes)
+            inputs = _decompose(block.graph, [*inputs, *region.nodes], step.owner, planner.sizes)
         cutouts.append(Cutout(step, block, inputs, outputs))
     return cutouts
 
 
-def _causes(planner: Planner, plan: Plan, step: Step, failures: Refusals) -> Iterator[Reason]:
+def _whys(planner: Planner, plan: Plan, step: Step, failures: Rejections) -> list[tuple[fx.Node, str]]:
+    """Return why each call of a step stays in PyTorch, or else why an earlier delegate failed to compile it."""
     if step.owner is None:
-        for node in step.nodes:
-            yield Reason(op_name(node), planner.why_left(node, plan.refusals), where(node))
-    elif failures:
-        nodes = set(step.nodes)
-        yield from (Reason(op_name(node), why, where(node)) for (node, _), why in failures.items() if node in nodes)
+        return [(node, planner.why_left(node, plan.rejections)) for node in step.nodes]
+    nodes = set(step.nodes)
+    return [(node, why) for (node, _), why in failures.items() if node in nodes]
 
 
-@dataclass
-class _Region:
-    """Placed calls, with the views and constants that they read. So no result is a view of something outside."""
-
-    kinds: dict[fx.Node, Kind]
-    placed: set[fx.Node]
-    takes_sizes: bool
-    nodes: dict[fx.Node, None] = field(default_factory=dict)
-    inputs: dict[fx.Node, None] = field(default_factory=dict)
-
-    def add(self, node: fx.Node) -> None:
-        for source in node.all_input_nodes:
-            self.need(source)
-        self.nodes[node] = None
-        if node in self.placed or self.kinds[node] is Kind.ITEM:
-            for user in node.users:
-                if self.kinds.get(user) is Kind.ITEM and not self._is_remade(user):
-                    self.add(user)
-
-    def need(self, node: fx.Node) -> None:
-        if node not in self.nodes and node not in self.inputs:
-            if self._is_remade(node):
-                self.add(node)
-            else:
-                self.inputs[node] = None
-
-    def _is_remade(self, node: fx.Node) -> bool:
-        kind = self.kinds.get(node, Kind.SIZE)
-        if kind is Kind.ITEM:
-            return self._is_remade(node.all_input_nodes[0])
-        if kind is Kind.SIZE:
-            return not self.takes_sizes
-        return kind is Kind.CONSTANT or (kind is Kind.VIEW and node not in self.placed)
-
-
-def _opened(module: fx.GraphModule, originals: list[fx.Node], support: Support, sizes: Sizes) -> list[fx.Node]:
-    """Decompose what the delegate takes only so. Gives the block's inputs, with the sizes that this adds to them."""
+def _decompose(module: fx.GraphModule, originals: list[fx.Node], support: Support, sizes: Sizes) -> list[fx.Node]:
+    """Decompose the calls that the delegate takes only in parts. Return the block's inputs, with any new sizes."""
     graph = module.graph
     pairs = list(zip(originals, graph.nodes, strict=False))
     inputs = {copy: original for original, copy in pairs if copy.op == "placeholder"}
     for node, copy in pairs:
         if copy not in inputs and node in support.bodies:
             splice(copy, support.bodies[node], made_for=node)
-    for node in reversed([each for each in graph.nodes if each.op == "call_function" and is_number(each)]):
+    for node in reversed(list(filter(is_size, graph.nodes))):
         if node.users:
             node.replace_all_uses_with(_size_input(graph, inputs, sizes.node(value_of(node))))
         graph.erase_node(node)

@@ -10,13 +10,9 @@ import torch
 from torch import fx
 
 from fxgraft._torch import operators
-from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
-from fxgraft.graph import captured, effects
-from fxgraft.graph import traits as schemas
-from fxgraft.graph.traits import SIZE_QUERIES
+from fxgraft._torch.operators import HigherOrderOperator, OpOverload
+from fxgraft.graph import captured, effects, traits
 from fxgraft.graph.values import attribute, is_number, value_of
-
-aten = torch.ops.aten
 
 _STORES = ("copy_", "index", "_index", "scatter", "put_", "fill", "zero_", "masked_", "_foreach_copy_", "set_")
 
@@ -57,18 +53,18 @@ def _kind_of_op(op: OpOverload) -> Kind:
     schema = operators.schema_of(op)
     if schema.is_mutable:
         return Kind.WRITE
-    if op in SIZE_QUERIES:
+    if op in traits.SIZE_QUERIES:
         return Kind.SIZE
-    if op.namespace == "aten" and not schema.returns:
+    if traits.is_aten(op) and not schema.returns:
         return Kind.CHECK
-    return Kind.VIEW if schemas.aliased_argument(op) is not None and not schemas.is_ordered(op) else Kind.COMPUTE
+    return Kind.VIEW if traits.is_view(op) else Kind.COMPUTE
 
 
 def is_declared(node: fx.Node, kind: Kind) -> bool:
-    """Whether schemas tell all that the node aliases and writes."""
+    """Return whether schemas declare all that the node aliases and mutates."""
     if isinstance(node.target, OpOverload):
         return _is_declared(node.target)
-    return kind not in (Kind.COMPUTE, Kind.WRITE) or (kind is Kind.COMPUTE and _is_higher_order(node))
+    return isinstance(node.target, HigherOrderOperator) if kind is Kind.COMPUTE else kind is not Kind.WRITE
 
 
 @functools.cache
@@ -77,23 +73,23 @@ def _is_declared(op: OpOverload) -> bool:
 
 
 def is_store(node: fx.Node) -> bool:
-    """Whether a write only puts values in their place, as a write to a KV cache does."""
+    """Return whether a mutation only puts values in their place, as a write to a KV cache does."""
     op = node.target
-    return isinstance(op, OpOverload) and op.namespace == "aten" and op.name().startswith(_STORES, len("aten::"))
+    return isinstance(op, OpOverload) and traits.is_aten(op) and op.name().startswith(_STORES, len("aten::"))
 
 
 def counts_as_compute(node: fx.Node, kind: Kind) -> bool:
     if kind is not Kind.COMPUTE:
-        return kind is Kind.WRITE and node.target is not aten.copy_.default
+        return kind is Kind.WRITE and node.target is not torch.ops.aten.copy_.default
     if isinstance(node.target, OpOverload):
         return True
-    overloads = _overloads(node)
-    is_view = bool(overloads) and all(_kind_of_op(each) is Kind.VIEW for each in overloads)
+    overloads = captured.overloads_called(node)
+    is_view = bool(overloads) and all(_kind_of_op(op) is Kind.VIEW for op in overloads)
     return not is_view and node.target not in (getattr, operator.getitem, "size", "dim", "numel")
 
 
 def has_effect(node: fx.Node) -> bool:
-    """For a call that computes. In a process group, any custom op may hold a collective."""
+    """Return whether a compute call must keep its order. In a process group, any custom op may hold a collective."""
     if isinstance(node.target, OpOverload) and _is_plain_function(node.target):
         return False
     if isinstance(node.target, (OpOverload, HigherOrderOperator)):
@@ -101,31 +97,20 @@ def has_effect(node: fx.Node) -> bool:
     if node.op == "call_module":
         module = attribute(node)
         return module.training and ("Dropout" in type(module).__name__ or any(True for _ in module.buffers()))
-    return any(map(schemas.is_random, _overloads(node)))
+    return any(map(traits.is_random, captured.overloads_called(node)))
 
 
 @functools.cache
 def _is_plain_function(op: OpOverload) -> bool:
-    return op.namespace == "aten" and torch.Tag.core in op.tags and not schemas.is_random(op)
-
-
-def _is_higher_order(node: fx.Node) -> bool:
-    return isinstance(node.target, HigherOrderOperator)
-
-
-def _overloads(node: fx.Node) -> list[OpOverload]:
-    """Those of the op behind a captured call."""
-    name = captured.packet_called(node) if node.op != "call_module" else None
-    packet = None if name is None else operators.find_packet(name)
-    return operators.overloads_of(packet) if isinstance(packet, OpOverloadPacket) else []
+    return traits.is_aten(op) and torch.Tag.core in op.tags and not traits.is_random(op)
 
 
 def _writes(node: fx.Node) -> bool:
-    """Whether a call with no schema may write, or change a mode."""
+    """Return whether a call with no schema may mutate a tensor or change a mode."""
     if node.op == "call_module":
         return getattr(attribute(node), "inplace", False) is True or not node.users
-    if _is_higher_order(node):
-        return "mutation" in node.target.name()  # type: ignore[union-attr]
+    if isinstance(node.target, HigherOrderOperator):
+        return "mutation" in node.target.name()
     name = captured.packet_called(node)
     if name is not None:
         return name.endswith("_") or node.kwargs.get("out") is not None
@@ -137,8 +122,8 @@ def _is_tuple(source: object) -> bool:
         return False
     if (value := value_of(source)) is not None:
         return isinstance(value, (tuple, list))
-    overloads = [source.target] if isinstance(source.target, OpOverload) else _overloads(source)
+    overloads = captured.overloads_called(source)
     if not overloads:
         return source.target is not getattr and all(user.target is operator.getitem for user in source.users)
-    results = [operators.schema_of(each).returns for each in overloads]
-    return any(len(each) > 1 or any(map(operators.is_list, each)) for each in results)
+    all_results = [operators.schema_of(op).returns for op in overloads]
+    return any(len(results) > 1 or any(map(operators.is_list, results)) for results in all_results)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,16 +11,16 @@ from torch import fx, nn
 from fxgraft._torch import fakes
 from fxgraft.graph import edit, split_marks
 from fxgraft.graph.values import value_of
-from fxgraft.offload.build import Code
+from fxgraft.observer import Code
 from fxgraft.offload.extract import Cutout
 from fxgraft.offload.planner import Planner
 
-Layout = tuple[tuple[int, ...], tuple[int, ...], int]
+_Strided = tuple[tuple[int, ...], tuple[int, ...], int]
 """Sizes, strides and offset."""
 
 
 def link(planner: Planner, cutouts: Sequence[Cutout], codes: Mapping[int, Code]) -> fx.GraphModule:
-    """`codes` has the code of each delegate's block, by its position."""
+    """Return the graph in which each delegate's block is a call of the code that `codes` has for its position."""
     graph, owner = fx.Graph(), nn.Module()
     copies: dict[fx.Node, fx.Node] = {}
 
@@ -42,32 +41,31 @@ def link(planner: Planner, cutouts: Sequence[Cutout], codes: Mapping[int, Code])
                 copy(node)
             continue
         values = tuple(map(value_of, cutout.outputs))
-        target = _checked(codes[position], cutout.block.name, [(each.dtype, each.device) for each in values])
+        target = _checked(codes[position], cutout.block.name, [(value.dtype, value.device) for value in values])
         call = graph.call_function(target, (tuple(map(layout, values)), *map(copy, cutout.inputs)))
         call.meta["val"] = values
         split_marks.mark([call])
-        for index, node in enumerate(cutout.outputs):
-            copies[node] = graph.call_function(operator.getitem, (call, index))
-            copies[node].meta = edit.provenance(node) | {"val": value_of(node)}
+        metas = [edit.provenance(node) | {"val": value_of(node)} for node in cutout.outputs]
+        copies.update(zip(cutout.outputs, edit.items_of(call, metas), strict=True))
     copy(planner.module.graph.output_node())
     return fakes.lazy_module(owner, graph)
 
 
 def _checked(code: Code, name: str, kinds: Sequence[tuple[torch.dtype, torch.device]]) -> Callable[..., Any]:
-    def offloaded(layouts: Sequence[Layout], *args: Any) -> list[torch.Tensor]:
+    def offloaded(layouts: Sequence[_Strided], *args: Any) -> list[torch.Tensor]:
         results = code(*args)
         if isinstance(results, torch.Tensor):
             results = (results,)
         if not isinstance(results, (tuple, list)) or len(results) != len(kinds):
             got = len(results) if isinstance(results, (tuple, list)) else f"a {type(results).__name__}"
             raise RuntimeError(f"A block of {name} has {len(kinds)} results, but its code returned {got}")
-        return [_restored(name, *each) for each in zip(results, layouts, kinds, strict=True)]
+        return [_restored(name, *parts) for parts in zip(results, layouts, kinds, strict=True)]
 
     return offloaded
 
 
-def _restored(name: str, result: Any, layout: Layout, kind: tuple[torch.dtype, torch.device]) -> torch.Tensor:
-    """The result as PyTorch would have given it, which is how later views and compiled code expect it."""
+def _restored(name: str, result: Any, layout: _Strided, kind: tuple[torch.dtype, torch.device]) -> torch.Tensor:
+    """Return the result as PyTorch would have laid it out, which later views and compiled code expect."""
     shape, strides, offset = layout
     if not isinstance(result, torch.Tensor) or result.shape != shape:
         got = f"the shape {list(result.shape)}" if isinstance(result, torch.Tensor) else f"a {type(result).__name__}"

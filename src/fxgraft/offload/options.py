@@ -13,20 +13,37 @@ from fxgraft.graph import OpSet, effects, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
 from fxgraft.observer import Block, Delegate, Observer, Reason, Role
-from fxgraft.offload.build import Builder
+from fxgraft.offload.build import BlockCompiler
 from fxgraft.offload.extract import Cutout, cut_out
 from fxgraft.offload.link import link
-from fxgraft.offload.planner import Planner, Refusals
+from fxgraft.offload.planner import Planner, Rejections
 
 log = logging.getLogger(__name__)
 
 
 class OffloadError(RuntimeError):
-    """`require_full=True` cannot be met."""
+    """This is raised when `require_full=True` cannot be met."""
 
 
 class Offload:
-    """Runs what delegates support on them. `docs/offload.md` describes the arguments."""
+    """An `Offload` runs what delegates support on them, and leaves the rest to the backend's compiler.
+
+    Args:
+        delegate: An object with `supports(node)` and `compile(graph_module, example_inputs)`, or a list by priority.
+        min_block_size: A block with fewer compute ops goes to the next delegate, or stays in PyTorch.
+        keep_in_torch: Ops that no delegate gets. A name follows its op through lowering: `F.linear` keeps its `addmm`.
+        strategy: "fast" follows the graph's order. "global" reorders calls, for the most ops in the fewest blocks.
+        require_full: Whether to offload blocks of any size, and raise `OffloadError` if an op would stay in PyTorch.
+
+    >>> class Elementwise:
+    ...     def supports(self, node):
+    ...         return torch.Tag.pointwise in getattr(node.target, "tags", ())
+    ...     def compile(self, graph_module, example_inputs):
+    ...         return graph_module.forward
+    >>> backend = fg.Backend(compiler="eager", offload=fg.Offload(Elementwise(), min_block_size=1))
+    >>> torch.compile(lambda x: x.exp().sum(), backend=backend)(torch.zeros(3))
+    tensor(3.)
+    """
 
     def __init__(
         self,
@@ -41,46 +58,47 @@ class Offload:
         self.strategy, self.require_full = strategy, require_full
         if not self.delegates:
             raise ValueError("Offload needs at least one delegate")
-        for each in self.delegates:
-            _check_delegate(each)
+        for candidate in self.delegates:
+            _check_delegate(candidate)
         if strategy not in ("fast", "global"):
             raise ValueError(f"The strategy is 'fast' or 'global', not {strategy!r}")
         if not isinstance(min_block_size, int) or min_block_size < 0:
             raise ValueError(f"min_block_size is a number of compute ops, not {min_block_size!r}")
 
     def plan(self, graph_module: fx.GraphModule) -> list[Block]:
-        """The blocks, in the order in which they would run. It compiles nothing and leaves the graph as it is."""
+        """Return the blocks in the order in which they would run. This compiles nothing and edits nothing."""
         if not isinstance(graph_module, fx.GraphModule):
             raise TypeError(f"plan takes a torch.fx.GraphModule, not a {type(graph_module).__name__}")
-        return [each.block for each in self._cutouts(Planner(graph_module, self), {}, self.require_full)]
+        planner = Planner(graph_module, self.delegates, self.keep_in_torch)
+        return [cutout.block for cutout in self._cutouts(planner, {}, self.require_full)]
 
     def apply(
         self, module: fx.GraphModule, weights: Collection[fx.Node], observer: Observer, role: Role, cache: CacheOption
     ) -> fx.GraphModule:
-        """The final graph with a call to compiled code in the place of each delegate's block."""
-        planner, full = Planner(module, self), self.require_full and role != "backward"
-        build = Builder(_unchanging(module, planner.module, weights) if role == "inference" else (), Cache.of(cache))
-        failures: Refusals = {}
+        """Return the final graph with a call to compiled code in the place of each delegate's block."""
+        planner, full = Planner(module, self.delegates, self.keep_in_torch), self.require_full and role != "backward"
+        weights = _unchanging(module, planner.module, weights) if role == "inference" else ()
+        build = BlockCompiler(weights, Cache.of(cache))
+        failures: Rejections = {}
         while True:
             cutouts = self._cutouts(planner, failures, full)
-            built = {i: build(each) for i, each in enumerate(cutouts) if each.step.owner is not None}
-            codes = {i: each for i, each in built.items() if not isinstance(each, Exception)}
+            built = {i: build(cutout) for i, cutout in enumerate(cutouts) if cutout.step.owner is not None}
+            codes = {i: code for i, code in built.items() if not isinstance(code, Exception)}
             if len(codes) == len(built):
-                observer.offloaded([each.block for each in cutouts], role)
+                observer.offloaded([cutout.block for cutout in cutouts], role)
                 return link(planner, cutouts, codes)
             for position, error in built.items():
                 if isinstance(error, Exception):
                     failures |= _failure(cutouts[position], error, full)
 
-    def _cutouts(self, planner: Planner, failures: Refusals, full: bool) -> list[Cutout]:
-        plan = planner.plan(failures, 0 if self.require_full else self.min_block_size)
-        left = [node for step in plan.steps if full and step.owner is None for node in step.nodes]
-        if unsupported := list(filter(planner.breaks_full, left)):
-            raise OffloadError(
-                "require_full=True, but these ops would stay in PyTorch:\n"
-                + _listing(unsupported, [planner.why_left(node, plan.refusals) for node in unsupported])
-            )
-        return cut_out(planner, plan, failures)
+    def _cutouts(self, planner: Planner, failures: Rejections, full: bool) -> list[Cutout]:
+        plan = planner.plan(self.strategy, failures, 0 if self.require_full else self.min_block_size)
+        cutouts = cut_out(planner, plan, failures)
+        left = [cutout for cutout in cutouts if full and cutout.step.owner is None]
+        causes = [pair for cutout in left for pair in zip(cutout.step.nodes, cutout.block.causes, strict=True)]
+        if unsupported := [cause for node, cause in causes if planner.breaks_full(node)]:
+            raise OffloadError(f"require_full=True, but these ops would stay in PyTorch:\n{_listing(unsupported)}")
+        return cutouts
 
     def __repr__(self) -> str:
         return (
@@ -88,6 +106,11 @@ class Offload:
             f"keep_in_torch={list(self.keep_in_torch.names)}, strategy={self.strategy!r}, "
             f"require_full={self.require_full})"
         )
+
+
+def coverage(blocks: Sequence[Block]) -> float:
+    """Return the share of compute ops that run on a delegate, or 0 if there are none."""
+    return sum(block.ops for block in blocks if block.delegate is not None) / max(sum(block.ops for block in blocks), 1)
 
 
 def _check_delegate(delegate: object) -> None:
@@ -99,12 +122,12 @@ def _check_delegate(delegate: object) -> None:
 
 
 def _unchanging(module: fx.GraphModule, copy: fx.GraphModule, weights: Collection[fx.Node]) -> set[fx.Node]:
-    """The copy's inputs that are weights and that the graph does not write."""
-    pairs = zip(*(each.graph.find_nodes(op="placeholder") for each in (module, copy)), strict=True)
+    """Return the copy's inputs that are weights and that the graph does not mutate."""
+    pairs = zip(*(side.graph.find_nodes(op="placeholder") for side in (module, copy)), strict=True)
     return {copied for node, copied in pairs if node in weights} - effects.written_roots(copy.graph)
 
 
-def _failure(cutout: Cutout, error: Exception, full: bool) -> Refusals:
+def _failure(cutout: Cutout, error: Exception, full: bool) -> Rejections:
     owner, nodes = cutout.step.owner, cutout.step.nodes
     assert owner is not None
     cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
@@ -115,12 +138,11 @@ def _failure(cutout: Cutout, error: Exception, full: bool) -> Refusals:
     return {(node, owner): f"{owner.name} failed to compile its block ({cause})" for node in nodes}
 
 
-def _listing(nodes: Sequence[fx.Node], whys: Sequence[str]) -> str:
-    """One entry for each op and line of source."""
+def _listing(reasons: Iterable[Reason]) -> str:
+    """Return a list of the reasons, with one entry for each op and line of source."""
     entries: dict[tuple[object, ...], list[Reason]] = {}
-    for node, why in zip(nodes, whys, strict=True):
-        reason = Reason(op_name(node), why, where(node))
-        entries.setdefault((reason.op, why, reason.where.file, reason.where.line), []).append(reason)
+    for reason in reasons:
+        entries.setdefault((reason.op, reason.why, reason.where.file, reason.where.line), []).append(reason)
     return "\n".join(
         f"  {first}" + (f" (and {len(more)} more there)" if more else "") + f"\n      {first.where.code}".rstrip()
         for first, *more in entries.values()

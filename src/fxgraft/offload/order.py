@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft.graph import effects
+from fxgraft.graph import effects, traits
 from fxgraft.graph.values import value_of
 from fxgraft.offload.kinds import Kind, has_effect
 
@@ -16,7 +16,7 @@ Needs = dict[fx.Node, list[fx.Node]]
 
 
 def needs_of(kinds: Mapping[fx.Node, Kind], placed: Collection[fx.Node], declared: bool) -> Needs:
-    """For each `placed` node, in the graph's order, the placed nodes that it must follow.
+    """Return for every `placed` node, in the graph's order, the placed nodes that it must follow.
 
     Unless all aliasing is `declared`, a write is taken to reach every tensor.
     """
@@ -25,7 +25,7 @@ def needs_of(kinds: Mapping[fx.Node, Kind], placed: Collection[fx.Node], declare
     memory = _Memory(declared) if Kind.WRITE in kinds.values() else None
     last_effect: list[fx.Node] = []
     for node, kind in kinds.items():
-        found = [each for source in node.all_input_nodes for each in sources[source]]
+        found = [earlier for source in node.all_input_nodes for earlier in sources[source]]
         if node not in placed:
             sources[node] = list(dict.fromkeys(found)) if len(found) > 1 else found
             continue
@@ -40,11 +40,11 @@ def needs_of(kinds: Mapping[fx.Node, Kind], placed: Collection[fx.Node], declare
 
 
 def _is_foreign_write(node: fx.Node, kind: Kind) -> bool:
-    return kind is Kind.WRITE and (getattr(node.target, "namespace", None) != "aten" or effects.is_random(node))
+    return kind is Kind.WRITE and (not traits.is_aten(node.target) or effects.is_random(node))
 
 
 class _Memory:
-    """A read follows the last write to its storage, and a write every use since the write before."""
+    """This orders the uses of a storage: a read follows the last write, and a write every use since then."""
 
     def __init__(self, declared: bool) -> None:
         self._declared = declared
@@ -55,13 +55,13 @@ class _Memory:
     def use(self, node: fx.Node, writes: bool) -> list[fx.Node]:
         read = self._of(node.all_input_nodes)
         written = self._of(effects.written(node)) if writes else []
-        before = [self._writer[each] for each in read if each in self._writer]
-        for each in written:
-            before += self._readers.pop(each, ())
-            self._writer[each] = node
-        for each in read:
-            if each not in written:
-                self._readers.setdefault(each, []).append(node)
+        before = [self._writer[storage] for storage in read if storage in self._writer]
+        for storage in written:
+            before += self._readers.pop(storage, ())
+            self._writer[storage] = node
+        for storage in read:
+            if storage not in written:
+                self._readers.setdefault(storage, []).append(node)
         return before
 
     def _of(self, nodes: Iterable[fx.Node]) -> list[Hashable]:

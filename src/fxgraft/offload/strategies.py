@@ -28,7 +28,7 @@ Strategy = Callable[[Needs, Mapping[fx.Node, Owner]], list[Step]]
 def in_order(
     needs: Needs, owners: Mapping[fx.Node, Owner], early: Collection[fx.Node], late: Collection[fx.Node]
 ) -> list[Step]:
-    """Along the graph's own order. PyTorch's `early` and `late` calls move aside where they would cut a block."""
+    """Follow the graph's order, but move PyTorch's `early` and `late` calls aside where they would cut a block."""
     steps = [Step(None)]
     current: set[fx.Node] = set()
     waiting: dict[fx.Node, None] = {}
@@ -42,7 +42,7 @@ def in_order(
 
     for node, before in needs.items():
         owner, in_block = owners[node], steps[-1].owner is not None
-        waits = bool(waiting) and any(each in waiting for each in before)
+        waits = bool(waiting) and any(source in waiting for source in before)
         if in_block and node in late:
             waiting[node] = None
         elif in_block and node in early and not waits and current.isdisjoint(before):
@@ -85,7 +85,7 @@ def reordered(
 def _worth_moving(
     movable: list[fx.Node], earlier: Step, later: Step, compute: Collection[fx.Node], least: int
 ) -> list[fx.Node]:
-    """A block that is too small gives all that it can. Another gives what it can spare, if that saves the later one."""
+    """Return all movable calls of a block that is too small, or else those it can spare to save the later one."""
     spare, lacking = _count(earlier.nodes, compute) - least, least - _count(later.nodes, compute)
     if spare < 0:
         return movable
@@ -103,7 +103,7 @@ def from_the_end(strategy: Strategy, needs: Needs, owners: Mapping[fx.Node, Owne
 
 
 def _turned(needs: Needs) -> Needs:
-    """For each call, from the last to the first, those that must follow it."""
+    """Return for each call, from the last to the first, those that must follow it."""
     followers: Needs = {node: [] for node in reversed(needs)}
     for node, before in needs.items():
         for source in before:
@@ -112,20 +112,18 @@ def _turned(needs: Needs) -> Needs:
 
 
 def _greedily(needs: Needs, owners: Mapping[fx.Node, Owner], torch_first: bool) -> list[Step]:
-    """Each step takes all that its owner can run by then.
+    """Return steps of which each takes all that its owner can run by then.
 
     With one delegate, no schedule has fewer steps than the better of the two starts, or fewer delegate steps than the
     one that starts with PyTorch. With several, the next owner is that of the earliest call that is ready.
     """
-    nodes = list(needs)
+    nodes, followers = list(needs), _turned(needs)
+    positions = {node: position for position, node in enumerate(nodes)}
     missing = {node: len(before) for node, before in needs.items()}
-    followers: dict[fx.Node, list[int]] = defaultdict(list)
     ready: dict[Owner, list[int]] = defaultdict(list)
-    for position, node in enumerate(nodes):
-        for each in needs[node]:
-            followers[each].append(position)
+    for node in nodes:
         if not needs[node]:
-            ready[owners[node]].append(position)
+            ready[owners[node]].append(positions[node])
     steps: list[Step] = []
     while candidates := [owner for owner, queue in ready.items() if queue]:
         if not steps:
@@ -133,8 +131,8 @@ def _greedily(needs: Needs, owners: Mapping[fx.Node, Owner], torch_first: bool) 
         steps.append(step := Step(min(candidates, key=lambda owner: ready[owner][0])))
         while ready[step.owner]:
             step.nodes.append(node := nodes[heapq.heappop(ready[step.owner])])
-            for position in followers[node]:
-                missing[follower := nodes[position]] -= 1
+            for follower in followers[node]:
+                missing[follower] -= 1
                 if not missing[follower]:
-                    heapq.heappush(ready[owners[follower]], position)
+                    heapq.heappush(ready[owners[follower]], positions[follower])
     return steps

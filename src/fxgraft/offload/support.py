@@ -11,8 +11,7 @@ from torch import fx
 
 from fxgraft._torch import operators
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph import OpSet, effects, op_name
-from fxgraft.graph import traits as schemas
+from fxgraft.graph import OpSet, effects, op_name, traits
 from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import is_number, value_of
@@ -21,8 +20,8 @@ from fxgraft.lower.options import is_preserved, with_lowered_variants
 from fxgraft.observer import Delegate, delegate_name
 
 
-class Kept:
-    """The ops of `keep_in_torch`, also where lowering has opened them: `linear` keeps its `addmm`."""
+class KeptOps:
+    """This finds the calls of `keep_in_torch`, also where lowering decomposed them: `linear` keeps its `addmm`."""
 
     def __init__(self, ops: OpSet) -> None:
         self._ops = with_lowered_variants(ops)
@@ -43,14 +42,14 @@ class Kept:
 
 @functools.lru_cache(maxsize=1024)
 def _call_of(function: Any) -> fx.Node:
-    """A call of a function or a method, alone in a graph."""
+    """Return a call of a function or a method, alone in a graph."""
     graph = fx.Graph()
     kind = "call_method" if isinstance(function, str) else "call_function"
     return graph.create_node(kind, function, (graph.placeholder("x"),), name="f")
 
 
-def why_no_delegate(node: fx.Node, kept: Kept, sizes: Sizes) -> str | None:
-    """What keeps a call in PyTorch whatever a delegate says."""
+def why_no_delegate(node: fx.Node, kept: KeptOps, sizes: Sizes) -> str | None:
+    """Return why a call stays in PyTorch whatever a delegate says, or None."""
     if effects.holds_collective(node):
         return "it holds a collective"
     if is_outside(node):
@@ -64,19 +63,19 @@ def why_no_delegate(node: fx.Node, kept: Kept, sizes: Sizes) -> str | None:
             return reason
         if is_number(node):
             return "it gives a Python number"
-    for each in map(value_of, (node, *node.all_input_nodes)):
-        if isinstance(each, torch.Tensor) and each.layout != torch.strided:
+    for value in map(value_of, (node, *node.all_input_nodes)):
+        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
             return "it works on a sparse tensor"
-        if isinstance(each, torch.Tensor) and (each.is_neg() or each.is_conj()):
+        if isinstance(value, torch.Tensor) and (value.is_neg() or value.is_conj()):
             return "it works on a negated or conjugated view, whose memory holds other values"
-        if isinstance(each, (torch.Tensor, tuple, list)) and not sizes.knows(each):
+        if isinstance(value, (torch.Tensor, tuple, list)) and not sizes.knows(value):
             return "its sizes do not follow from those of the inputs"
     return None
 
 
 @functools.cache
 def _why_never(op: OpOverload) -> str | None:
-    if schemas.is_ordered(op):
+    if traits.is_ordered(op):
         return "it is a collective"
     if "as_strided" in op.name():
         return "it depends on where elements lie in memory"
@@ -86,19 +85,19 @@ def _why_never(op: OpOverload) -> str | None:
 
 
 class Support:
-    """One delegate's answers, for one graph."""
+    """This holds one delegate's answers for one graph."""
 
-    def __init__(self, delegate: Delegate, kept: Kept, sizes: Sizes) -> None:
+    def __init__(self, delegate: Delegate, kept: KeptOps, sizes: Sizes) -> None:
         self.delegate, self.name = delegate, delegate_name(delegate)
         self.bodies: dict[fx.Node, fx.GraphModule] = {}
-        """The decomposition of each call that the delegate takes only so."""
+        """The decomposition of each call that the delegate takes only in parts."""
         self._kept, self._sizes = kept, sizes
         self._answers: dict[fx.Node, bool] = {}
-        self._decomposer = Decomposer(self._takes_part, _may_open, fold=True)
+        self._decomposer = Decomposer(self._takes_part, _may_decompose, fold=True)
 
     def takes(self, node: fx.Node) -> bool:
         if node not in self._answers:
-            self._answers[node] = bool(self.delegate.supports(node)) or self._takes_opened(node)
+            self._answers[node] = bool(self.delegate.supports(node)) or self._takes_decomposed(node)
         return self._answers[node]
 
     def why_not(self, node: fx.Node) -> str:
@@ -106,10 +105,10 @@ class Support:
         detail = explain and explain(node)
         return f"it is not supported by {self.name}" + (f" ({detail})" if detail else "")
 
-    def _takes_opened(self, node: fx.Node) -> bool:
-        may_open = getattr(self.delegate, "decompose", True) and not is_preserved(node)
-        body = self._decomposer.body(node) if may_open else None
-        if body is None or not all(self._sizes.knows(value_of(each)) for each in body.graph.nodes if _is_size(each)):
+    def _takes_decomposed(self, node: fx.Node) -> bool:
+        may_decompose = getattr(self.delegate, "decompose", True) and not is_preserved(node)
+        body = self._decomposer.body(node) if may_decompose else None
+        if body is None or not all(self._sizes.knows(value_of(part)) for part in body.graph.nodes if is_size(part)):
             return False
         self.bodies[node] = body
         return True
@@ -122,12 +121,12 @@ class Support:
         )
 
 
-def _is_size(node: fx.Node) -> bool:
+def is_size(node: fx.Node) -> bool:
     return node.op == "call_function" and is_number(node)
 
 
-def _may_open(node: fx.Node) -> bool:
-    """Core ATen's functions of one element, such as `relu` and `sigmoid`, are what other ops are opened into."""
+def _may_decompose(node: fx.Node) -> bool:
+    """Return False for core ATen's functions of one element, such as `relu`, into which other ops decompose."""
     op: Any = node.target
     elementary = {torch.Tag.core, torch.Tag.pointwise} <= set(op.tags) and len(operators.schema_of(op).arguments) == 1
     return not elementary

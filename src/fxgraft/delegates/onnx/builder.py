@@ -29,7 +29,8 @@ ONNX_DTYPES: dict[torch.dtype, int] = {
     torch.float32: TensorProto.FLOAT,
     torch.float64: TensorProto.DOUBLE,
 }
-NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+NUMBER_DTYPES: dict[type, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
+NUMBER_DTYPES |= {torch.SymBool: torch.bool, torch.SymInt: torch.int64, torch.SymFloat: torch.float64}
 """The dtypes that hold Python's numbers exactly."""
 
 SAME_SHAPES = "same shapes"
@@ -43,7 +44,7 @@ _POSITIONS = frozenset({"Shape", "ArgMax", "ArgMin"})
 
 
 class Unconvertible(Exception):
-    """A call has no ONNX form that gives PyTorch's result. The message says why."""
+    """This is raised for a call with no ONNX form that gives PyTorch's result. The message says why."""
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -59,7 +60,7 @@ def _operator(op_type: str, reflected: bool = False) -> Callable[[Value, Any], V
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor of the ONNX graph. Python's operators add nodes, and a number takes the other operand's dtype."""
+    """A value is a tensor of the ONNX graph. Python's operators add nodes, and a number takes the other's dtype."""
 
     builder: Builder
     name: str
@@ -114,7 +115,7 @@ class Value:
 
 
 class Builder:
-    """Collects the nodes of one model. Any capitalised attribute, such as `g.Relu`, adds the node of that name."""
+    """A builder collects the nodes of one model. A capitalised attribute, such as `g.Relu`, adds that node."""
 
     def __init__(self, inexact: Collection[str] = ()) -> None:
         self.inexact = inexact
@@ -131,8 +132,8 @@ class Builder:
             raise AttributeError(op_type)
         return functools.partial(self.node, op_type)
 
-    def input(self, name: str, dtype: torch.dtype, shape: Sequence[Any]) -> Value:
-        dims = [size if isinstance(size, int) else None for size in shape]
+    def input(self, position: int, dtype: torch.dtype, shape: Sequence[Any]) -> Value:
+        name, dims = f"input{position}", [size if isinstance(size, int) else None for size in shape]
         self._inputs.append(helper.make_tensor_value_info(name, ONNX_DTYPES[dtype], dims))
         return Value(self, name, dtype, tuple(shape))
 
@@ -147,7 +148,7 @@ class Builder:
         """Return a value or a Python number in `dtype`, rounded or wrapped as torch would."""
         if isinstance(operand, Value):
             return operand.to(dtype)
-        if type(operand) not in NUMBER_DTYPES or (type(operand) is int and not -(2**63) <= operand < 2**63):
+        if type(operand) not in (bool, int, float) or (type(operand) is int and not -(2**63) <= operand < 2**63):
             raise Unconvertible(f"it has no dtype for the number {operand!r}")
         return self.constant(torch.tensor(operand, dtype=NUMBER_DTYPES[type(operand)], device="cpu").to(dtype))
 
@@ -219,6 +220,16 @@ class Builder:
                 nodes.append(helper.make_node("Identity", [result.name], [name := f"output{position}"]))
             outputs[name] = helper.make_tensor_value_info(name, ONNX_DTYPES[result.dtype], None)
         return pruned_model(nodes, self._inputs, list(outputs.values()), self._constants)
+
+
+def one_node(op_type: str, **attributes: Any) -> Callable[..., Value]:
+    """Return a converter that hands its operands to one node."""
+    return lambda g, *operands: g.node(op_type, *operands, **attributes)
+
+
+def input_position(name: str) -> int:
+    """Return which of a block's arguments the model's input of this name is."""
+    return int(name.removeprefix("input"))
 
 
 def initializer(name: str, tensor: torch.Tensor) -> TensorProto:

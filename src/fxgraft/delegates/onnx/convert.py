@@ -1,68 +1,34 @@
-"""From a block's graph to an ONNX model, whose inputs are `input0`, `input1` and so on."""
+"""From a block's graph to an ONNX model."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import onnxruntime
 import torch
 from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.operators import OpOverload
-from fxgraft.cache.machine import own_version
-from fxgraft.cache.store import Cache
 from fxgraft.delegates.onnx.builder import NUMBER_DTYPES, Builder, Unconvertible, Value
-from fxgraft.delegates.onnx.converters import CONVERTERS
-from fxgraft.graph import edit, op_name
-from fxgraft.graph.identity import identify
+from fxgraft.delegates.onnx.converters import CONVERTERS, short_name
+from fxgraft.graph import op_name
 from fxgraft.graph.values import attribute, is_number, sizes, value_of
-from fxgraft.lower.decompose import splice
-
-if TYPE_CHECKING:
-    from fxgraft.delegates.onnx.support import Support
-
-
-def converted(block: fx.GraphModule, support: Support, cache: Cache | None) -> bytes:
-    """Return the block's model. It holds no weight, so one entry of the cache serves every checkpoint."""
-    if cache is None or not all(map(is_torchs, block.graph.nodes)):
-        return to_model(_decomposed(block, support), support)
-    versions = torch.__version__, onnxruntime.__version__, own_version()
-    key = f"{identify(block).key} {support.providers} {sorted(support.inexact)} {versions}"
-    if (model := cache.get("onnx", key)) is None:
-        cache.put("onnx", key, model := to_model(_decomposed(block, support), support))
-    return model
-
-
-def is_torchs(node: fx.Node) -> bool:
-    """Return False for a call of a user's op, whose decomposition is in no cache key."""
-    return not isinstance(node.target, OpOverload) or node.target.namespace in ("aten", "prims")
-
-
-def _decomposed(block: fx.GraphModule, support: Support) -> fx.GraphModule:
-    module, decomposer = edit.working_copy(block), support.decomposer()
-    for node in list(module.graph.nodes):
-        if isinstance(node.target, OpOverload) and not is_number(node) and not support.takes_whole(node):
-            if (body := decomposer.body(node)) is None:
-                raise Unconvertible(f"{op_name(node)} has no decomposition that ONNX Runtime can run")
-            splice(node, body)
-    return module
 
 
 def converter_of(node: fx.Node) -> Callable[..., Any] | None:
-    return CONVERTERS.get(str(node.target) if isinstance(node.target, OpOverload) else node.target)
+    return CONVERTERS.get(short_name(node.target) if isinstance(node.target, OpOverload) else node.target)
 
 
-def to_model(module: fx.GraphModule, support: Support) -> bytes:
+def to_model(module: fx.GraphModule, inexact: Collection[str]) -> bytes:
     """Translate a graph, or raise `Unconvertible` for a call that no converter handles."""
-    builder = Builder(support.inexact)
+    builder = Builder(inexact)
     values: dict[fx.Node, Any] = {}
     with fakes.real_tensors():
         for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-            values[node] = _like(value_of(node), builder.input(f"input{position}", *_type(value_of(node))))
+            values[node] = _like(value_of(node), builder.input(position, *_type(value_of(node))))
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 values[node] = builder.constant(attribute(node))
@@ -95,8 +61,4 @@ def _like(fake: Any, value: Value) -> Value:
 
 
 def _type(fake: Any) -> tuple[torch.dtype, tuple[Any, ...]]:
-    if isinstance(fake, torch.Tensor):
-        return fake.dtype, sizes(fake.shape)
-    return NUMBER_DTYPES[
-        {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(fake), type(fake))
-    ], ()
+    return (fake.dtype, sizes(fake.shape)) if isinstance(fake, torch.Tensor) else (NUMBER_DTYPES[type(fake)], ())

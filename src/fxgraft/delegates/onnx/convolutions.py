@@ -7,16 +7,18 @@ takes the sum and the ReLU in the same pass, and its result stays in that layout
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from onnx import NodeProto, helper
+from onnx import NodeProto
+from onnx.helper import get_attribute_value, make_node
 
-from fxgraft.delegates.onnx.builder import NCHWC, SAME_SHAPES, Builder
-from fxgraft.delegates.onnx.session import Session, checked_providers
+from fxgraft.delegates.onnx.builder import NCHWC, SAME_SHAPES, one_node
+from fxgraft.delegates.onnx.kernels import try_kernel
+from fxgraft.delegates.onnx.session import checked_providers
 
 _LARGEST_SCALE = 2.0**16
 """A batch norm that scales by more stays a node, so that no sum overflows that would not have."""
@@ -29,6 +31,7 @@ class _Convolution:
     weight: torch.Tensor
     bias: torch.Tensor
     options: dict[str, Any]
+    blocked_weight: torch.Tensor | None = None
     addend: str | None = None
     has_relu: bool = False
 
@@ -41,35 +44,33 @@ def fuse_convolutions(
     for node in nodes:
         for name in node.input:
             readers[name].append(node)
-    uses = Counter(results) + Counter({name: len(found) for name, found in readers.items()})
-    writer, taken = _Writer(constants), set()
-    fused: dict[str, tuple[_Convolution, torch.Tensor | None]] = {}
+    writer = _Writer(constants)
+    taken: set[str] = set()
+    fused: dict[str, _Convolution] = {}
 
-    def next_node(conv: _Convolution, op_type: str) -> NodeProto | None:
-        node = readers[conv.result][0] if uses[conv.result] == 1 and readers[conv.result] else None
-        return node if node is not None and node.op_type == op_type and node.output[0] not in taken else None
-
-    def absorb(conv: _Convolution, node: NodeProto) -> None:
+    def absorb(conv: _Convolution, op_type: str, fits: Callable[[NodeProto], bool] | None = None) -> NodeProto | None:
+        """Make the only reader of the result a part of the convolution, and return it, if it is such a node."""
+        node = readers[conv.result][0] if len(readers[conv.result]) == 1 and conv.result not in results else None
+        if node is None or node.op_type != op_type or node.output[0] in taken or (fits and not fits(node)):
+            return None
         conv.result = node.output[0]
         taken.add(conv.result)
+        return node
 
     for node in nodes:
         if (conv := _convolution(node, constants)) is None:
             continue
-        absorb(conv, node)
-        if (norm := next_node(conv, "BatchNormalization")) and _fold_norm(conv, norm, constants):
-            absorb(conv, norm)
-        blocked = _blocked_weight(conv) if may_block else None
-        if blocked is not None and (add := next_node(conv, "Add")) and add.doc_string == SAME_SHAPES:
-            (conv.addend,) = set(add.input) - {conv.result}
-            absorb(conv, add)
-        if blocked is not None and (relu := next_node(conv, "Relu")):
-            conv.has_relu = True
-            absorb(conv, relu)
-        fused[conv.result] = conv, blocked
+        taken.add(conv.result)
+        absorb(conv, "BatchNormalization", functools.partial(_fold_norm, conv, constants=constants))
+        if may_block and (blocked := _blocked_weight(conv)) is not None:
+            conv.blocked_weight, before_sum = blocked, conv.result
+            if add := absorb(conv, "Add", lambda add: add.doc_string == SAME_SHAPES):
+                (conv.addend,) = set(add.input) - {before_sum}
+            conv.has_relu = absorb(conv, "Relu") is not None
+        fused[conv.result] = conv
     for node in nodes:
         if node.output[0] in fused:
-            writer.add(*fused[node.output[0]])
+            writer.add(fused[node.output[0]])
         elif node.output[0] not in taken:
             writer.nodes.append(node)
     return writer.nodes
@@ -78,9 +79,10 @@ def fuse_convolutions(
 def _convolution(node: NodeProto, constants: dict[str, torch.Tensor]) -> _Convolution | None:
     if node.op_type != "Conv" or not all(name in constants for name in node.input[1:]):
         return None
-    weight, *bias = (constants[name] for name in node.input[1:])
-    options = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    return _Convolution(node.input[0], "", weight, bias[0] if bias else weight.new_zeros(len(weight)), options)
+    weight = constants[node.input[1]]
+    bias = constants[node.input[2]] if len(node.input) > 2 else weight.new_zeros(len(weight))
+    options = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
+    return _Convolution(node.input[0], node.output[0], weight, bias, options)
 
 
 def _fold_norm(conv: _Convolution, norm: NodeProto, constants: dict[str, torch.Tensor]) -> bool:
@@ -100,18 +102,14 @@ def _fold_norm(conv: _Convolution, norm: NodeProto, constants: dict[str, torch.T
 
 @functools.cache
 def _block_size() -> int | None:
-    """How many channels NCHWc keeps together on this CPU, which the runtime shows by padding; None if it has none."""
-    builder = Builder()
-    reordered = builder.ReorderInput(builder.input("input0", torch.float32, [1, 4, 1, 1]), domain=NCHWC)
-    try:
-        session = Session(builder.model([reordered]).SerializeToString(), checked_providers(None), 1, {})
-        return session(torch.zeros(1, 4, 1, 1, dtype=torch.float32, device="cpu"))[0].shape[1]
-    except Exception:  # The runtime's errors have no base class of their own.
-        return None
+    """Return how many channels NCHWc keeps together on this CPU, which the runtime shows by padding, or None."""
+    x = torch.zeros(1, 4, 1, 1, dtype=torch.float32, device="cpu")
+    padded = try_kernel(one_node("ReorderInput", domain=NCHWC), x, checked_providers(None))
+    return None if padded is None else padded.shape[1]
 
 
 def _blocked_weight(conv: _Convolution) -> torch.Tensor | None:
-    """The weight in the order that the NCHWc kernels read, if the channels fill whole blocks."""
+    """Return the weight in the order that the NCHWc kernels read, if the channels fill whole blocks."""
     weight, groups = conv.weight, conv.options["group"]
     if weight.dim() != 4 or weight.dtype != torch.float32 or (block := _block_size()) is None:
         return None
@@ -125,31 +123,30 @@ def _blocked_weight(conv: _Convolution) -> torch.Tensor | None:
 
 
 class _Writer:
-    """Collects nodes. A value `x` has its NCHWc twin under the name `x_blocked`."""
+    """This collects the new nodes. A value `x` has its NCHWc twin under the name `x_blocked`."""
 
     def __init__(self, constants: dict[str, torch.Tensor]) -> None:
         self.nodes: list[NodeProto] = []
         self._constants = constants
         self._blocked: set[str] = set()
 
-    def add(self, conv: _Convolution, blocked_weight: torch.Tensor | None) -> None:
+    def add(self, conv: _Convolution) -> None:
         weight, bias = f"{conv.result}_weight", f"{conv.result}_bias"
-        self._constants |= {weight: conv.weight if blocked_weight is None else blocked_weight, bias: conv.bias}
-        if blocked_weight is None:
-            self.nodes.append(helper.make_node("Conv", [conv.source, weight, bias], [conv.result], **conv.options))
+        self._constants[weight] = conv.weight if conv.blocked_weight is None else conv.blocked_weight
+        self._constants[bias] = conv.bias
+        if conv.blocked_weight is None:
+            self.nodes.append(make_node("Conv", [conv.source, weight, bias], [conv.result], **conv.options))
             return
         is_narrow = conv.options["group"] == 1 and conv.weight.shape[1] < (_block_size() or 0)
         inputs = [conv.source if is_narrow else self._twin(conv.source), weight, bias]
         inputs += [] if conv.addend is None else [self._twin(conv.addend)]
         self._blocked.add(conv.result)
         result, options = self._twin(conv.result), conv.options | ({"activation": "Relu"} if conv.has_relu else {})
-        self.nodes.append(helper.make_node("Conv", inputs, [result], domain=NCHWC, **options))
-        self.nodes.append(
-            helper.make_node("ReorderOutput", [result], [conv.result], domain=NCHWC, channels=len(conv.bias))
-        )
+        self.nodes.append(make_node("Conv", inputs, [result], domain=NCHWC, **options))
+        self.nodes.append(make_node("ReorderOutput", [result], [conv.result], domain=NCHWC, channels=len(conv.bias)))
 
     def _twin(self, name: str) -> str:
         if name not in self._blocked:
             self._blocked.add(name)
-            self.nodes.append(helper.make_node("ReorderInput", [name], [f"{name}_blocked"], domain=NCHWC))
+            self.nodes.append(make_node("ReorderInput", [name], [f"{name}_blocked"], domain=NCHWC))
         return f"{name}_blocked"

@@ -8,15 +8,24 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft.delegates.onnx.convert import converted
 from fxgraft.delegates.onnx.frozen import FrozenSessions
 from fxgraft.delegates.onnx.session import Provider, Session, checked_providers
-from fxgraft.delegates.onnx.support import Support
-from fxgraft.offload.block import CACHE, WEIGHT
+from fxgraft.delegates.onnx.support import OnnxSupport
+from fxgraft.graph.meta import CACHE, WEIGHT
 
 
 class OnnxRuntime:
-    """Runs blocks on ONNX Runtime. `docs/offload.md` describes the arguments."""
+    """This delegate runs on ONNX Runtime the calls that are shown to give PyTorch's result there.
+
+    Args:
+        providers: Execution providers, as `onnxruntime.InferenceSession` takes them. The default is the CPU's.
+        frozen_weights: Whether to embed a copy of the weights, so that the runtime packs them. A change is still seen.
+        threads: The size of a session's thread pool. The default is `torch.get_num_threads()`.
+
+    >>> offload = fg.Offload(fg.delegates.OnnxRuntime(threads=1), require_full=True)
+    >>> torch.compile(lambda x: x.exp().sum(), backend=fg.Backend(compiler="eager", offload=offload))(torch.zeros(3))
+    tensor(3.)
+    """
 
     name = "OnnxRuntime"
     decompose = False
@@ -37,12 +46,12 @@ class OnnxRuntime:
         return self.why_not(node) is None
 
     def why_not(self, node: fx.Node) -> str | None:
-        return Support.of(self.providers).why_not(node)
+        return OnnxSupport.of(self.providers).why_not(node)
 
     def compile(self, graph_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., list[torch.Tensor]]:
-        model = converted(graph_module, Support.of(self.providers), graph_module.meta.get(CACHE))
+        model = OnnxSupport.of(self.providers).model(graph_module, graph_module.meta.get(CACHE))
         threads = self.threads or torch.get_num_threads()
-        live = Session(model, self.providers, threads, {})  # If the runtime cannot load it, the block falls back.
+        live = Session(model, self.providers, threads)  # If the runtime cannot load it, the block falls back.
         placeholders = graph_module.graph.find_nodes(op="placeholder")
         weights = [position for position, node in enumerate(placeholders) if node.meta.get(WEIGHT)]
         return FrozenSessions(model, weights, self.providers, threads) if self.frozen_weights and weights else live

@@ -9,7 +9,7 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 
-from fxgraft.delegates.onnx.builder import ONNX_DTYPES, initializer, pruned_model
+from fxgraft.delegates.onnx.builder import ONNX_DTYPES, initializer, input_position, pruned_model
 from fxgraft.delegates.onnx.convolutions import fuse_convolutions
 from fxgraft.delegates.onnx.session import Provider, Session, is_cpu_only
 
@@ -31,11 +31,11 @@ def embedded_session(
         else:
             nodes.append(node)
     read = dict.fromkeys(name for node in nodes for name in node.input if name in known)
-    constants = {name: args[int(name.removeprefix("input"))].detach() for name in read if name in weights}
+    constants = {name: args[input_position(name)].detach() for name in read if name in weights}
     if computed := [name for name in read if name not in weights]:
         outputs = list(map(helper.make_empty_tensor_value_info, computed))
         part = pruned_model(graph.node, graph.input, outputs, graph.initializer)
-        constants.update(zip(computed, Session(part.SerializeToString(), providers, threads, {})(*args), strict=True))
+        constants.update(zip(computed, Session(part.SerializeToString(), providers, threads)(*args), strict=True))
     nodes = fuse_convolutions(nodes, constants, results, may_block=is_cpu_only(providers))
     inputs = [value for value in graph.input if value.name not in weights]
     whole = pruned_model(nodes, inputs, graph.output, [_declared(*constant) for constant in constants.items()])
@@ -55,5 +55,5 @@ def _declared(name: str, tensor: torch.Tensor) -> TensorProto:
 def convolution_inputs(model: bytes) -> set[int]:
     """Return the positions of the arguments that a convolution reads."""
     nodes = onnx.load_model_from_string(model).graph.node
-    names = {name for node in nodes if node.op_type == "Conv" for name in node.input if name.startswith("input")}
-    return {int(name.removeprefix("input")) for name in names}
+    names = [name for node in nodes if node.op_type == "Conv" for name in node.input]
+    return {input_position(name) for name in names if name.startswith("input")}

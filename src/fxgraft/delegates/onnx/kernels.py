@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxgraft._torch.fakes import untraced
-from fxgraft.delegates.onnx.builder import Builder, Value
+from fxgraft.delegates.onnx.builder import Builder, Value, one_node
 from fxgraft.delegates.onnx.session import Provider, Session
 
 _SIZES = [0, 1e-17, 1e-4, 0.3, 0.5, 1, 2.5, 6, 20, 80, 100, 1e20, math.inf]
@@ -32,11 +32,8 @@ _Probe = tuple[Callable[[Builder, Value], Value], Callable[[Tensor], Tensor], Se
 """The node, torch's function, an input, and the absolute error that is allowed."""
 
 
-def _unary(op_type: str) -> _Probe:
-    return lambda g, x: g.node(op_type, x), getattr(torch, op_type.lower()), _EDGES, 1e-44
-
-
-_PROBES: dict[str, _Probe] = {op_type: _unary(op_type) for op_type in _UNARY.split()} | {
+_PROBES: dict[str, _Probe] = {
+    **{name: (one_node(name), getattr(torch, name.lower()), _EDGES, 1e-44) for name in _UNARY.split()},
     "Max": (lambda g, x: g.Max(x, 1), functools.partial(torch.clamp, min=1), _EDGES, 0),
     "Min": (lambda g, x: g.Min(x, 1), functools.partial(torch.clamp, max=1), _EDGES, 0),
     "Clip": (lambda g, x: g.Clip(x, -1, 1), F.hardtanh, _EDGES, 0),
@@ -59,10 +56,16 @@ def inexact_kernels(providers: Sequence[Provider]) -> frozenset[str]:
 
 def _agrees(probe: _Probe, providers: Sequence[Provider]) -> bool:
     convert, reference, numbers, error = probe
-    x, builder = torch.tensor(numbers, dtype=torch.float32, device="cpu"), Builder()
-    model = builder.model([convert(builder, builder.input("input0", x.dtype, x.shape))])
+    x = torch.tensor(numbers, dtype=torch.float32, device="cpu")
+    result, expected = try_kernel(convert, x, providers), reference(x.double()).float()
+    return result is not None and torch.allclose(result, expected, rtol=1e-5, atol=error, equal_nan=True)
+
+
+def try_kernel(convert: Callable[[Builder, Value], Value], x: Tensor, providers: Sequence[Provider]) -> Tensor | None:
+    """Return what the nodes that `convert` adds compute from `x`, or None if the runtime cannot run them."""
+    builder = Builder()
+    model = builder.model([convert(builder, builder.input(0, x.dtype, x.shape))])
     try:
-        (result,) = Session(model.SerializeToString(), providers, 1, {})(x)
+        return Session(model.SerializeToString(), providers)(x)[0]
     except Exception:  # The runtime's errors have no base class of their own.
-        return False
-    return torch.allclose(result, reference(x.double()).float(), rtol=1e-5, atol=error, equal_nan=True)
+        return None

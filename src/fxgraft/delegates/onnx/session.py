@@ -10,7 +10,7 @@ import onnxruntime as ort
 import torch
 
 from fxgraft._torch.storages import address_for_reading
-from fxgraft.delegates.onnx.builder import NUMBER_DTYPES, ONNX_DTYPES
+from fxgraft.delegates.onnx.builder import NUMBER_DTYPES, ONNX_DTYPES, input_position
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
@@ -36,42 +36,28 @@ def _name(provider: Provider) -> str:
     return provider if isinstance(provider, str) else provider[0]
 
 
-def load(
-    model: bytes,
-    providers: Sequence[Provider],
-    threads: int,
-    embedded: Mapping[str, ort.OrtValue] | None = None,
-) -> ort.InferenceSession:
-    """Start a session that runs the model node for node.
+class Session:
+    """A session runs a model on a block's arguments. `embedded` has the data of the model's external initializers.
 
     The runtime's optimiser is off. Its rewrites are not identities, and it can only be told which ones to leave out,
     so a new release would bring new ones.
     """
-    options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    options.intra_op_num_threads = threads
-    # Workers spin between the ops of one run, and sleep as soon as it ends, which leaves the cores to torch.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if embedded:
-        options.add_external_initializers(list(embedded), list(embedded.values()))
-    return ort.InferenceSession(model, options, list(providers), enable_fallback=False)
-
-
-class Session:
-    """Runs a model on a block's arguments. `embedded` has the data of the model's external initializers."""
 
     def __init__(
-        self,
-        model: bytes,
-        providers: Sequence[Provider],
-        threads: int,
-        embedded: Mapping[str, torch.Tensor],
+        self, model: bytes, providers: Sequence[Provider], threads: int = 1, embedded: Mapping[str, torch.Tensor] = {}
     ) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = threads
+        # Workers spin between the ops of one run, and sleep as soon as it ends, which leaves the cores to torch.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The runtime may go on reading these, so they are copies that live as long as it does.
-        self._embedded = {name: _copied(tensor) for name, tensor in embedded.items()}
-        self._session = load(model, providers, threads, embedded=self._embedded)
-        self._inputs = [(int(arg.name.removeprefix("input")), arg.name) for arg in self._session.get_inputs()]
+        self._embedded = list(map(_copied, embedded.values()))
+        if embedded:
+            options.add_external_initializers(list(embedded), self._embedded)
+        self._session = ort.InferenceSession(model, options, list(providers), enable_fallback=False)
+        self._inputs = [(input_position(arg.name), arg.name) for arg in self._session.get_inputs()]
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._is_bool = [output.type == "tensor(bool)" for output in self._session.get_outputs()]
         self._reads_in_place = is_cpu_only(providers)

@@ -13,19 +13,24 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
+import onnxruntime
 import torch
 from torch import fx
 
 from fxgraft._torch import fakes, operators
 from fxgraft._torch.operators import OpOverload
+from fxgraft.cache.machine import own_version
+from fxgraft.cache.store import Cache
 from fxgraft.delegates.onnx.builder import ONNX_DTYPES, Unconvertible
-from fxgraft.delegates.onnx.convert import converter_of, is_torchs, to_model
+from fxgraft.delegates.onnx.convert import converter_of, to_model
+from fxgraft.delegates.onnx.converters import short_name
 from fxgraft.delegates.onnx.kernels import inexact_kernels
-from fxgraft.delegates.onnx.session import Provider, load
+from fxgraft.delegates.onnx.session import Provider, Session
 from fxgraft.delegates.onnx.verified import VERIFIED
-from fxgraft.graph import edit, effects
-from fxgraft.graph.values import dtype_name, is_number, sizes, value_of
-from fxgraft.lower.decompose import Decomposer, call_key, used_results
+from fxgraft.graph import edit, effects, op_name
+from fxgraft.graph.identity import identify
+from fxgraft.graph.values import dtype_name, is_number, sizes, tensors_in, value_of
+from fxgraft.lower.decompose import Decomposer, call_key, splice, used_results
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +40,10 @@ Conversion = tuple[str, str]
 _VERIFIED = frozenset((op, dtype) for dtypes, ops in VERIFIED.items() for op in ops.split() for dtype in dtypes.split())
 
 
-class Support:
-    """Answers for one list of providers. The sweep passes an `allows` of its own, to try what is not listed yet."""
+class OnnxSupport:
+    """This judges and converts calls for some providers. The sweep passes `allows`, to try what is not listed."""
 
-    _all: ClassVar[dict[str, Support]] = {}
+    _all: ClassVar[dict[str, OnnxSupport]] = {}
 
     def __init__(
         self, providers: Sequence[Provider], allows: Callable[[Conversion], bool] = _VERIFIED.__contains__
@@ -48,7 +53,7 @@ class Support:
         self._decomposed: dict[Hashable, bool] = {}
 
     @classmethod
-    def of(cls, providers: Sequence[Provider]) -> Support:
+    def of(cls, providers: Sequence[Provider]) -> OnnxSupport:
         """Return the shared answers. They hold for the installed runtime, so a process finds each once."""
         return cls._all.setdefault(repr(providers), cls(providers))
 
@@ -64,22 +69,38 @@ class Support:
         if (why := self._why_not_whole(node)) is None:
             return None
         if (key := call_key(node)) not in self._decomposed:
-            body = self.decomposer().body(node)
+            body = Decomposer(self._takes_whole, self._may_decompose).body(node)
             self._decomposed[key] = body is not None and self._trial(body) is None
         return None if self._decomposed[key] else why
 
-    def takes_whole(self, node: fx.Node) -> bool:
+    def model(self, block: fx.GraphModule, cache: Cache | None) -> bytes:
+        """Return the block's model. It holds no weight, so one entry of the cache serves every checkpoint."""
+        if cache is None or any(map(effects.is_custom, block.graph.nodes)):  # Their decompositions are in no key.
+            return self._convert(block)
+        versions = torch.__version__, onnxruntime.__version__, own_version()
+        key = f"{identify(block).key} {self.providers} {sorted(self.inexact)} {versions}"
+        if (model := cache.get("onnx", key)) is None:
+            cache.put("onnx", key, model := self._convert(block))
+        return model
+
+    def _convert(self, block: fx.GraphModule) -> bytes:
+        module, decomposer = edit.working_copy(block), Decomposer(self._takes_whole, self._may_decompose)
+        for node in list(module.graph.nodes):
+            if isinstance(node.target, OpOverload) and not is_number(node) and not self._takes_whole(node):
+                if (body := decomposer.body(node)) is None:
+                    raise Unconvertible(f"{op_name(node)} has no decomposition that ONNX Runtime can run")
+                splice(node, body)
+        return to_model(module, self.inexact)
+
+    def _takes_whole(self, node: fx.Node) -> bool:
         return _obstacle(node) is None and self._why_not_whole(node) is None
 
-    def decomposer(self) -> Decomposer:
-        return Decomposer(self.takes_whole, self._may_decompose)
-
     def _may_decompose(self, node: fx.Node) -> bool:
-        """A decomposition needs no sweep where it is the op's definition. Torch's others may differ at edge values."""
+        """Return whether the decomposition is swept or defines the op. Torch's others may differ at edge values."""
         if converter_of(node) is not None or _obstacle(node) is not None:
             return False
         op: Any = node.target
-        is_definition = not is_torchs(node) or operators.decomposition(op) == op.decompose
+        is_definition = effects.is_custom(node) or operators.decomposition(op) == op.decompose
         return is_definition or self._allows(conversion_of(node))
 
     def _why_not_whole(self, node: fx.Node) -> str | None:
@@ -93,7 +114,7 @@ class Support:
 
     def _trial(self, module: fx.GraphModule) -> str | None:
         try:
-            load(to_model(module, self), self.providers, threads=1)
+            Session(to_model(module, self.inexact), self.providers)
         except Unconvertible as refusal:
             return str(refusal)
         except Exception as error:
@@ -105,11 +126,10 @@ class Support:
 
 def conversion_of(node: fx.Node) -> Conversion:
     """Return the call's op, and the dtype that holds its first result and its operands other than indices."""
+    op: Any = node.target
     operands = [value for value in map(value_of, node.all_input_nodes) if isinstance(value, torch.Tensor)]
-    operands = operands if torch.Tag.pointwise in getattr(node.target, "tags", ()) else operands[:1]
-    results = [value for value in fakes.tree_leaves(value_of(node)) if isinstance(value, torch.Tensor)]
-    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in operands + results[:1]], torch.bool)
-    return str(node.target), dtype_name(dtype)
+    tensors = (operands if torch.Tag.pointwise in op.tags else operands[:1]) + tensors_in(value_of(node))[:1]
+    return short_name(op), dtype_name(functools.reduce(torch.promote_types, [x.dtype for x in tensors], torch.bool))
 
 
 def _obstacle(node: fx.Node) -> str | None:
@@ -131,12 +151,11 @@ def _obstacle(node: fx.Node) -> str | None:
 
 
 def _alone(node: fx.Node) -> fx.GraphModule:
-    """A graph of the call, with the results that are used."""
+    """Return a graph of the call, with the results that are used."""
     module = edit.extract([node], node.all_input_nodes, [node])
-    value, end = value_of(node), module.graph.output_node()
-    if isinstance(value, (tuple, list)):
+    if isinstance(value_of(node), (tuple, list)):
+        end = module.graph.output_node()
         call = end.all_input_nodes[0]
         with module.graph.inserting_before(end):
-            items = [edit.call(call, operator.getitem, call, i) for i in used_results(node)]
-        end.args = (tuple(items),)
+            end.args = (tuple(edit.call(call, operator.getitem, call, i) for i in used_results(node)),)
     return module

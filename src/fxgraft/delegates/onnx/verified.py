@@ -5,110 +5,79 @@
 
 VERIFIED = {
     "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64": """
-        aten._chunk_cat.default aten._to_copy.default aten._unsafe_index.Tensor aten._unsafe_index_put.default
-        aten._unsafe_view.default aten.add.Tensor aten.addr.default aten.alias.default aten.alias_copy.default
-        aten.all.default aten.all.dim aten.all.dims aten.amax.default aten.amin.default aten.any.default aten.any.dim
-        aten.any.dims aten.block_diag.default aten.cat.default aten.channel_shuffle.default aten.clamp_max.Tensor
-        aten.clamp_min.Tensor aten.clone.default aten.constant_pad_nd.default aten.copy.default aten.detach.default
-        aten.diag_embed.default aten.embedding.default aten.empty.memory_format aten.empty_like.default aten.eq.Scalar
-        aten.eq.Tensor aten.expand.default aten.expand_copy.default aten.fill.Scalar aten.fill.Tensor aten.flip.default
-        aten.full.default aten.full_like.default aten.gather.default aten.ge.Scalar aten.ge.Tensor aten.gt.Scalar
-        aten.gt.Tensor aten.heaviside.default aten.index.Tensor aten.index_fill.int_Scalar aten.index_fill.int_Tensor
-        aten.index_put.default aten.index_select.default aten.isinf.default aten.isnan.default aten.isneginf.default
-        aten.isposinf.default aten.le.Scalar aten.le.Tensor aten.lift_fresh.default aten.lift_fresh_copy.default
-        aten.logical_and.default aten.logical_not.default aten.logical_or.default aten.logical_xor.default
-        aten.lt.Scalar aten.lt.Tensor aten.masked_fill.Scalar aten.masked_fill.Tensor aten.max.default aten.max.dim
-        aten.maximum.default aten.min.default aten.min.dim aten.minimum.default aten.mul.Tensor aten.nan_to_num.default
-        aten.narrow_copy.default aten.ne.Scalar aten.ne.Tensor aten.new_empty.default aten.new_full.default
-        aten.new_ones.default aten.new_zeros.default aten.ones.default aten.ones_like.default aten.permute.default
-        aten.permute_copy.default aten.pixel_shuffle.default aten.pixel_unshuffle.default aten.repeat.default
-        aten.roll.default aten.rot90.default aten.scalar_tensor.default aten.scatter.src aten.scatter.value
-        aten.scatter_add.default aten.select.int aten.select_scatter.default aten.sgn.default aten.sign.default
-        aten.slice.Tensor aten.slice_scatter.default aten.split.Tensor aten.split_with_sizes.default
-        aten.split_with_sizes_copy.default aten.squeeze.default aten.squeeze.dim aten.squeeze.dims
-        aten.squeeze_copy.default aten.squeeze_copy.dim aten.stack.default aten.t.default aten.t_copy.default
-        aten.take.default aten.transpose.int aten.transpose_copy.int aten.tril.default aten.triu.default aten.unbind.int
-        aten.unbind_copy.int aten.unsafe_split.Tensor aten.unsafe_split_with_sizes.default aten.unsqueeze.default
-        aten.unsqueeze_copy.default aten.view.default aten.view_copy.default aten.where.self aten.zero.default
-        aten.zeros.default aten.zeros_like.default prims.broadcast_in_dim.default prims.convert_element_type.default
-        prims.squeeze.default prims.transpose.default prims.view_of.default
+        _chunk_cat _to_copy _unsafe_index.Tensor _unsafe_index_put _unsafe_view add.Tensor addr alias alias_copy all
+        all.dim all.dims amax amin any any.dim any.dims block_diag cat channel_shuffle clamp_max.Tensor clamp_min.Tensor
+        clone constant_pad_nd copy detach diag_embed embedding empty.memory_format empty_like eq.Scalar eq.Tensor expand
+        expand_copy fill.Scalar fill.Tensor flip full full_like gather ge.Scalar ge.Tensor gt.Scalar gt.Tensor heaviside
+        index.Tensor index_fill.int_Scalar index_fill.int_Tensor index_put index_select isinf isnan isneginf isposinf
+        le.Scalar le.Tensor lift_fresh lift_fresh_copy logical_and logical_not logical_or logical_xor lt.Scalar
+        lt.Tensor masked_fill.Scalar masked_fill.Tensor max max.dim maximum min min.dim minimum mul.Tensor nan_to_num
+        narrow_copy ne.Scalar ne.Tensor new_empty new_full new_ones new_zeros ones ones_like permute permute_copy
+        pixel_shuffle pixel_unshuffle prims::broadcast_in_dim prims::convert_element_type prims::squeeze
+        prims::transpose prims::view_of repeat roll rot90 scalar_tensor scatter.src scatter.value scatter_add select.int
+        select_scatter sgn sign slice.Tensor slice_scatter split.Tensor split_with_sizes split_with_sizes_copy squeeze
+        squeeze.dim squeeze.dims squeeze_copy squeeze_copy.dim stack t t_copy take transpose.int transpose_copy.int tril
+        triu unbind.int unbind_copy.int unsafe_split.Tensor unsafe_split_with_sizes unsqueeze unsqueeze_copy view
+        view_copy where.self zero zeros zeros_like
     """,
     "bool uint8 int8 int16 int32 int64 float16 bfloat16 float64": """
-        aten.eye.default
+        eye
     """,
     "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64": """
-        aten.abs.default aten.add.Scalar aten.arange.default aten.arange.start aten.arange.start_step aten.ceil.default
-        aten.clamp.Tensor aten.clamp.default aten.clamp_max.default aten.clamp_min.default aten.cumsum.default
-        aten.div.Scalar_mode aten.div.Tensor_mode aten.floor.default aten.fmod.Scalar aten.hardtanh.default
-        aten.isin.Tensor_Tensor aten.linalg_cross.default aten.mul.Scalar aten.neg.default aten.pow.Tensor_Scalar
-        aten.reflection_pad1d.default aten.reflection_pad2d.default aten.reflection_pad3d.default aten.relu.default
-        aten.remainder.Scalar aten.replication_pad1d.default aten.replication_pad2d.default
-        aten.replication_pad3d.default aten.round.default aten.rsub.Scalar aten.rsub.Tensor aten.sub.Scalar
-        aten.sub.Tensor aten.sum.default aten.trunc.default aten.vdot.default
+        abs add.Scalar arange arange.start arange.start_step ceil clamp clamp.Tensor clamp_max clamp_min cumsum
+        div.Scalar_mode div.Tensor_mode floor fmod.Scalar hardtanh isin.Tensor_Tensor linalg_cross mul.Scalar neg
+        pow.Tensor_Scalar reflection_pad1d reflection_pad2d reflection_pad3d relu remainder.Scalar replication_pad1d
+        replication_pad2d replication_pad3d round rsub.Scalar rsub.Tensor sub.Scalar sub.Tensor sum trunc vdot
     """,
     "bool uint8 int8 int16 int32 int64 float32 float64": """
-        aten.aminmax.default
+        aminmax
     """,
     "uint8 int8 int16 int32 int64 float16 float32 float64": """
-        aten.bmm.default aten.dot.default aten.mm.default aten.mv.default
+        bmm dot mm mv
     """,
     "bool uint8 int8 int16 int32 int64": """
-        aten.bitwise_and.Scalar aten.bitwise_and.Tensor aten.bitwise_not.default aten.bitwise_or.Scalar
-        aten.bitwise_or.Tensor aten.bitwise_xor.Scalar aten.bitwise_xor.Tensor
+        bitwise_and.Scalar bitwise_and.Tensor bitwise_not bitwise_or.Scalar bitwise_or.Tensor bitwise_xor.Scalar
+        bitwise_xor.Tensor
     """,
     "int32 int64 float16 bfloat16 float32 float64": """
-        aten.bucketize.Tensor aten.sum.dim_IntList
+        bucketize.Tensor sum.dim_IntList
     """,
     "int64 float16 bfloat16 float32 float64": """
-        aten.argmax.default aten.argmin.default aten.count_nonzero.default aten.count_nonzero.dim_IntList
-        aten.nansum.default prims.sum.default
+        argmax argmin count_nonzero count_nonzero.dim_IntList nansum prims::sum
     """,
     "uint8 float16 bfloat16 float32 float64": """
-        aten._upsample_nearest_exact1d.default aten._upsample_nearest_exact2d.default
-        aten._upsample_nearest_exact3d.default aten.upsample_nearest1d.default aten.upsample_nearest2d.default
-        aten.upsample_nearest3d.default
+        _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_nearest1d
+        upsample_nearest2d upsample_nearest3d
     """,
     "uint8 int8 int16 int32 int64": """
-        aten.addcmul.default aten.floor_divide.Scalar aten.floor_divide.default prims.iota.default
+        addcmul floor_divide floor_divide.Scalar prims::iota
     """,
     "float16 bfloat16 float32 float64": """
-        aten._log_softmax.default aten._native_batch_norm_legit_no_training.default aten._prelu_kernel.default
-        aten._prelu_kernel_backward.default aten._safe_softmax.default aten._softmax.default aten.addcdiv.default
-        aten.addmm.default aten.addmv.default aten.baddbmm.default aten.binary_cross_entropy_with_logits.default
-        aten.celu.default aten.deg2rad.default aten.div.Scalar aten.div.Tensor aten.elu.default aten.exp.default
-        aten.exp2.default aten.expm1.default aten.fmod.Tensor aten.frac.default aten.gelu.default aten.glu.default
-        aten.hardshrink.default aten.hardsigmoid.default aten.hardswish.default aten.huber_loss.default
-        aten.leaky_relu.default aten.leaky_relu_backward.default aten.linalg_vector_norm.default aten.log.default
-        aten.log10.default aten.log1p.default aten.log2.default aten.log_sigmoid_backward.default
-        aten.log_sigmoid_forward.default aten.max_pool2d_with_indices.default
-        aten.max_pool2d_with_indices_backward.default aten.max_pool3d_with_indices.default aten.mean.default
-        aten.mean.dim aten.mish.default aten.mish_backward.default aten.mse_loss_backward.default
-        aten.native_group_norm.default aten.native_group_norm_backward.default aten.native_layer_norm.default
-        aten.norm.ScalarOpt_dim aten.pow.Scalar aten.pow.Tensor_Tensor aten.rad2deg.default aten.reciprocal.default
-        aten.remainder.Scalar_Tensor aten.remainder.Tensor aten.renorm.default aten.rms_norm.default aten.rsqrt.default
-        aten.scaled_dot_product_attention.default aten.select_backward.default aten.sigmoid.default aten.silu.default
-        aten.slice_backward.default aten.smooth_l1_loss.default aten.softplus.default aten.softplus_backward.default
-        aten.softshrink.default aten.special_entr.default aten.sqrt.default aten.std.correction aten.tanh.default
-        aten.threshold.default aten.threshold_backward.default aten.unfold_backward.default aten.var.correction
+        _log_softmax _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward _safe_softmax _softmax
+        addcdiv addmm addmv baddbmm binary_cross_entropy_with_logits celu deg2rad div.Scalar div.Tensor elu exp exp2
+        expm1 fmod.Tensor frac gelu glu hardshrink hardsigmoid hardswish huber_loss leaky_relu leaky_relu_backward
+        linalg_vector_norm log log10 log1p log2 log_sigmoid_backward log_sigmoid_forward max_pool2d_with_indices
+        max_pool2d_with_indices_backward max_pool3d_with_indices mean mean.dim mish mish_backward mse_loss_backward
+        native_group_norm native_group_norm_backward native_layer_norm norm.ScalarOpt_dim pow.Scalar pow.Tensor_Tensor
+        rad2deg reciprocal remainder.Scalar_Tensor remainder.Tensor renorm rms_norm rsqrt scaled_dot_product_attention
+        select_backward sigmoid silu slice_backward smooth_l1_loss softplus softplus_backward softshrink special_entr
+        sqrt std.correction tanh threshold threshold_backward unfold_backward var.correction
     """,
     "bfloat16 float32 float64": """
-        aten.rrelu_with_noise_backward.default aten.sigmoid_backward.default
+        rrelu_with_noise_backward sigmoid_backward
     """,
     "float16 bfloat16 float32": """
-        aten._adaptive_avg_pool2d.default aten.acos.default aten.acosh.default aten.asin.default aten.asinh.default
-        aten.atan.default aten.atanh.default aten.avg_pool2d.default aten.convolution.default aten.cos.default
-        aten.cosh.default aten.sin.default aten.sinh.default aten.tan.default
+        _adaptive_avg_pool2d acos acosh asin asinh atan atanh avg_pool2d convolution cos cosh sin sinh tan
     """,
     "float32 float64": """
-        aten._euclidean_dist.default aten._scaled_dot_product_flash_attention_for_cpu.default aten.glu_backward.default
-        aten.huber_loss_backward.default aten.logit.default aten.logspace.Scalar_Tensor aten.logsumexp.default
-        aten.mse_loss.default aten.nll_loss2d_forward.default aten.silu_backward.default aten.soft_margin_loss.default
-        aten.special_xlog1py.default aten.tanh_backward.default aten.xlogy.Tensor
+        _euclidean_dist _scaled_dot_product_flash_attention_for_cpu glu_backward huber_loss_backward logit
+        logspace.Scalar_Tensor logsumexp mse_loss nll_loss2d_forward silu_backward soft_margin_loss special_xlog1py
+        tanh_backward xlogy.Tensor
     """,
     "float32": """
-        aten.avg_pool3d.default aten.col2im.default aten.erf.default aten.im2col.default
+        avg_pool3d col2im erf im2col
     """,
     "float64": """
-        aten.linspace.default
+        linspace
     """,
 }

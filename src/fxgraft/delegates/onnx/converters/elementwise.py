@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fxgraft.delegates.onnx.builder import SAME_SHAPES, Builder, Value, wide
+from fxgraft.delegates.onnx.builder import SAME_SHAPES, Builder, Value, one_node, wide
 from fxgraft.delegates.onnx.converters.table import Converter, converts, require, static
 
 
@@ -20,23 +20,21 @@ def promoting(names: str) -> Callable[[Converter], Converter]:
     """Register a converter whose positional arguments are first rounded to the result's dtype, and then widened."""
 
     def register(converter: Converter) -> Converter:
-        def convert(g: Builder, *operands: Any, **options: Any) -> Value:
-            return converter(g, *(_as(g, x, g.result.dtype) for x in operands), **options)
-
-        converts(names)(convert)
+        converts(names)(lambda g, *operands, **options: converter(g, *(_promoted(g, x) for x in operands), **options))
         return converter
 
     return register
 
 
-def _as(g: Builder, operand: Any, dtype: torch.dtype) -> Any:
-    return None if operand is None else g.tensor(operand, dtype).widened()
+def _promoted(g: Builder, operand: Any) -> Any:
+    return None if operand is None else g.tensor(operand, g.result.dtype).widened()
 
 
 def _factor(g: Builder, operand: Any) -> Value:
-    """Torch does not round a single number that a half-precision tensor is multiplied or divided by."""
+    """Promote a factor or divisor. Torch does not round a single number to half precision for this."""
     is_single = not isinstance(operand, Value) or all(size == 1 for size in operand.shape)
-    return _as(g, operand, wide(g.result.dtype) if is_single and g.result.is_floating_point() else g.result.dtype)
+    is_exact = is_single and g.result.is_floating_point()
+    return g.tensor(operand, wide(g.result.dtype)) if is_exact else _promoted(g, operand)
 
 
 def _scaled(g: Builder, x: Value, alpha: Any) -> Value:
@@ -62,13 +60,9 @@ def sub(g: Builder, x: Value, y: Value, *, alpha: Any = 1) -> Value:
     return x.to(y.dtype) - y
 
 
-@converts("rsub.Tensor rsub.Scalar")
-def rsub(g: Builder, x: Value, y: Any, alpha: Any = 1) -> Value:
-    return sub(g, _as(g, y, g.result.dtype), _as(g, x, g.result.dtype), alpha=alpha)
-
-
-converts("mul.Tensor mul.Scalar")(lambda g, x, y: _as(g, x, g.result.dtype) * _factor(g, y))
-converts("div.Tensor div.Scalar")(lambda g, x, y: _as(g, x, g.result.dtype) / _factor(g, y))
+converts("rsub.Tensor rsub.Scalar")(lambda g, x, y, alpha=1: sub(g, _promoted(g, y), _promoted(g, x), alpha=alpha))
+converts("mul.Tensor mul.Scalar")(lambda g, x, y: _promoted(g, x) * _factor(g, y))
+converts("div.Tensor div.Scalar")(lambda g, x, y: _promoted(g, x) / _factor(g, y))
 
 
 def _dividend(g: Builder, x: Any) -> Value:
@@ -78,14 +72,14 @@ def _dividend(g: Builder, x: Any) -> Value:
 
 
 def _divisor(g: Builder, x: Value, y: Any) -> Value:
-    """An integer division by 0, or of the lowest number by -1, would end the process."""
+    """Return a safe divisor. An integer division by 0, or of the lowest number by -1, would end the process."""
     require(not x.dtype.is_floating_point and type(y) is int and y > 0, "for integers and a constant positive divisor")
     require(y <= torch.iinfo(x.dtype).max, "for a divisor that the dtype holds")
     return g.tensor(y, wide(x.dtype))
 
 
 def _integer_rest(g: Builder, x: Value, y: Any) -> Value:
-    """The runtime's `Mod` with C's sign goes through doubles."""
+    """Return the remainder with C's sign, which the runtime's `Mod` would take through doubles."""
     divisor = _divisor(g, x, y)
     return x - x / divisor * divisor
 
@@ -138,10 +132,10 @@ def power_of_number(g: Builder, x: Value, exponent: Any) -> Value:
     static(exponent)
     require(x.dtype != torch.bool, "for numbers")
     require(not 2**24 < abs(exponent) < math.inf, "for an exponent whose parity float32 holds")
-    x = _as(g, x, g.result.dtype)
+    x = _promoted(g, x)
     if exponent in _POWERS and (g.result.dtype != torch.float16 or abs(exponent) != 0.5):
         return _POWERS[exponent](g, x)
-    return power(g, x, _as(g, exponent, g.result.dtype))
+    return power(g, x, _promoted(g, exponent))
 
 
 @promoting("pow.Tensor_Tensor pow.Scalar")
@@ -150,31 +144,27 @@ def power(g: Builder, x: Value, exponent: Value) -> Value:
     return g.Pow(x, exponent)
 
 
-def _unary(op_type: str) -> Callable[[Builder, Value], Value]:
-    return lambda g, x: g.node(op_type, x)
-
-
 def _rounding(function: Callable[[Builder, Value], Value]) -> Callable[[Builder, Value], Value]:
     return lambda g, x: function(g, x) if x.dtype.is_floating_point else x
 
 
 for _op_type in "Neg Abs Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh".split():  # noqa: SIM905
-    promoting(_op_type.lower())(_unary(_op_type))
+    promoting(_op_type.lower())(one_node(_op_type))
 for _op_type in ("Floor", "Ceil", "Round"):
-    promoting(_op_type.lower())(_rounding(_unary(_op_type)))
+    promoting(_op_type.lower())(_rounding(one_node(_op_type)))
 
 promoting("trunc")(_rounding(lambda g, x: g.where(x < 0, g.Ceil(x), g.Floor(x))))
 promoting("sign sgn")(lambda g, x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 promoting("reciprocal")(_POWERS[-1])
 promoting("rsqrt")(_POWERS[-0.5])
 promoting("tanh")(lambda g, x: g.where(g.Abs(x) < 1e-17, x, g.Tanh(x)))
+promoting("expm1")(lambda g, x: g.where(g.Abs(x) < 1e-17, x, g.Tanh(x / 2) * (g.Exp(x) + 1)))
 promoting("exp2")(lambda g, x: g.Pow(2, x))
 promoting("log2")(lambda g, x: g.Log(x) / math.log(2))
 promoting("log10")(lambda g, x: g.Log(x) / math.log(10))
 promoting("sigmoid")(lambda g, x: g.Reciprocal(g.Exp(-x) + 1))
 promoting("sigmoid_backward")(lambda g, grad, y: grad * (1 - y) * y)
 promoting("silu")(lambda g, x: x / (g.Exp(-x) + 1))
-promoting("relu")(lambda g, x: g.Relu(x) if x.dtype.is_floating_point else _larger(g, x, 0))
 
 
 @promoting("gelu")
@@ -188,27 +178,20 @@ def gelu(g: Builder, x: Value, *, approximate: str = "none") -> Value:
 
 @promoting("log1p")
 def log1p(g: Builder, x: Value) -> Value:
-    """The quotient makes up for the rounding of `1 + x`."""
+    """Take the logarithm of `1 + x`, times a quotient that makes up for the rounding of that sum."""
     rounded = x + 1
     return g.where(g.Equal(rounded, 1) | g.Equal(x, math.inf), x, g.Log(rounded) * (x / (rounded - 1)))
 
 
-@promoting("expm1")
-def expm1(g: Builder, x: Value) -> Value:
-    return g.where(g.Abs(x) < 1e-17, x, g.Tanh(x / 2) * (g.Exp(x) + 1))
-
-
+@promoting("maximum clamp_min.Tensor")
 def _larger(g: Builder, x: Value, y: Any) -> Value:
-    """Some releases of the runtime compare only a part of an int64 in `Max` and `Min`."""
+    """Select among integers, because some releases of the runtime compare only a part of an int64 in `Max`."""
     return g.Max(x, y) if x.dtype.is_floating_point else g.where(x < y, y, x)
 
 
+@promoting("minimum clamp_max.Tensor")
 def _smaller(g: Builder, x: Value, y: Any) -> Value:
     return g.Min(x, y) if x.dtype.is_floating_point else g.where(x > y, y, x)
-
-
-promoting("maximum clamp_min.Tensor")(_larger)
-promoting("minimum clamp_max.Tensor")(_smaller)
 
 
 @promoting("clamp.Tensor")
@@ -219,13 +202,14 @@ def clamp_by_tensors(g: Builder, x: Value, min: Value | None = None, max: Value 
 
 @converts("clamp clamp_min")
 def clamp(g: Builder, x: Value, min: Any = None, max: Any = None) -> Value:
-    x, low, high = (_as(g, operand, g.result.dtype) for operand in (x, min, max))
+    x, low, high = (_promoted(g, operand) for operand in (x, min, max))
     has_nan = any(isinstance(bound, float) and math.isnan(bound) for bound in (min, max))
     if has_nan or not x.dtype.is_floating_point:
         return clamp_by_tensors(g, x, low, high)
     return g.Clip(x, -math.inf if low is None else low, math.inf if high is None else high)
 
 
+promoting("relu")(lambda g, x: g.Relu(x) if x.dtype.is_floating_point else _larger(g, x, 0))
 converts("clamp_max")(lambda g, x, max: clamp(g, x, None, max))
 converts("hardtanh")(lambda g, x, min_val=-1, max_val=1: clamp(g, x, min_val, max_val))
 
@@ -271,17 +255,12 @@ converts("isnan")(lambda g, x: ~g.Equal(x, x))
 converts("isinf")(lambda g, x: g.Equal(g.Abs(x.to(torch.promote_types(x.dtype, torch.float32))), math.inf))
 
 
-def _logical(op_type: str, g: Builder, *operands: Any) -> Value:
-    return g.node(op_type, *(g.tensor(x, torch.bool) for x in operands))
-
-
 def _bitwise(op_type: str, g: Builder, *operands: Any) -> Value:
+    """Convert a bitwise op, or a logical one, which is the same on the operands cast to its result's `bool`."""
     prefix = "" if g.result.dtype == torch.bool else "Bitwise"
     return g.node(prefix + op_type, *(g.tensor(x, g.result.dtype) for x in operands))
 
 
-for _op_type in ("And", "Or", "Xor", "Not"):
-    _name = _op_type.lower()
-    converts(f"logical_{_name}")(functools.partial(_logical, _op_type))
-    _overloads = "bitwise_not" if _name == "not" else f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar"
-    converts(_overloads)(functools.partial(_bitwise, _op_type))
+for _name, _op_type in {"and": "And", "or": "Or", "xor": "Xor"}.items():
+    converts(f"logical_{_name} bitwise_{_name}.Tensor bitwise_{_name}.Scalar")(functools.partial(_bitwise, _op_type))
+converts("logical_not bitwise_not")(functools.partial(_bitwise, "Not"))

@@ -17,14 +17,9 @@ _OUT_OF_RANGE = 2**62
 
 
 def _from_front(g: Builder, index: Value) -> Value:
-    """ONNX counts a negative index from the end, where these ops raise. So it is moved out of range."""
+    """Move a negative index out of range: ONNX would count it from the end, where these ops raise."""
     index = index.to(torch.int64)
     return g.where(index < 0, _OUT_OF_RANGE, index)
-
-
-@converts("embedding")
-def embedding(g: Builder, weight: Value, indices: Value, *for_backward: Any) -> Value:
-    return g.Gather(weight, _from_front(g, indices), axis=0)
 
 
 @converts("index_select")
@@ -46,11 +41,12 @@ def scatter(g: Builder, x: Value, dim: int, index: Value, src: Any, *, reduction
     return g.ScatterElements(x, _from_front(g, index), updates, axis=axis(x, dim), reduction=reduction)
 
 
+converts("embedding")(lambda g, weight, indices, *for_backward: g.Gather(weight, _from_front(g, indices), axis=0))
 converts("scatter_add")(functools.partial(scatter, reduction="add"))
 
 
 class _Indices:
-    """The tensors in `x[:, i, :, j]`, as one tensor of coordinates for an `x` whose indexed dimensions come first."""
+    """This joins the tensors in `x[:, i, :, j]` into coordinates for an `x` whose indexed dimensions come first."""
 
     def __init__(self, g: Builder, x: Value, indices: Sequence[Value | None]) -> None:
         given = {dim: index for dim, index in enumerate(indices) if index is not None}
@@ -79,7 +75,7 @@ def index(g: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @converts("index_put _unsafe_index_put")
 def index_put(g: Builder, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False) -> Value:
-    """It scatters rows of a matrix, because the threads of `ScatterND` race for an index that occurs twice."""
+    """Scatter the rows of a matrix, because the threads of `ScatterND` race for an index that occurs twice."""
     mask = indices[0]
     if len(indices) == 1 and mask is not None and mask.dtype == torch.bool and not values.rank and not accumulate:
         return g.where(g.reshape(mask, mask.sizes() + [1] * (x.rank - mask.rank)), values.to(x.dtype), x)

@@ -12,12 +12,12 @@ import torch
 
 from fxgraft.delegates.onnx.builder import CONTRIB, Builder, Value, wide
 from fxgraft.delegates.onnx.converters.reductions import average
-from fxgraft.delegates.onnx.converters.shapes import slice_
+from fxgraft.delegates.onnx.converters.shapes import slice_, transpose
 from fxgraft.delegates.onnx.converters.table import converts, require, static
 
 
 def _untransposed(g: Builder, x: Value) -> tuple[Value, int]:
-    """A product reads a transposed matrix where it lies. Gives the operand, and 1 if it is to be transposed."""
+    """Return the operand as it lies in memory, and 1 if the product is to read it transposed."""
     if x.op_type != "Transpose" or x.attributes["perm"][-2] != len(x.attributes["perm"]) - 1:
         return x, 0
     rank = len(x.attributes["perm"])
@@ -64,63 +64,44 @@ def _repeat_heads(g: Builder, x: Value, query: Value) -> Value:
     return replace(g.reshape(repeated, [*batch, -1, length, width]), shape=x.shape)
 
 
-def _scores(g: Builder, query: Value, key: Value, mask: Value | None, is_causal: bool, scale: float | None) -> Value:
-    static(scale)
-    transposed = g.permute(key, [*range(key.rank - 2), key.rank - 1, key.rank - 2])
-    width: Any = query.size(-1)
-    if scale is None and isinstance(width, Value):
-        scores = _batched(g, query, transposed) / g.Sqrt(width.to(wide(query.dtype)))
-    else:
-        scores = _batched(g, query, transposed, 1 / math.sqrt(width) if scale is None else scale)
-    if is_causal:
-        rows, columns = (g.Range(g.int64(0), x.size(-2), 1) for x in (query, key))
-        scores = g.where(columns > g.Unsqueeze(rows, [1]), -math.inf, scores)
-    if mask is not None and mask.dtype == torch.bool:
-        mask = g.where(mask, 0, g.tensor(-math.inf, scores.dtype))
-    return scores if mask is None else scores + mask.to(scores.dtype)
-
-
-def _lifted(g: Builder, scores: Value) -> tuple[Value, Value]:
-    """A query that may attend to nothing gives zeros. Returns scores whose row for it is 0, and each row's factor."""
-    is_blind = g.Equal(g.ReduceMax(scores, [-1]), -math.inf)
-    floor = g.where(is_blind, 0, g.tensor(-math.inf, scores.dtype))
-    return g.Max(scores, floor), (~is_blind).to(scores.dtype)
-
-
-@converts("scaled_dot_product_attention")
-def attention(
+def _scores(
     g: Builder,
     query: Value,
     key: Value,
-    value: Value,
     attn_mask: Value | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    *,
     scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Value:
+) -> tuple[Value, Value]:
+    """Return the masked scores and a factor for each row. Both are 0 for a query that may attend to nothing."""
     require(not dropout_p, "without dropout")
-    if enable_gqa:
+    static(scale)
+    width: Any = query.size(-1)
+    if scale is None and isinstance(width, Value):
+        scores = _batched(g, query, transpose(g, key, -2, -1)) / g.Sqrt(width.to(wide(query.dtype)))
+    else:
+        scores = _batched(g, query, transpose(g, key, -2, -1), 1 / math.sqrt(width) if scale is None else scale)
+    if is_causal:
+        rows, columns = (g.Range(g.int64(0), x.size(-2), 1) for x in (query, key))
+        scores = g.where(columns > g.Unsqueeze(rows, [1]), -math.inf, scores)
+    barred = g.tensor(-math.inf, scores.dtype)
+    if attn_mask is not None:
+        scores += g.where(attn_mask, 0, barred) if attn_mask.dtype == torch.bool else attn_mask.to(scores.dtype)
+    is_blind = g.Equal(g.ReduceMax(scores, [-1]), barred)
+    return g.Max(scores, g.where(is_blind, 0, barred)), (~is_blind).to(scores.dtype)
+
+
+@converts("scaled_dot_product_attention")
+def attention(g: Builder, query: Value, key: Value, value: Value, *options: Any, **named: Any) -> Value:
+    if named.pop("enable_gqa", False):
         key, value = _repeat_heads(g, key, query), _repeat_heads(g, value, query)
-    scores, factor = _lifted(g, _scores(g, query, key, attn_mask, is_causal, scale))
+    scores, factor = _scores(g, query, key, *options, **named)
     return g.MatMul(g.Softmax(scores, axis=-1), value) * factor
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")
-def attention_for_training(
-    g: Builder,
-    query: Value,
-    key: Value,
-    value: Value,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Value | None = None,
-    scale: float | None = None,
-) -> list[Value]:
-    require(not dropout_p, "without dropout")
-    scores, factor = _lifted(g, _scores(g, query, _repeat_heads(g, key, query), attn_mask, is_causal, scale))
+def attention_for_training(g: Builder, query: Value, key: Value, value: Value, *options: Any, **named: Any) -> Any:
+    scores, factor = _scores(g, query, _repeat_heads(g, key, query), named.pop("attn_mask", None), *options, **named)
     powers = g.Exp(scores - (highest := g.ReduceMax(scores, [-1])))
     total = g.ReduceSum(powers, [-1])
     result = g.MatMul(powers, _repeat_heads(g, value, query)) * (factor / total)
@@ -130,13 +111,13 @@ def attention_for_training(
 def _affine(
     g: Builder, weight: Value | None, bias: Value | None, shape: Sequence[Any], dtype: torch.dtype
 ) -> list[Value]:
-    """A norm's weight and bias, with ones and zeros for those that it lacks."""
+    """Return a norm's weight and bias, with ones and zeros for those that it lacks."""
     pairs = (weight, 1), (bias, 0)
     return [g.Expand(g.tensor(default, dtype), shape) if x is None else x.to(dtype) for x, default in pairs]
 
 
 def _statistics(g: Builder, x: Value, axes: Sequence[int], count: Any, eps: float) -> tuple[Value, Value]:
-    """The mean, and the reciprocal of the standard deviation."""
+    """Return the mean, and the reciprocal of the standard deviation."""
     require(count != 1, "for rows of several elements")
     x = x.widened()
     mean = average(g, x, axes, True, count).to(x.dtype)
@@ -198,7 +179,7 @@ def batch_norm(
 
 
 def _spatial(count: int, *options: Sequence[int] | int) -> list[list[int]]:
-    """Torch lets one number stand for all spatial dimensions."""
+    """Return each option with a number for each spatial dimension, where torch lets one stand for all."""
     lists = [[option] if isinstance(option, int) else list(option) for option in options]
     static(*(number for numbers in lists for number in numbers))
     return [numbers * count if len(numbers) == 1 else numbers for numbers in lists]
@@ -239,7 +220,7 @@ def _max_pool(
     dilation: Sequence[int] | int = 1,
     ceil_mode: bool = False,
 ) -> list[Value | None]:
-    """The runtime's `MaxPool` overlooks NaN and -inf, so this takes the maximum of shifted slices."""
+    """Take the maximum of shifted slices, because the runtime's `MaxPool` overlooks NaN and -inf."""
     require(x.dtype.is_floating_point, "for floating point")
     options = _spatial(count, kernel_size, stride or kernel_size, padding, dilation)
     result = x

@@ -47,11 +47,8 @@ def sum_(g: Builder, x: Value, dim: Any = None, keepdim: bool = False, *, dtype:
 def average(g: Builder, x: Value, axes: Sequence[int], keepdim: bool, count: Any, correction: Any = 0) -> Value:
     """Return the sum of `count` elements, divided by `count - correction`."""
     total = _total(g, x, axes, keepdim, count)
-    return (
-        total / g.Max(g.tensor(count, total.dtype) - correction, 0)
-        if correction
-        else total / g.tensor(count, total.dtype)
-    )
+    divisor = g.tensor(count, total.dtype)
+    return total / (g.Max(divisor - correction, 0) if correction else divisor)
 
 
 @converts("mean mean.dim")
@@ -103,7 +100,7 @@ def all_(g: Builder, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
 
 
 def _position(which: str, g: Builder, x: Value, dim: int) -> Value:
-    """The position of the first NaN, or else of the first extreme. The dimension is kept."""
+    """Return the position of the first NaN, or else of the first extreme. The dimension is kept."""
     position = g.node(f"Arg{which}", x, axis=dim)
     if not x.dtype.is_floating_point:
         return position
@@ -142,7 +139,7 @@ for _which in ("Max", "Min"):
 
 @converts("_softmax")
 def softmax(g: Builder, x: Value, dim: int, half_to_float: bool) -> Value:
-    """The runtime's `Softmax` gives 0 for a denormal, whose logarithm is finite in torch."""
+    """Avoid the runtime's `Softmax`, which gives 0 for a denormal, whose logarithm is finite in torch."""
     axes = [axis(x, dim)]
     powers = g.Exp(x - g.ReduceMax(x, axes))
     return powers / _total(g, powers, axes, True, _count(x, axes)).to(powers.dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,32 +14,12 @@ from fxgraft.delegates.onnx.converters.table import axis, converts, require, sta
 _END = 2**63 - 1
 
 
-@converts("alias detach clone lift_fresh lift_fresh_copy _to_copy prims::convert_element_type prims::view_of")
-def same_values(g: Builder, x: Value, *dtype: Any, **placement: Any) -> Value:
-    return x
-
-
-@converts("view _unsafe_view")
-def view(g: Builder, x: Value, size: Sequence[Any]) -> Value:
-    return g.reshape(x, size)
-
-
-@converts("unsqueeze")
-def unsqueeze(g: Builder, x: Value, dim: int) -> Value:
-    return g.Unsqueeze(x, [dim])
-
-
 @converts("squeeze squeeze.dim squeeze.dims prims::squeeze")
 def squeeze(g: Builder, x: Value, dim: Any = None) -> Value:
     dims = range(x.rank) if dim is None or not x.rank else [dim] if isinstance(dim, int) else dim
     ones = [dim for dim in dims if x.shape[dim] == 1]
     require(x.rank - len(ones) == g.result.dim(), "where the sizes of 1 are constant")
     return g.Squeeze(x, ones) if ones else x
-
-
-@converts("permute prims::transpose")
-def permute(g: Builder, x: Value, dims: Sequence[int]) -> Value:
-    return g.permute(x, [dim % x.rank for dim in dims])
 
 
 @converts("transpose.int t")
@@ -78,34 +58,14 @@ def slice_(g: Builder, x: Value, dim: int = 0, start: Any = None, end: Any = Non
     return g.Slice(x, [0 if start is None else start], [_END if end is None else end], [dim], [step])
 
 
-@converts("select.int")
-def select(g: Builder, x: Value, dim: int, index: Any) -> Value:
-    return g.Gather(x, g.int64(index), axis=dim)
-
-
 @converts("split_with_sizes unsafe_split_with_sizes")
-def split_with_sizes(g: Builder, x: Value, split_sizes: Sequence[Any], dim: int = 0) -> list[Value]:
+def split(g: Builder, x: Value, split_sizes: Sequence[Any], dim: int = 0) -> list[Value]:
     return [slice_(g, x, dim, *bounds) for bounds in itertools.pairwise([0, *itertools.accumulate(split_sizes)])]
-
-
-@converts("split.Tensor unsafe_split.Tensor")
-def split(g: Builder, x: Value, split_size: Any, dim: int = 0) -> list[Value]:
-    return split_with_sizes(g, x, [split_size] * len(g.result), dim)
-
-
-@converts("unbind.int")
-def unbind(g: Builder, x: Value, dim: int = 0) -> list[Value]:
-    return [select(g, x, dim, index) for index in range(len(g.result))]
 
 
 @converts("cat")
 def cat(g: Builder, tensors: Sequence[Value], dim: int = 0) -> Value:
     return g.Concat(*(x.to(g.result.dtype) for x in tensors), axis=dim)
-
-
-@converts("stack")
-def stack(g: Builder, tensors: Sequence[Value], dim: int = 0) -> Value:
-    return cat(g, [g.Unsqueeze(x, [dim]) for x in tensors], dim)
 
 
 @converts("flip")
@@ -119,10 +79,6 @@ def constant_pad(g: Builder, x: Value, pad: Sequence[Any], value: Any = 0) -> Va
     require(all(isinstance(width, Value) or width >= 0 for width in pad), "for padding that does not crop")
     dims = [x.rank - 1 - pair for pair in range(len(pad) // 2)]
     return g.Pad(x, [*pad[::2], *pad[1::2]], g.tensor(value, x.dtype), dims) if dims else x
-
-
-converts("triu")(lambda g, x, diagonal=0: g.Trilu(x, g.int64(diagonal), upper=1))
-converts("tril")(lambda g, x, diagonal=0: g.Trilu(x, g.int64(diagonal), upper=0))
 
 
 @converts("slice_scatter")
@@ -147,19 +103,6 @@ def full(g: Builder, size: Sequence[Any], fill_value: Any, **placement: Any) -> 
     return g.Expand(value, size) if size else value
 
 
-def _register_filled(name: str, value: int) -> None:
-    converts(name + ".memory_format" * (name == "empty"))(lambda g, size, **placement: full(g, size, value))
-    converts(f"{name}_like")(lambda g, x, **placement: full(g, x.sizes(), value))
-    converts(f"new_{name}")(lambda g, x, size, **placement: full(g, size, value))
-
-
-for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
-    _register_filled(_name, _value)
-converts("full_like fill.Scalar fill.Tensor")(lambda g, x, value, **placement: full(g, x.sizes(), value))
-converts("new_full")(lambda g, x, size, value, **placement: full(g, size, value))
-converts("scalar_tensor")(lambda g, value, **placement: full(g, [], value))
-
-
 @converts("arange.start arange.start_step")
 def arange(g: Builder, start: Any, end: Any, step: Any = 1, **placement: Any) -> Value:
     bounds = start, end, step
@@ -168,5 +111,29 @@ def arange(g: Builder, start: Any, end: Any, step: Any = 1, **placement: Any) ->
     return g.Range(*map(g.int64, bounds))
 
 
-converts("arange")(lambda g, end, **placement: arange(g, 0, end))
-converts("prims::iota")(lambda g, length, *, start, step, **placement: arange(g, start, start + length * step, step))
+_ONE_LINERS: dict[str, Callable[..., Any]] = {
+    "alias detach clone lift_fresh lift_fresh_copy prims::view_of": lambda g, x, **placement: x,
+    "_to_copy prims::convert_element_type": lambda g, x, *dtype, **placement: x,
+    "view _unsafe_view": lambda g, x, size: g.reshape(x, size),
+    "unsqueeze": lambda g, x, dim: g.Unsqueeze(x, [dim]),
+    "permute prims::transpose": lambda g, x, dims: g.permute(x, [dim % x.rank for dim in dims]),
+    "select.int": lambda g, x, dim, index: g.Gather(x, g.int64(index), axis=dim),
+    "unbind.int": lambda g, x, dim=0: [g.Gather(x, g.int64(index), axis=dim) for index in range(len(g.result))],
+    "split.Tensor unsafe_split.Tensor": lambda g, x, split_size, dim=0: split(g, x, [split_size] * len(g.result), dim),
+    "stack": lambda g, tensors, dim=0: cat(g, [g.Unsqueeze(x, [dim]) for x in tensors], dim),
+    "triu": lambda g, x, diagonal=0: g.Trilu(x, g.int64(diagonal), upper=1),
+    "tril": lambda g, x, diagonal=0: g.Trilu(x, g.int64(diagonal), upper=0),
+    "zeros empty.memory_format": lambda g, size, **placement: full(g, size, 0),
+    "zeros_like empty_like": lambda g, x, **placement: full(g, x.sizes(), 0),
+    "new_zeros new_empty": lambda g, x, size, **placement: full(g, size, 0),
+    "ones": lambda g, size, **placement: full(g, size, 1),
+    "ones_like": lambda g, x, **placement: full(g, x.sizes(), 1),
+    "new_ones": lambda g, x, size, **placement: full(g, size, 1),
+    "full_like fill.Scalar fill.Tensor": lambda g, x, value, **placement: full(g, x.sizes(), value),
+    "new_full": lambda g, x, size, value, **placement: full(g, size, value),
+    "scalar_tensor": lambda g, value, **placement: full(g, [], value),
+    "arange": lambda g, end, **placement: arange(g, 0, end),
+    "prims::iota": lambda g, length, *, start, step, **placement: arange(g, start, start + length * step, step),
+}
+for _names, _converter in _ONE_LINERS.items():
+    converts(_names)(_converter)

@@ -8,31 +8,25 @@ from typing import Any
 
 import torch
 
-from fxgraft.delegates.onnx.builder import Builder, Value
+from fxgraft.delegates.onnx.builder import Builder, Value, one_node
 from fxgraft.delegates.onnx.converters.elementwise import floor_divide, remainder
 from fxgraft.delegates.onnx.converters.table import CONVERTERS, converts
 
 
-def _on_numbers(function: Callable[..., Value]) -> Callable[..., Value]:
+def _converts(target: Callable[..., Any], function: Callable[..., Value]) -> None:
     def convert(g: Builder, *numbers: Any) -> Value:
         dtype = torch.float64 if isinstance(g.result, (float, torch.SymFloat)) else torch.int64
         return function(g, *(number.to(dtype) if isinstance(number, Value) else number for number in numbers))
 
-    return convert
+    CONVERTERS[target] = convert
 
 
-_FUNCTIONS: dict[Any, Callable[..., Value]] = {
-    operator.add: lambda g, x, y: x + y,
-    operator.sub: lambda g, x, y: x - y,
-    operator.mul: lambda g, x, y: x * y,
-    operator.truediv: lambda g, x, y: x / y,
-    operator.neg: lambda g, x: -x,
-    operator.floordiv: floor_divide,
-    operator.mod: remainder,
-    torch.sym_max: lambda g, x, y: g.Max(x, y),
-    torch.sym_min: lambda g, x, y: g.Min(x, y),
-    torch.sym_float: lambda g, x: x,
-}
-CONVERTERS.update({target: _on_numbers(function) for target, function in _FUNCTIONS.items()})
+for _function in (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg):
+    _converts(_function, lambda g, *numbers, function=_function: function(*numbers))
+_converts(operator.floordiv, floor_divide)
+_converts(operator.mod, remainder)
+_converts(torch.sym_max, one_node("Max"))
+_converts(torch.sym_min, one_node("Min"))
+_converts(torch.sym_float, lambda g, x: x)
 converts("sym_size.int")(lambda g, x, dim: g.int64(x.size(dim)))
 converts("sym_numel")(lambda g, x: g.ReduceProd(g.Shape(x), keepdims=0))

@@ -10,21 +10,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from fxgraft._torch.operators import OpOverload
 from fxgraft.delegates.onnx.builder import Unconvertible, Value
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 
 CONVERTERS: dict[Any, Callable[..., Any]] = {}
-"""By an overload's name, such as `aten.add.Tensor`, or by the Python function for arithmetic on sizes."""
+"""By an overload's `short_name`, or by the Python function for arithmetic on sizes."""
+
+
+def short_name(op: OpOverload) -> str:
+    """Return an op's name in this table and in `verified.py`, such as `relu`, `add.Tensor` or `prims::sum`."""
+    return op.name().removeprefix("aten::")
 
 
 def converts(names: str) -> Callable[[Converter], Converter]:
-    """Register a converter for overloads, written as `add.Tensor`, `relu` or `prims::sum`."""
+    """Register a converter for the overloads with these short names."""
 
     def register(converter: Converter) -> Converter:
-        for name in names.split():
-            namespace, _, overload = name.rpartition("::")
-            CONVERTERS[f"{namespace or 'aten'}.{overload}{'' if '.' in overload else '.default'}"] = converter
+        CONVERTERS.update(dict.fromkeys(names.split(), converter))
         return converter
 
     return register
