@@ -97,6 +97,23 @@ def test_attention_is_one_public_op_or_plain_ops(variant, grad):
     assert opened.calls("aten::bmm")
 
 
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("for_delegate", [False, True])
+@pytest.mark.parametrize("mask", [None, VARIANTS["float mask"]["attn_mask"]], ids=["no mask", "mask"])
+def test_decomposed_causal_attention_hides_a_later_key_that_is_not_finite(mask, for_delegate, grad):
+    def program(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=True)[..., :3, :]
+
+    q, k, v = tensors(*[(1, 2, 5, 8)] * 3)
+    k[..., 3, 0], k[..., 4, 0] = math.inf, math.nan
+    delegate = Mock(but=[ATTENTION, "aten::_scaled_dot_product_flash_attention_for_cpu"])
+    offload, lowering = fg.Offload(delegate, require_full=True), fg.Lowering(decompose=[ATTENTION])
+    backend = fg.Backend(compiler="eager", **{"offload": offload} if for_delegate else {"lowering": lowering})
+    expected = program(q.requires_grad_(grad), k, v)
+    assert expected.isfinite().all()
+    torch.testing.assert_close(torch.compile(program, backend=backend)(q, k, v), expected)
+
+
 def test_decomposed_attention_serves_every_length():
     def program(q, past, mask):
         k = torch.cat([past, q], -2)

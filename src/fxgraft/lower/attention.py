@@ -1,6 +1,7 @@
 """Attention in plain ops.
 
-As in torch's fused kernels, half precision is computed in float32 and a query that may attend to nothing gives zeros.
+As in torch's fused kernels, half precision is computed in float32, a query that may attend to nothing gives zeros, and
+`is_causal` selects where `attn_mask` adds.
 """
 
 from __future__ import annotations
@@ -84,14 +85,15 @@ def _scores(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the masked scores, and which rows the mask covers wholly. Those are left unmasked, to keep NaN out."""
     scores = widened(query) @ widened(key).mT * _scale(query, scale)
-    bias = None if mask is None else _as_bias(mask, scores.dtype)
+    visible = None
     if is_causal:
         rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
-        causal = _as_bias(columns <= rows.unsqueeze(-1), scores.dtype)
-        bias = causal if bias is None else bias + causal
-    if bias is None or mask is None:
-        return (scores if bias is None else scores + bias), None
-    blind = (bias == -math.inf).all(-1, keepdim=True)
+        visible = columns <= rows.unsqueeze(-1)
+        scores = torch.where(visible, scores, -math.inf)  # A sum would let a later key's NaN or infinity through.
+    if mask is None:
+        return scores, None
+    bias = _as_bias(mask, scores.dtype)
+    blind = ((bias if visible is None else torch.where(visible, bias, -math.inf)) == -math.inf).all(-1, keepdim=True)
     return scores + _zero_rows(bias, blind), blind
 
 
