@@ -19,5 +19,5 @@ def test_the_example_runs(name):
         pytest.importorskip("onnxruntime")
     text = attrgetter(name)(fg).__doc__
     example = doctest.DocTestParser().get_doctest(text, {"torch": torch, "fg": fg}, name, None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
+    failed, attempted = doctest.DocTestRunner().run(example, clear_globs=False)  # Dynamo removes its own later.
     assert attempted and not failed
