@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -170,7 +169,7 @@ layer_norm = LibraryPattern(
             fused=True,
         ),
         _no_bias(lambda x, weight, eps: F.layer_norm(x, x.shape[-1:], None, None, eps) * weight, fused=True),
-        *(_layer_norm(*way, biased) for biased in (True, False) for way in itertools.product(_MOMENTS, _SCALINGS)),
+        *(_layer_norm(stats, scale, biased) for biased in (True, False) for stats in _MOMENTS for scale in _SCALINGS),
     ],
     (X, WEIGHT, WEIGHT, 1e-5),
     [("aten::sub", "aten::mean"), ("aten::var_mean",)],
