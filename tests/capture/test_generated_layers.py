@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxgraft as fg
-from fxgraft.testing.calls.program import Program
+from fxgraft.testing.calls.workload import Program
 from fxgraft.testing.oracle import Oracle
 from fxgraft.testing.values.tolerance import Tolerance
 

@@ -27,7 +27,7 @@ TINY = "my model.py:build", "--compiler", "eager"
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("fxgraft.testing.calls.program._TIMING_SECONDS", 0)
+    monkeypatch.setattr("fxgraft.testing.calls.workload._TIMING_SECONDS", 0)
     Path("my model.py").write_text(MODEL, encoding="utf-8")
 
 

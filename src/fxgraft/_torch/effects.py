@@ -9,7 +9,6 @@ import torch
 from torch._higher_order_ops.effects import with_effects
 
 from fxgraft._torch.operators import OpOverload
-from fxgraft._torch.rng import is_random
 
 aten = torch.ops.aten
 
@@ -50,7 +49,8 @@ def in_place_variant(op: OpOverload) -> OpOverload | None:
     """The ATen op that writes into its first argument what `op` returns."""
     namespace, _, name = op._schema.name.partition("::")
     variant = getattr(getattr(aten, f"{name}_", None), op._overloadname, None) if namespace == "aten" else None
-    if variant is None or torch.Tag.inplace_view in variant.tags or is_random(op) or aliased_argument(op) is not None:
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    if variant is None or torch.Tag.inplace_view in variant.tags or is_random or aliased_argument(op) is not None:
         return None
     parameters = [[(each.name, each.type) for each in schema.arguments] for schema in (op._schema, variant._schema)]
     return variant if parameters[0] == parameters[1] and not op._schema.is_mutable else None

@@ -15,7 +15,7 @@ from fxgraft.cli.models import load_model
 from fxgraft.cli.options import Compiler, ModelOptions
 from fxgraft.cli.progress import progress
 from fxgraft.errors import headline
-from fxgraft.testing.calls.program import Program
+from fxgraft.testing.calls.workload import Program
 from fxgraft.testing.oracle import Oracle
 from fxgraft.testing.values.tolerance import Tolerance
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import effects, operators, rng
+from fxgraft._torch import effects, operators
 from fxgraft._torch.operators import OpOverload
+from fxgraft.graph import rng
 from fxgraft.graph.names import called_op
 from fxgraft.graph.queries import arguments
 from fxgraft.graph.source import ORIGIN

@@ -15,8 +15,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fxgraft._torch import fakes, operators, rng
-from fxgraft.graph import edit, effects
+from fxgraft._torch import fakes, operators
+from fxgraft.graph import edit, effects, rng
 from fxgraft.graph.values import value_of
 from fxgraft.lower.training import BACKWARD
 from fxgraft.ops import op

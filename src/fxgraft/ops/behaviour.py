@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from fxgraft._torch import dispatch, rng, shape_rules
+from fxgraft._torch import dispatch, shape_rules
 from fxgraft.errors import headline
+from fxgraft.graph import rng
 from fxgraft.ops.gradient import Gradient
 from fxgraft.ops.kernels import Kernel, first_that_applies, key_of_call
 from fxgraft.ops.schema import Schema, map_tensors, tensors_in

@@ -14,11 +14,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.library import Library
 
-from fxgraft._torch import custom_ops, dispatch, rng, shape_rules
+from fxgraft._torch import custom_ops, dispatch, shape_rules
 from fxgraft._torch.dispatch import Registration
 from fxgraft._torch.operators import OpOverload
 from fxgraft.cache.code_digest import code_digest
 from fxgraft.cache.fingerprint import OWN_OPS, Unkeyable, fingerprint
+from fxgraft.graph import rng
 from fxgraft.ops.behaviour import Behaviour
 from fxgraft.ops.gradient import Gradient
 from fxgraft.ops.kernels import Kernel, key_of_call

@@ -9,7 +9,7 @@ from typing import Any
 from fxgraft.backend import Backend
 from fxgraft.graph.names import OpName
 from fxgraft.report.report import Report
-from fxgraft.testing.calls.program import Call, Program
+from fxgraft.testing.calls.workload import Call, Program
 from fxgraft.testing.expectations import Expectations, Expected
 from fxgraft.testing.session import Session
 from fxgraft.testing.values.tolerance import Tolerance

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxgraft._torch.precision import widen
 from fxgraft._torch.shape_rules import run_on_fakes
 from fxgraft.errors import headline
 from fxgraft.ops import Kernel, Op, lookup
@@ -20,6 +19,7 @@ from fxgraft.ops.schema import map_tensors, tensors_in
 from fxgraft.report.verdict import Verdict
 from fxgraft.testing.trials.stress import Lapse, stress
 from fxgraft.testing.values.float64 import if_possible, in_float64
+from fxgraft.testing.values.precision import widen
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies, has_storage, same_bytes, storage_key, unlike_fake, whole
 from fxgraft.testing.values.tolerance import Tolerance

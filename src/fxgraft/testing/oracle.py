@@ -23,7 +23,7 @@ from fxgraft.observer import Observer, Role, Where
 from fxgraft.report.records import Measure
 from fxgraft.testing.blame.findings import Finding
 from fxgraft.testing.calls.compare import compare
-from fxgraft.testing.calls.program import Outcome, Program
+from fxgraft.testing.calls.workload import Outcome, Program
 from fxgraft.testing.values.tolerance import Tolerance
 
 _REUSE = "layer reuse", "Layer reuse"

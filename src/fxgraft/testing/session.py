@@ -17,10 +17,10 @@ from fxgraft.report.report import Report
 from fxgraft.rewrite import PassError
 from fxgraft.testing import repro
 from fxgraft.testing.blame import broken
-from fxgraft.testing.blame.diagnosis import Diagnosis
 from fxgraft.testing.blame.findings import Finding
 from fxgraft.testing.calls.compare import compare
-from fxgraft.testing.calls.program import Outcome, Program
+from fxgraft.testing.calls.workload import Outcome, Program
+from fxgraft.testing.diagnosis import Diagnosis
 from fxgraft.testing.expectations import Expectations
 from fxgraft.testing.oracle import Oracle
 from fxgraft.testing.trials.evaluate import may_communicate

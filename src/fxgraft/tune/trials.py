@@ -17,10 +17,10 @@ from torch import Tensor
 
 from fxgraft import ops
 from fxgraft._torch import fakes
-from fxgraft._torch.uninitialized import FILLS, FilledEmpty
 from fxgraft.observer import Choice
 from fxgraft.ops.comparing import activations_among, agree, perturb_
 from fxgraft.ops.schema import map_tensors, tensors_in
+from fxgraft.ops.uninitialized import FILLS, FilledEmpty
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.report.records import Measure
-from fxgraft.testing.calls.program import Outcome, Program
+from fxgraft.testing.calls.workload import Outcome, Program
 from fxgraft.testing.values.nested import Container, structure_difference
 from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.values.uninitialized import Uninitialized

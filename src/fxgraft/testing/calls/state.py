@@ -15,9 +15,9 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from fxgraft._torch import counters, precision
+from fxgraft._torch import counters
 from fxgraft.testing.calls.reach import Globals, has_own_attributes, reach, slots_of
-from fxgraft.testing.values import tensors
+from fxgraft.testing.values import precision, tensors
 from fxgraft.testing.values.randomness import RandomState
 
 

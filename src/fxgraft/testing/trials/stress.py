@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fxgraft._torch.uninitialized import FILLS, FilledEmpty
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.ops.comparing import activations_among, perturb_
+from fxgraft.ops.uninitialized import FILLS, FilledEmpty
 from fxgraft.report.records import Measure
 from fxgraft.testing.values.tensors import copies, has_storage
 from fxgraft.testing.values.tolerance import Tolerance

@@ -11,7 +11,6 @@ from torch import Tensor, fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.operators import OpOverload
-from fxgraft._torch.precision import widen
 from fxgraft._torch.stand_ins import can_stay_whole
 from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
@@ -22,6 +21,7 @@ from fxgraft.testing.trials.evaluate import call, evaluate, may_communicate, saf
 from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.values import chance
 from fxgraft.testing.values.float64 import if_possible, in_float64
+from fxgraft.testing.values.precision import widen
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies, same_bytes, storage_key, whole
 from fxgraft.testing.values.tolerance import Tolerance

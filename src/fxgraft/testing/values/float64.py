@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from fxgraft._torch.operators import OpOverload
-from fxgraft._torch.precision import Widened
 from fxgraft.errors import is_out_of_memory
 from fxgraft.ops.definition import lookup
+from fxgraft.testing.values.precision import Widened
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxgraft._torch.uninitialized import FILLS, FilledEmpty
+from fxgraft.ops.uninitialized import FILLS, FilledEmpty
 from fxgraft.report.records import Measure
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tensors import has_storage

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fxgraft._torch import effects, fakes, replay
+from fxgraft._torch import fakes, replay
 from fxgraft._torch.operators import OpOverload
+from fxgraft.graph import rng
 
 autocast_off = torch._C._DisableAutocast
 
@@ -60,7 +61,7 @@ class Widened(TorchDispatchMode):
             return op(*args, **kwargs)
         if op._schema.is_mutable:
             return _write(op, args, kwargs)
-        if effects.is_random(op) and not any(isinstance(each, torch.Tensor) for each in args):
+        if rng.is_random(op) and not any(isinstance(each, torch.Tensor) for each in args):
             return widen(op(*args, **kwargs))  # Another dtype would draw other numbers.
         args, kwargs = fakes.tree_map(widen, (args, kwargs))
         try:

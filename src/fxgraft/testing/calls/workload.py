@@ -14,11 +14,11 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from fxgraft._torch import fakes, precision
+from fxgraft._torch import fakes
 from fxgraft.capture import isolation
 from fxgraft.testing.calls.reach import reach
 from fxgraft.testing.calls.state import State
-from fxgraft.testing.values import tensors
+from fxgraft.testing.values import precision, tensors
 from fxgraft.testing.values.float64 import if_possible, in_float64
 from fxgraft.testing.values.nested import flatten
 from fxgraft.testing.values.randomness import RandomState, seeded
