@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxgraft as fg
-from fxgraft.testing.calls.workload import Program
+from fxgraft.testing.calls.workload import Workload
 from fxgraft.testing.oracle import Oracle
 from fxgraft.testing.values.tolerance import Tolerance
 
@@ -97,5 +97,5 @@ def test_no_shortcut_changes_the_graph(seed, tmp_path):
     edits = [(chance.randrange(4), edit) for edit in chance.sample(EDITS, 3)]
     fg.compile(build(steps, edits[:2]), backend)(x)
     model = build(steps, edits)
-    assert not list(Oracle(Program(model, [((x,), {})], grad=False), backend, None, Tolerance(None, None)).faults())
+    assert not list(Oracle(Workload(model, [((x,), {})], grad=False), backend, None, Tolerance(None, None)).faults())
     torch.testing.assert_close(fg.compile(model, backend)(x), build(steps, edits)(x))

@@ -4,7 +4,7 @@ from rich.console import Console
 from typer.testing import CliRunner
 
 from fxgraft.cli import app
-from fxgraft.cli.bench.job import Figures, Gain, Result
+from fxgraft.cli.bench.job import Figures, Gain, Measurements
 from fxgraft.cli.bench.tables import render
 
 MODEL = """
@@ -52,12 +52,12 @@ def test_the_table_has_medians_spreads_and_ratios():
         "stock": Figures([40, 44], [8], [0.1, 0.2, 0.3], [2**30]),
         "fxgraft": Figures([7], [1], [0.05], [2**29]),
     }
-    lines = shown(Result("[bold]model", None, figures, [Gain("[red]rule", 3, [0.05], [0.06])]))
+    lines = shown(Measurements("[bold]model", None, figures, [Gain("[red]rule", 3, [0.05], [0.06])]))
     assert "[bold]model" in lines
     assert "stock 42.00 s ±2% 8.00 s 200 ms ±25% 1024 MiB" in lines
     assert "beside stock 6.00x 8.00x 4.00x 2.00x" in lines
     assert "[red]rule 3 60 ms 1.20x" in lines
-    assert "fxgraft 7.00 s 1.00 s 640.0 tokens/s 512 MiB" in shown(Result("model", 32, figures))
+    assert "fxgraft 7.00 s 1.00 s 640.0 tokens/s 512 MiB" in shown(Measurements("model", 32, figures))
 
 
 def test_tokens_need_generate():

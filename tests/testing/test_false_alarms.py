@@ -95,7 +95,7 @@ def test_no_memory_for_float64_blames_nothing(monkeypatch):
 
     rule, args = fg.Rule(cancelling, lambda x: x + 0, name="exact"), (torch.randn(64),)
     check(cancelling, args, rule).assert_ok()
-    monkeypatch.setattr("fxgraft.testing.values.precision.Widened.__torch_dispatch__", no_memory)
+    monkeypatch.setattr("fxgraft.testing.values.float64.Widened.__torch_dispatch__", no_memory)
     report = check(cancelling, args, rule)
     assert report.blame is None
     assert len(report.failures) == 1 and "ran out of memory" in report.failures[0]

@@ -19,14 +19,18 @@ from fxgraft._torch.operators import OpOverload, OpOverloadPacket, find_packet
 ANY_BACKEND = "CompositeExplicitAutograd"
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 _AUTOCAST_KEYS |= {"hpu": "AutocastHPU", "privateuseone": "AutocastPrivateUse1"}
-_NO_BACKEND = ("Autograd", "Autocast", "Composite", "Python", "Func", "ADInplace", "Backend", "Meta", "Undefined")
 _LAYOUT_TAGS = ("needs_exact_strides", "needs_fixed_stride_order", "needs_contiguous_strides", "flexible_layout")
 
 _bits = torch.DispatchKeySet.raw_repr
 bump_versions: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
+parse_schema = torch._C.parse_schema
+parse_key = torch._C._parse_dispatch_key
+key_of_device = torch._C._dispatch_key_for_device
+in_functional_transform = torch._C._are_functorch_transforms_active
+autocast_off = torch._C._DisableAutocast
 
 
-class Behaviour(Protocol):
+class Handlers(Protocol):
     """What an op does at each level of the dispatcher. Arguments come as the dispatcher passes them."""
 
     def runner(self, key: str) -> Callable[..., Any]:
@@ -49,7 +53,7 @@ class Behaviour(Protocol):
 class Registration:
     """An op in the dispatcher. Its behaviour can be swapped while its schema and tags stay."""
 
-    def __init__(self, name: str, schema: str, tags: Sequence[torch.Tag], behaviour: Behaviour) -> None:
+    def __init__(self, name: str, schema: str, tags: Sequence[torch.Tag], behaviour: Handlers) -> None:
         namespace, _, self._base = name.partition("::")
         self.name, self.schema, self.tags = name, schema, tuple(tags)
         self.alive = True
@@ -66,13 +70,13 @@ class Registration:
         self._library.impl(self._base, self._any_backend_kernel(), ANY_BACKEND, with_keyset=True)
         self._library.impl(self._base, self._autograd_kernel(), "Autograd", with_keyset=True)
         for device, key in _AUTOCAST_KEYS.items():
-            if torch._C._parse_dispatch_key(key) is not None:
+            if parse_key(key) is not None:
                 self._library.impl(self._base, functools.partial(self._autocast, device), key)
         if not _vmap_can_loop(self.overload._schema):  # A rule from `register_vmap` comes before this key's.
             self._library.impl(self._base, self._batched, "FuncTorchBatchedDecomposition")
         torch.library.register_fake(name, self._fake, lib=self._library)
 
-    def update(self, behaviour: Behaviour) -> None:
+    def update(self, behaviour: Handlers) -> None:
         """Takes up a new behaviour, or a change in the present one's kernels."""
         self._behaviour = behaviour
         self._runners.clear()
@@ -105,7 +109,8 @@ class Registration:
         self.overload._op_dk = lambda *args, **kwargs: _find_overload(name)._op_dk(*args, **kwargs)
         vars(self.overload).pop("_handle", None)
         self._library._destroy()
-        _forget_signature(name)
+        packet_name, _, overload_name = name.partition(".")
+        torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((packet_name, overload_name), None)
 
     def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._behaviour.fake(*args, **kwargs)
@@ -131,7 +136,7 @@ class Registration:
 
     def _autocast(self, device: str, /, *args: Any, **kwargs: Any) -> Any:
         dtype = torch.get_autocast_dtype(device)
-        with torch._C._DisableAutocast():
+        with autocast_off():
             return self._behaviour.with_autocast(dtype, device, args, kwargs)
 
     def _below_autograd(self, keyset: Any) -> Callable[..., Any]:
@@ -172,51 +177,15 @@ class Registration:
         return general if any(each.kwarg_only for each in self.overload._schema.arguments) else positional
 
 
-def parse_schema(text: str) -> torch.FunctionSchema:
-    return torch._C.parse_schema(text)
-
-
 def is_defined(name: str) -> bool:
     packet = find_packet(name.partition(".")[0])
     return isinstance(packet, OpOverloadPacket) and (name.partition(".")[2] or "default") in packet.overloads()
-
-
-@functools.cache
-def backend_key(device: str) -> str:
-    """The dispatch key for a device type such as `cuda`, or a key's own name."""
-    if device == ANY_BACKEND:
-        return device
-    key = device
-    if torch._C._parse_dispatch_key(device) is None:
-        try:
-            key = torch._C._dispatch_key_for_device(device)
-        except RuntimeError:
-            raise ValueError(
-                f"{device!r} is neither a device type, such as 'cpu' or 'cuda', nor a dispatch key"
-            ) from None
-    if key.startswith(_NO_BACKEND):
-        raise ValueError(f"{device!r} is no backend that a kernel can run on; a shape rule goes in fake=")
-    return key
-
-
-def key_of_tensors(tensors: Sequence[torch.Tensor]) -> str:
-    """The backend key that a call on these tensors, real or fake, would run on."""
-    device = next((each.device for each in tensors if each.device.type != "cpu"), tensors[0].device)
-    key = torch._C._dispatch_key_for_device(device.type)
-    if any(each.is_quantized for each in tensors):
-        return f"Quantized{key}"
-    layouts = {each.layout for each in tensors} - {torch.strided}
-    return key if not layouts else f"Sparse{key}" if torch.sparse_coo in layouts else f"SparseCsr{key}"
 
 
 def _has_tangent(values: Any) -> bool:
     """Whether forward-mode differentiation follows any tensor in `values`."""
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
     return any(forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors)  # Levels do not nest.
-
-
-def in_functional_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:
@@ -234,7 +203,7 @@ def recording_gradients() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(DispatchKey, key), False))
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(autocast_off())
         stack.enter_context(torch.enable_grad())
         yield
 
@@ -255,11 +224,6 @@ def _find_overload(name: str) -> OpOverload:
         raise RuntimeError(f"{name} is no longer registered: its library was destroyed")
     packet, _, overload = name.partition(".")
     return getattr(find_packet(packet), overload or "default")
-
-
-def _forget_signature(name: str) -> None:
-    packet, _, overload = name.partition(".")
-    torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((packet, overload), None)
 
 
 def _with_default_tags(tags: Sequence[torch.Tag]) -> tuple[torch.Tag, ...]:

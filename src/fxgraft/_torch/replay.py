@@ -1,4 +1,4 @@
-"""Running lowered graphs on real tensors, and listening to the ops that any callable runs."""
+"""What a dispatch mode needs in order to see the ops inside another op."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fxgraft._torch import dispatch
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload
 
-Listener = Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any]
+__all__ = ["TorchDispatchMode"]
+
+
+def can_decompose(op: OpOverload) -> bool:
+    return op._can_decompose()
 
 
 def custom_op_kernel(op: OpOverload, device: str) -> Callable[..., Any] | None:
@@ -26,7 +30,7 @@ def custom_op_kernel(op: OpOverload, device: str) -> Callable[..., Any] | None:
 
 
 def run_kernel(op: OpOverload, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Run an op's kernel itself, so that a listener hears the ops inside it."""
+    """Run an op's kernel itself, so that a dispatch mode sees the ops inside it."""
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key if key != dispatch.ANY_BACKEND else "CPU"))
     return op.redispatch(keys, *args, **kwargs)
 
@@ -36,21 +40,3 @@ def run_opened(op: HigherOrderOperator, args: Sequence[Any], kwargs: Mapping[str
     if op is torch.ops.higher_order.cond:
         return args[1 if args[0] else 2](*args[3])
     return op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
-
-
-class Listening(TorchDispatchMode):
-    """Hands each op to `listener`, which runs it and gives its result."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, listener: Listener) -> None:
-        super().__init__()
-        self._listener = listener
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        if isinstance(op, HigherOrderOperator):
-            with self:
-                return run_opened(op, args, kwargs or {})
-        return self._listener(op, args, kwargs or {})

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -70,13 +70,10 @@ class _Keyed:
         return getattr(self.backend, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._scope():
-            return self.backend(*args, **kwargs)
-
-    def _scope(self) -> contextlib.AbstractContextManager[Any]:
         config: Any = getattr(torch.compiler, "config", None)
         if hasattr(config, "cache_key_tag"):
-            return config.patch(cache_key_tag=config.cache_key_tag + self.facts.hexdigest())
-        from torch._inductor import config as inductor_config
-
-        return inductor_config.patch(fx_graph_cache=False)
+            scope = config.patch(cache_key_tag=config.cache_key_tag + self.facts.hexdigest())
+        else:
+            scope = import_module("torch._inductor.config").patch(fx_graph_cache=False)
+        with scope:
+            return self.backend(*args, **kwargs)

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import sys
+import sysconfig
 import types
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ SourceFiles = Mapping[str, tuple[str, str]]
 
 _KEYED_BY_VERSION = ("torch", "fxgraft", "_remote_module_non_scriptable", "__mp_main__")
 """Beside the two packages, modules that torch and multiprocessing make as they run."""
+_INSTALLED_IN = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), f"{Path(__file__).parents[1]}{os.sep}")
 _RECORDED_CODE = re.compile(rb"^(\w[^,\n]*\.(?:py|so|pyd)),(\w+=[^,]+)", re.MULTILINE)
 
 
@@ -111,3 +113,8 @@ def _digest(path: str) -> str:
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()
     except OSError:
         return "missing"
+
+
+def is_installed(path: str) -> bool:
+    """Return whether a source file is Python's own, fxgraft's or an installed package's, and so not the user's."""
+    return path.startswith(_INSTALLED_IN) or is_pythons_own(path)

@@ -1,7 +1,5 @@
 """`fxgraft cache`."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import json
@@ -14,8 +12,8 @@ import typer
 from fxgraft.cache import outcomes
 from fxgraft.cache.store import Cache
 from fxgraft.cli import options as shared
-from fxgraft.cli.errors import UsageError, usage_errors
-from fxgraft.cli.options import Compiler, ModelOptions
+from fxgraft.cli.errors import UsageError, as_usage_error
+from fxgraft.cli.options import CompilerName, ModelOptions
 
 _KINDS = {
     "start": "captures with their guards",
@@ -33,7 +31,9 @@ class Action(str, enum.Enum):
     verify = "verify"
 
 
+@shared.with_model_options
 def cache(
+    options: ModelOptions,
     action: Annotated[
         Action,
         typer.Argument(
@@ -47,35 +47,24 @@ def cache(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     rules: shared.RulesOption = None,
-    compiler: shared.CompilerOption = Compiler.inductor,
-    dtype: shared.DtypeOption = None,
-    device: shared.DeviceOption = None,
-    batch: shared.BatchOption = None,
-    length: shared.LengthOption = None,
-    random_weights: shared.RandomWeightsOption = False,
-    trust_remote_code: shared.TrustRemoteCodeOption = False,
-    attention: shared.AttentionOption = None,
+    compiler: shared.CompilerOption = CompilerName.inductor,
 ) -> None:
     """List, clear or verify the cache, or say why the last start missed it."""
-    options = ModelOptions(dtype, device, batch, length, random_weights, trust_remote_code, attention)
     failures: list[str] = []
-    with usage_errors():
-        try:
-            store = Cache.of(folder or True)
-            assert store is not None
-            if store.folder.exists() and not store.folder.is_dir():
-                raise UsageError(f"{store.folder} is not a folder")
-            if action is not Action.verify:
-                if model is not None:
-                    raise UsageError(f"`cache {action.value}` takes no model")
-                data, text = {Action.list: _list, Action.why: _why, Action.clear: _clear}[action](store)
-        except (ValueError, OSError) as error:
-            raise UsageError(str(error)) from None
-        if action is Action.verify:
-            from fxgraft.cli.verify import verify
+    with as_usage_error(ValueError, OSError):
+        store = Cache.of(folder or True)
+        assert store is not None
+        if store.folder.exists() and not store.folder.is_dir():
+            raise UsageError(f"{store.folder} is not a folder")
+        if action is not Action.verify:
+            if model is not None:
+                raise UsageError(f"`cache {action.value}` takes no model")
+            data, text = {Action.list: _list, Action.why: _why, Action.clear: _clear}[action](store)
+    if action is Action.verify:
+        from fxgraft.cli.verify import verify
 
-            verdict = verify(model, options, rules, compiler, store.folder)
-            data, text, failures = dataclasses.asdict(verdict), str(verdict), verdict.failures
+        verdict = verify(model, options, rules, compiler, store.folder)
+        data, text, failures = dataclasses.asdict(verdict), str(verdict), verdict.failures
     typer.echo(json.dumps(data, indent=2) if as_json else text)
     raise typer.Exit(1 if failures else 0)
 

@@ -22,12 +22,12 @@ from fxgraft.cli.errors import (
     require_cpp_compiler,
     require_recent_torch,
 )
-from fxgraft.cli.options import Compiler, ModelOptions
+from fxgraft.cli.options import CompilerName, ModelOptions
 from fxgraft.cli.progress import progress
 from fxgraft.errors import headline
 
 if TYPE_CHECKING:
-    from fxgraft.cli.models import Loaded
+    from fxgraft.cli.models import LoadedModel
 
 
 class Runtime(str, enum.Enum):
@@ -43,32 +43,26 @@ def _tolerance(value: float | None) -> float | None:
     return value
 
 
+@shared.with_model_options
 def check(
+    options: ModelOptions,
     model: shared.ModelArgument = None,
     rules: shared.RulesOption = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write the report as a page.")] = None,
     repro: Annotated[Path | None, Option(metavar="FILE.py", help="On a fault, write a script that shows it.")] = None,
-    compiler: shared.CompilerOption = Compiler.inductor,
+    compiler: shared.CompilerOption = CompilerName.inductor,
     offload: Annotated[Runtime | None, Option(help="Run what this runtime supports on it.")] = None,
     dynamic: Annotated[bool, Option("--dynamic", help="Compile for any input sizes.")] = False,
     grad: Annotated[bool, Option("--grad", help="Compare gradients too.")] = False,
     rtol: Annotated[float | None, Option(callback=_tolerance, help=_DERIVED)] = None,
     atol: Annotated[float | None, Option(callback=_tolerance, help=_DERIVED)] = None,
-    dtype: shared.DtypeOption = None,
-    device: shared.DeviceOption = None,
-    batch: shared.BatchOption = None,
-    length: shared.LengthOption = None,
-    random_weights: shared.RandomWeightsOption = False,
-    trust_remote_code: shared.TrustRemoteCodeOption = False,
-    attention: shared.AttentionOption = None,
 ) -> None:
     """Apply rules to a model, compile it, and compare it with eager. Exit 0: right; 1: a finding; 2: bad usage."""
-    options = ModelOptions(dtype, device, batch, length, random_weights, trust_remote_code, attention)
     with progress() as step:
         for path in filter(None, (html, repro)):
             _require_writable(path)
-        backend = backend_for(rules, compiler, offload, device)
+        backend = backend_for(rules, compiler, offload, options.device)
         from fxgraft.cli.models import load_model
 
         step(f"Loading {model or 'the built-in transformer'}", logged=False)
@@ -97,19 +91,21 @@ def _write(path: Path, writer: Callable[[Path], object]) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror}") from error
 
 
-def backend_for(rules: Path | None, compiler: Compiler, offload: Runtime | None, device: str | None) -> "fg.Backend":
+def backend_for(
+    rules: Path | None, compiler: CompilerName, offload: Runtime | None, device: str | None
+) -> "fg.Backend":
     require_cache_settings()
     require_recent_torch()
     passes = None if rules is None else files.load_rules(rules)
     if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UsageError("--offload onnxruntime needs more packages: pip install onnx onnxruntime onnxscript")
-    if compiler is Compiler.inductor:
+    if compiler is CompilerName.inductor:
         require_cpp_compiler(device)
     chosen = None if offload is None else fg.Offload(fg.delegates.OnnxRuntime())
     return fg.Backend(passes, compiler=compiler.value, offload=chosen)
 
 
-def _run(loaded: "Loaded", backend: "fg.Backend", step: Callable[..., None], **settings: object) -> "fg.Report":
+def _run(loaded: "LoadedModel", backend: "fg.Backend", step: Callable[..., None], **settings: object) -> "fg.Report":
     import torch
 
     from fxgraft.testing.session import RUNNING_EAGERLY

@@ -25,7 +25,7 @@ class UsageError(Exception):
 
 
 @contextmanager
-def usage_errors() -> Iterator[None]:
+def _usage_errors() -> Iterator[None]:
     """End the command with one line and status 2 on any error. Status 1 is kept for findings."""
     try:
         yield
@@ -39,14 +39,14 @@ def usage_errors() -> Iterator[None]:
 
 
 class Commands(TyperGroup):
-    """The group of all commands, with `usage_errors` around the parsing of options and around each command."""
+    """The group of all commands, with `_usage_errors` around the parsing of options and around each command."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        with usage_errors() if args else nullcontext():  # With no arguments, the help is shown by way of an error.
+        with _usage_errors() if args else nullcontext():  # With no arguments, the help is shown by way of an error.
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
-        with usage_errors():
+        with _usage_errors():
             return super().invoke(ctx)
 
 
@@ -63,32 +63,35 @@ def _cause(error: Exception) -> str:
     return f"{''.join(quoted)}{headline(error)} (FXGRAFT_TRACEBACK=1 shows where)"
 
 
+@contextmanager
+def as_usage_error(*kinds: type[Exception]) -> Iterator[None]:
+    """Turn errors of these kinds, whose messages are meant for the user, into a `UsageError`."""
+    try:
+        yield
+    except kinds as error:
+        raise UsageError(str(error)) from None
+
+
 def require_cache_settings() -> None:
     """Refuse a bad value in the cache's environment variables."""
-    try:
+    with as_usage_error(ValueError):
         Cache.of(True)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
 
 
 def require_recent_torch() -> None:
     from fxgraft._torch import versions
 
-    try:
+    with as_usage_error(ImportError):
         versions.require_recent()
-    except ImportError as error:
-        raise UsageError(str(error)) from None
 
 
 def require_cpp_compiler(device: str | None) -> None:
-    """Inductor needs one on a CPU."""
+    """Refuse to go on without the C++ compiler that Inductor needs on a CPU."""
     from fxgraft.compilers.inductor import config
 
-    try:
-        if (device or "cpu").startswith("cpu"):
+    if (device or "cpu").startswith("cpu"):
+        with as_usage_error(config.MissingCompiler):
             config.require_cpp_compiler()
-    except config.MissingCompiler as error:
-        raise UsageError(str(error)) from None
 
 
 def at_users_line(error: BaseException, file: Path) -> str:
@@ -100,6 +103,5 @@ def at_users_line(error: BaseException, file: Path) -> str:
     if not beside:
         return f"{file}: {headline(error)}"
     name, line, code = beside[-1]
-    return f"{file.with_name(Path(name).name)}:{line or 1}: {headline(error)}" + (
-        f", in `{code.strip()}`" if code else ""
-    )
+    quoted = f", in `{code.strip()}`" if code else ""
+    return f"{file.with_name(Path(name).name)}:{line or 1}: {headline(error)}{quoted}"

@@ -18,13 +18,11 @@ from fxgraft.cli.errors import UsageError
 from fxgraft.cli.options import Dtype, ModelOptions
 from fxgraft.errors import headline
 
-__all__ = ["Loaded", "ModelOptions", "load_model"]
-
 _HUB_ONLY = ("random_weights", "trust_remote_code", "attention")
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     """`model(*args, **kwargs)` is one call. `file` is the user's Python file, if the model came from one."""
 
     name: str
@@ -34,7 +32,7 @@ class Loaded:
     file: Path | None = None
 
 
-def load_model(name: str | None, options: ModelOptions) -> Loaded:
+def load_model(name: str | None, options: ModelOptions) -> LoadedModel:
     """Load a Hugging Face id or folder, `file.py:name`, a `.pt2` file or, for None, the built-in transformer.
 
     Bad input raises a `UsageError`.
@@ -49,11 +47,11 @@ def load_model(name: str | None, options: ModelOptions) -> Loaded:
         raise UsageError(f"{subject} cannot be loaded: {headline(error)}") from error
 
 
-def _load(name: str | None, options: ModelOptions) -> Loaded:
+def _load(name: str | None, options: ModelOptions) -> LoadedModel:
     if name is None:
         _refuse(options, ("trust_remote_code", "attention"), "the built-in transformer")
         built = builtin.build(options.batch or 1, options.length or 32)
-        return _moved(Loaded("built-in transformer", *built, {}), options)
+        return _moved(LoadedModel("built-in transformer", *built, {}), options)
     file, colon, function = name.rpartition(":")
     if colon and file.endswith(".py"):
         return _from_function(Path(file).expanduser(), function, options)
@@ -65,10 +63,10 @@ def _load(name: str | None, options: ModelOptions) -> Loaded:
     from fxgraft.cli import hub
 
     model, kwargs = hub.load(name, options)
-    return _moved(Loaded(name, model, (), kwargs), ModelOptions(device=options.device))
+    return _moved(LoadedModel(name, model, (), kwargs), ModelOptions(device=options.device))
 
 
-def _from_function(file: Path, name: str, options: ModelOptions) -> Loaded:
+def _from_function(file: Path, name: str, options: ModelOptions) -> LoadedModel:
     _refuse(options, ("batch", "length", *_HUB_ONLY), "a function that makes its own model and inputs")
     build = getattr(files.import_file(file), name, None)
     if not callable(build) or isinstance(build, torch.nn.Module):
@@ -83,10 +81,10 @@ def _from_function(file: Path, name: str, options: ModelOptions) -> Loaded:
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, (tuple, list)) or not isinstance(kwargs, Mapping):
         raise UsageError(f"{file}:{name} must return (model, args) or (model, args, kwargs), with a tuple and a dict")
-    return _moved(Loaded(f"{file}:{name}", model, tuple(args), dict(kwargs), file), options)
+    return _moved(LoadedModel(f"{file}:{name}", model, tuple(args), dict(kwargs), file), options)
 
 
-def _from_exported(file: Path, options: ModelOptions) -> Loaded:
+def _from_exported(file: Path, options: ModelOptions) -> LoadedModel:
     _refuse(options, ("dtype", "batch", "length", *_HUB_ONLY), "an exported program, which fixes its own inputs")
     files.require_file(file)
     try:
@@ -100,10 +98,10 @@ def _from_exported(file: Path, options: ModelOptions) -> Loaded:
     inputs = program.example_inputs
     if options.device is not None:
         program = move_to_device_pass(program, options.device)
-    return _moved(Loaded(str(file), program.module(), tuple(inputs[0]), dict(inputs[1])), options)
+    return _moved(LoadedModel(str(file), program.module(), tuple(inputs[0]), dict(inputs[1])), options)
 
 
-def _moved(loaded: Loaded, options: ModelOptions) -> Loaded:
+def _moved(loaded: LoadedModel, options: ModelOptions) -> LoadedModel:
     if options.dtype is None and options.device is None:
         return loaded
     dtype = getattr(torch, Dtype(options.dtype).value) if options.dtype else None
@@ -114,7 +112,7 @@ def _moved(loaded: Loaded, options: ModelOptions) -> Loaded:
     if isinstance(loaded.model, torch.nn.Module):
         loaded.model.to(device=options.device, dtype=dtype)
     args, kwargs = fakes.tree_map_only(torch.Tensor, move, (loaded.args, loaded.kwargs))
-    return Loaded(loaded.name, loaded.model, args, kwargs, loaded.file)
+    return LoadedModel(loaded.name, loaded.model, args, kwargs, loaded.file)
 
 
 def _check_device(device: str | None) -> None:

@@ -1,15 +1,15 @@
 """The arguments and options that several commands take."""
 
-from __future__ import annotations
-
 import enum
+import functools
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-_PANEL = "Model"
 _LARGEST_SIZE = 2**24
 
 
@@ -20,22 +20,40 @@ class Dtype(str, enum.Enum):
     float64 = "float64"
 
 
-class Compiler(str, enum.Enum):
+class CompilerName(str, enum.Enum):
     inductor = "inductor"
     eager = "eager"
 
 
+def _option(help: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Model", **settings)
+
+
 @dataclass(frozen=True)
 class ModelOptions:
-    """None leaves a choice to the kind of model."""
+    """These options say how to load a model. None leaves a choice to the kind of model."""
 
-    dtype: Dtype | None = None
-    device: str | None = None
-    batch: int | None = None
-    length: int | None = None
-    random_weights: bool = False
-    trust_remote_code: bool = False
-    attention: str | None = None
+    dtype: Annotated[Dtype | None, _option("Default: float32, or a file's own.")] = None
+    device: Annotated[str | None, _option("Such as cpu or cuda:0.")] = None
+    batch: Annotated[int | None, _option("Default: 1.", min=1, max=_LARGEST_SIZE)] = None
+    length: Annotated[int | None, _option("Tokens or audio frames. Default: 32.", min=1, max=_LARGEST_SIZE)] = None
+    random_weights: Annotated[bool, _option("Build the model from its config alone.", "--random-weights")] = False
+    trust_remote_code: Annotated[bool, _option("Run the code that comes with the model.", "--trust-remote-code")] = (
+        False
+    )
+    attention: Annotated[str | None, _option("transformers' attention: sdpa, or eager for spelled out.")] = None
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `ModelOptions` in the place of a command's first parameter, which gets them as one."""
+    own, fields = (inspect.signature(source, eval_str=True).parameters for source in (command, ModelOptions))
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(ModelOptions(**{name: given.pop(name) for name in fields}), **given)
+
+    run.__signature__ = inspect.Signature([*own.values(), *fields.values()][1:])  # type: ignore[attr-defined]
+    return run
 
 
 ModelArgument = Annotated[
@@ -49,25 +67,4 @@ ModelArgument = Annotated[
 RulesOption = Annotated[
     Path | None, Option("--rules", metavar="FILE.py", help="Run the passes in this file's RULES, not the defaults.")
 ]
-CompilerOption = Annotated[Compiler, Option("--compiler", help="eager needs no C++ compiler.")]
-DtypeOption = Annotated[
-    Dtype | None, Option("--dtype", help="Default: float32, or a file's own.", rich_help_panel=_PANEL)
-]
-DeviceOption = Annotated[str | None, Option("--device", help="Such as cpu or cuda:0.", rich_help_panel=_PANEL)]
-BatchOption = Annotated[
-    int | None, Option("--batch", min=1, max=_LARGEST_SIZE, help="Default: 1.", rich_help_panel=_PANEL)
-]
-LengthOption = Annotated[
-    int | None,
-    Option("--length", min=1, max=_LARGEST_SIZE, help="Tokens or audio frames. Default: 32.", rich_help_panel=_PANEL),
-]
-RandomWeightsOption = Annotated[
-    bool, Option("--random-weights", help="Build the model from its config alone.", rich_help_panel=_PANEL)
-]
-TrustRemoteCodeOption = Annotated[
-    bool, Option("--trust-remote-code", help="Run the code that comes with the model.", rich_help_panel=_PANEL)
-]
-AttentionOption = Annotated[
-    str | None,
-    Option("--attention", help="transformers' attention: sdpa, or eager for spelled out.", rich_help_panel=_PANEL),
-]
+CompilerOption = Annotated[CompilerName, Option("--compiler", help="eager needs no C++ compiler.")]

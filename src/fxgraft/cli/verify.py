@@ -12,10 +12,10 @@ import fxgraft as fg
 from fxgraft.cli.check import backend_for
 from fxgraft.cli.errors import UsageError
 from fxgraft.cli.models import load_model
-from fxgraft.cli.options import Compiler, ModelOptions
+from fxgraft.cli.options import CompilerName, ModelOptions
 from fxgraft.cli.progress import progress
 from fxgraft.errors import headline
-from fxgraft.testing.calls.workload import Program
+from fxgraft.testing.calls.workload import Workload
 from fxgraft.testing.oracle import Oracle
 from fxgraft.testing.values.tolerance import Tolerance
 
@@ -38,27 +38,27 @@ class Verification:
 
 
 def verify(
-    name: str | None, options: ModelOptions, rules: Path | None, compiler: Compiler, folder: Path
+    name: str | None, options: ModelOptions, rules: Path | None, compiler: CompilerName, folder: Path
 ) -> Verification:
     """Verify the model's stored capture. If it has none, store one in a temporary folder and verify that."""
     with progress() as step, torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
         backend = backend_for(rules, compiler, None, options.device).replace(cache=folder)
         step(f"Loading {name or 'the built-in transformer'}", logged=False)
         loaded = load_model(name, options)
-        program = Program(loaded.model, [(loaded.args, loaded.kwargs)], grad=False)
+        workload = Workload(loaded.model, [(loaded.args, loaded.kwargs)], grad=False)
         try:
-            program.eager()
+            workload.eager()
         except Exception as error:
             raise UsageError(f"{loaded.name} fails without compiling: {headline(error)}") from error
         step("Capturing with and without shortcuts")
-        oracle = Oracle(program, backend, None, Tolerance(None, None))
+        oracle = Oracle(workload, backend, None, Tolerance())
         faults = [*oracle.of_layer_reuse(always=True), *oracle.of_warm_starts()]
         verified = "Verified the stored capture"
         if not oracle.stored:
             step("Storing a capture")
             fast = fg.compile(loaded.model, backend.replace(cache=scratch))
-            list(program.run(fast))
-            faults += Oracle(program, backend.replace(cache=scratch), None, Tolerance(None, None)).of_warm_starts()
+            list(workload.run(fast))
+            faults += Oracle(workload, backend.replace(cache=scratch), None, Tolerance()).of_warm_starts()
             obstacle = next((start.not_stored for start in fg.starts(fast)), "there is no graph")
             verified = f"No capture can be stored, because {obstacle}" if obstacle else "Verified a new capture"
             verified += "" if obstacle else f", because {'; '.join(dict.fromkeys(oracle.misses))}"

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxgraft._torch import operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload
+from fxgraft._torch.replay import TorchDispatchMode
 
 _seen: dict[str, bool | None] = {}
 """By op name, whether a traced body drew. None if it called an op of which that is unknown."""

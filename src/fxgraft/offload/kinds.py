@@ -12,7 +12,7 @@ from torch import fx
 from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
-from fxgraft.graph import captured, effects
+from fxgraft.graph import captured, effects, rng
 from fxgraft.graph.sizes import SIZE_QUERIES
 from fxgraft.graph.values import attribute, is_number, value_of
 
@@ -101,12 +101,12 @@ def has_effect(node: fx.Node) -> bool:
     if node.op == "call_module":
         module = attribute(node)
         return module.training and ("Dropout" in type(module).__name__ or any(True for _ in module.buffers()))
-    return any(map(schemas.is_random, _overloads(node)))
+    return any(map(rng.is_random, _overloads(node)))
 
 
 @functools.cache
 def _is_plain_function(op: OpOverload) -> bool:
-    return op.namespace == "aten" and torch.Tag.core in op.tags and not schemas.is_random(op)
+    return op.namespace == "aten" and torch.Tag.core in op.tags and not rng.is_random(op)
 
 
 def _is_higher_order(node: fx.Node) -> bool:

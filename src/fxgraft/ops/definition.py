@@ -22,7 +22,7 @@ from fxgraft.cache.fingerprint import OWN_OPS, Unkeyable, fingerprint
 from fxgraft.graph import rng
 from fxgraft.ops.behaviour import Behaviour
 from fxgraft.ops.gradient import Gradient
-from fxgraft.ops.kernels import Kernel, key_of_call
+from fxgraft.ops.kernels import Kernel, backend_key, key_of_call
 from fxgraft.ops.schema import Schema, infer_schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -257,7 +257,7 @@ def _device_name(device: object) -> str:
     name = device.type if isinstance(device, torch.device) else device
     if not isinstance(name, str):
         raise TypeError(f"A kernel needs a device, such as 'cpu' or 'cuda', not {device!r}")
-    dispatch.backend_key(name)
+    backend_key(name)
     return name
 
 

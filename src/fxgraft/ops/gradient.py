@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fxgraft._torch import dispatch
+from fxgraft.ops.comparing import same_elements
 from fxgraft.ops.schema import Parameter, Schema, map_tensors, tensors_in
 
 
@@ -209,7 +210,7 @@ def _reached(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+    return first.shape == second.shape and bool(same_elements(first, second).all())
 
 
 def _random_state(values: Sequence[Any]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 
 from fxgraft._torch import dispatch
 from fxgraft.ops.schema import tensors_in
+
+_NO_BACKEND = ("Autograd", "Autocast", "Composite", "Python", "Func", "ADInplace", "Backend", "Meta", "Undefined")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,19 +26,35 @@ class Kernel:
 
     @property
     def key(self) -> str:
-        return dispatch.backend_key(self.device)
+        return backend_key(self.device)
 
     def serves(self, key: str) -> bool:
         return self.key in (key, dispatch.ANY_BACKEND)
 
 
+@functools.cache
+def backend_key(device: str) -> str:
+    """Return the dispatch key for a device type such as `cuda`, or for a key's own name."""
+    try:
+        key = dispatch.key_of_device(device) if dispatch.parse_key(device) is None else device
+    except RuntimeError:
+        raise ValueError(f"{device!r} is neither a device type, such as 'cpu' or 'cuda', nor a dispatch key") from None
+    if key != dispatch.ANY_BACKEND and key.startswith(_NO_BACKEND):
+        raise ValueError(f"{device!r} is no backend that a kernel can run on; a shape rule goes in fake=")
+    return key
+
+
 def key_of_call(values: Sequence[Any]) -> str:
-    """The backend key that these arguments dispatch to. Without tensors, a device among them decides."""
-    tensors = tensors_in(values)
-    if tensors:
-        return dispatch.key_of_tensors(tensors)
-    device = next((each for each in values if isinstance(each, torch.device)), None) or torch.get_default_device()
-    return dispatch.backend_key(device.type)
+    """Return the backend key that these arguments dispatch to. Without tensors, a device among them decides."""
+    if not (tensors := tensors_in(values)):
+        devices = [value for value in values if isinstance(value, torch.device)] or [torch.get_default_device()]
+        return backend_key(devices[0].type)
+    kinds = (tensor.device.type for tensor in tensors)
+    key = dispatch.key_of_device(next((kind for kind in kinds if kind != "cpu"), "cpu"))
+    if any(tensor.is_quantized for tensor in tensors):
+        return f"Quantized{key}"
+    layouts = {tensor.layout for tensor in tensors} - {torch.strided}
+    return key if not layouts else f"Sparse{key}" if torch.sparse_coo in layouts else f"SparseCsr{key}"
 
 
 def first_that_applies(kernels: Sequence[Kernel], otherwise: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,56 +1,85 @@
-"""A report as plain data."""
+"""All that `check` found out, as data. The formats read it."""
 
 from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
-from fxgraft.graph import op_name
-
-if TYPE_CHECKING:
-    from fxgraft.report.records import Measure
-    from fxgraft.report.report import Report
-
-
-def to_json(report: Report) -> str:
-    return json.dumps(to_data(report), indent=2, allow_nan=False)
+from fxgraft.graph.names import OpName, op_name
+from fxgraft.observer import Block, Choice, Refusal
+from fxgraft.offload import coverage
+from fxgraft.report.records import Blame, GraphRecord, Measure, Part, SiteRecord
+from fxgraft.report.verdict import Verdict
 
 
-def to_data(report: Report) -> dict[str, Any]:
-    return {
-        "name": report.name,
-        "ok": report.ok,
-        "failures": report.failures,
-        "notes": report.notes,
-        "matches": report.matches,
-        "copies": report.copies,
-        "pieces": report.pieces,
-        "unique_pieces": report.unique_pieces,
-        "error": report.error and _error(report.error),
-        "blame": report.blame and asdict(report.blame),
-        "missing": [op_name(each) for each in report.missing],
-        "forbidden": [op_name(each) for each in report.forbidden],
-        "refusals": [asdict(each) for each in report.refusals],
-        "sites": [{"rule": each.rule, "where": asdict(each.where)} for each in report.sites],
-        "graphs": [
-            {"role": each.role, "nodes": len(each.final.graph.nodes), "recompile_reason": each.recompile_reason}
-            for each in report.graphs
-        ],
-        "coverage": report.coverage,
-        "blocks": [
-            {"delegate": None if each.delegate is None else each.name, "ops": each.ops, "reasons": each.reasons}
-            for each in report.blocks
-        ],
-        "kernels": [
-            {"site": each.site, "kernel": each.kernel, "seconds": dict(each.seconds)} for each in report.kernels
-        ],
-        "stage_seconds": report.stage_seconds,
-        "first_result_seconds": report.first_result_seconds,
-        "call_seconds": report.call_seconds,
-        "eager_call_seconds": report.eager_call_seconds,
-    }
+@dataclass(repr=False)
+class ReportData(Verdict):
+    """This holds the fields of a `Report`."""
+
+    name: str = ""
+    matches: dict[str, int] = field(default_factory=dict)
+    sites: list[SiteRecord] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    copies: dict[str, int] = field(default_factory=dict)
+    blame: Blame | None = None
+    graphs: list[GraphRecord] = field(default_factory=list)
+    missing: list[OpName] = field(default_factory=list)
+    forbidden: list[OpName] = field(default_factory=list)
+    pieces: int = 0
+    unique_pieces: int = 0
+    blocks: list[Block] = field(default_factory=list)
+    piece_map: list[Part] = field(default_factory=list)
+    block_map: list[Part] = field(default_factory=list)
+    kernels: list[Choice] = field(default_factory=list)
+    error: Measure | None = None
+    notes: list[str] = field(default_factory=list)
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    first_result_seconds: float | None = None
+    call_seconds: float | None = None
+    eager_call_seconds: float | None = None
+
+    @property
+    def coverage(self) -> float:
+        """The share of compute ops that run on a delegate."""
+        return coverage(self.blocks)
+
+    def to_json(self) -> str:
+        """Return the report as JSON text, less the graphs."""
+        data = {
+            "name": self.name,
+            "ok": self.ok,
+            "failures": self.failures,
+            "notes": self.notes,
+            "matches": self.matches,
+            "copies": self.copies,
+            "pieces": self.pieces,
+            "unique_pieces": self.unique_pieces,
+            "error": self.error and _error(self.error),
+            "blame": self.blame and asdict(self.blame),
+            "missing": [op_name(each) for each in self.missing],
+            "forbidden": [op_name(each) for each in self.forbidden],
+            "refusals": [asdict(each) for each in self.refusals],
+            "sites": [{"rule": each.rule, "where": asdict(each.where)} for each in self.sites],
+            "graphs": [
+                {"role": each.role, "nodes": len(each.final.graph.nodes), "recompile_reason": each.recompile_reason}
+                for each in self.graphs
+            ],
+            "coverage": self.coverage,
+            "blocks": [
+                {"delegate": None if each.delegate is None else each.name, "ops": each.ops, "reasons": each.reasons}
+                for each in self.blocks
+            ],
+            "kernels": [
+                {"site": each.site, "kernel": each.kernel, "seconds": dict(each.seconds)} for each in self.kernels
+            ],
+            "stage_seconds": self.stage_seconds,
+            "first_result_seconds": self.first_result_seconds,
+            "call_seconds": self.call_seconds,
+            "eager_call_seconds": self.eager_call_seconds,
+        }
+        return json.dumps(data, indent=2, allow_nan=False)
 
 
 def _error(measure: Measure) -> dict[str, Any]:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from fxgraft.report.data import ReportData
 from fxgraft.report.listing import changes, lines_of, shortened
 from fxgraft.report.text import nearest_misses
-
-if TYPE_CHECKING:
-    from fxgraft.report.report import Report
 
 _MOST_GRAPHS = 4
 _WIDEST = 200
 
 
-def sections(report: Report) -> Iterator[tuple[str, str]]:
+def sections(report: ReportData) -> Iterator[tuple[str, str]]:
     """Each with its title: the sites, near misses, and the diff of each pass or, with none, the graph itself."""
     if report.matches:
         counts = [f"{name}: {sites}" for name, sites in report.matches.items()]

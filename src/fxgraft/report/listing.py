@@ -5,15 +5,13 @@ from __future__ import annotations
 import difflib
 import operator
 from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx
 
 from fxgraft.graph import op_name
 from fxgraft.graph.values import describe, value_of
-
-if TYPE_CHECKING:
-    from fxgraft.report.report import Report
+from fxgraft.report.data import ReportData
 
 _MOST_LINES = 60
 
@@ -48,7 +46,7 @@ def lines_of(module: fx.GraphModule) -> list[str]:
     return [*map(_line, calls), *returns]
 
 
-def changes(report: Report, skip: Container[str] = ()) -> Iterator[tuple[str, int, list[str]]]:
+def changes(report: ReportData, skip: Container[str] = ()) -> Iterator[tuple[str, int, list[str]]]:
     """For each pass that changed a graph: its name, the graph's number, and the start of a unified diff."""
     for number, record in enumerate(report.graphs, 1):
         for name, after in record.after.items():

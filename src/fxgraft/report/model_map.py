@@ -5,19 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from torch import fx
 
 from fxgraft.graph.source import where
-
-if TYPE_CHECKING:
-    from fxgraft.report.records import Part
-    from fxgraft.report.report import Report
+from fxgraft.observer import Refusal
+from fxgraft.report.data import ReportData
+from fxgraft.report.records import Part, SiteRecord
 
 _MOST_COLUMNS, _MOST_ROWS, _SHORT_RUN = 40, 12, 6
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class ModelMap:
     sections: dict[str, list[Row]]
 
 
-def map_of(report: Report) -> ModelMap:
+def map_of(report: ReportData) -> ModelMap:
     """A column for each layer and each module beside the layers, in the order they run. Many layers share one."""
     modules = list(dict.fromkeys(where(node).module for each in report.graphs for node in _calls(each.lowered)))
     holders = _holders(modules)
@@ -52,21 +53,19 @@ def map_of(report: Report) -> ModelMap:
                 counts[at] += count
         return Row(label, unit, counts, total)
 
-    def by_rule(places: Iterable[tuple[str, str]], unit: str) -> list[Row]:
-        found: dict[str, Counter[str]] = defaultdict(Counter)
-        for rule, module in places:
-            found[rule][module] += 1
-        return [row(rule, unit, counts, str(counts.total())) for rule, counts in found.items()]
+    def by_rule(sites: Iterable[SiteRecord | Refusal], unit: str) -> list[Row]:
+        groups = grouped(sites, lambda site: site.rule).items()
+        return [row(rule, unit, Counter(site.where.module for site in own), str(len(own))) for rule, own in groups]
 
     def by_label(parts: Iterable[Part]) -> list[Row]:
         return [
             row(label, "ops", sum((Counter(part.modules) for part in own), Counter[str]()), f"\u00d7{len(own)}")
-            for label, own in _grouped(parts).items()
+            for label, own in _by_label(parts).items()
         ]
 
     sections = {
-        "Sites": by_rule(((each.rule, each.where.module) for each in report.sites), "sites"),
-        "Near misses": by_rule(((each.rule, each.where.module) for each in report.refusals), "near misses"),
+        "Sites": by_rule(report.sites, "sites"),
+        "Near misses": by_rule(report.refusals, "near misses"),
         "Pieces": by_label(report.piece_map),
         "Blocks": by_label(report.block_map),
     }
@@ -92,11 +91,9 @@ def _unit(module: str, holders: set[str]) -> str:
     return next((each for each in prefixes if each not in holders), module) or "(top)"
 
 
-def _grouped(parts: Iterable[Part]) -> dict[str, list[Part]]:
+def _by_label(parts: Iterable[Part]) -> dict[str, list[Part]]:
     """By label. Past the most that fit, the smallest are taken together."""
-    groups: dict[str, list[Part]] = defaultdict(list)
-    for part in parts:
-        groups[part.label].append(part)
+    groups = grouped(parts, lambda part: part.label)
     rest = sorted(groups, key=lambda label: -sum(part.ops for part in groups[label]))[_MOST_ROWS - 1 :]
     if len(rest) > 1:
         groups[f"{len(rest)} others"] = [part for label in rest for part in groups.pop(label)]
@@ -120,3 +117,10 @@ def _split(unit: str) -> tuple[str, str]:
 def _headings(spans: list[list[str]]) -> list[tuple[str, list[str]]]:
     runs = itertools.groupby((_split(span[0]) for span in spans), key=lambda each: each[0])
     return [(parent, [name for _, name in run]) for parent, run in runs]
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for each in items:
+        groups[key(each)].append(each)
+    return dict(groups)

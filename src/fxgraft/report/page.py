@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import jinja2
 
 from fxgraft.observer import Where
 from fxgraft.report import text
+from fxgraft.report.data import ReportData
 from fxgraft.report.drawing import Drawing, draw
 from fxgraft.report.listing import changes, result_of
-from fxgraft.report.model_map import map_of
-
-if TYPE_CHECKING:
-    from fxgraft.report.records import SiteRecord
-    from fxgraft.report.report import Report
-
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
+from fxgraft.report.model_map import grouped, map_of
+from fxgraft.report.records import SiteRecord
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,7 @@ class DistinctSite:
     is_blamed: bool
 
 
-def to_html(report: Report) -> str:
+def to_html(report: ReportData) -> str:
     files = resources.files(__package__) / "assets"
     template, style, script = (
         (files / name).read_text(encoding="utf-8") for name in ("page.jinja", "page.css", "page.js")
@@ -55,9 +49,9 @@ def to_html(report: Report) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"duration": text.duration, "file_name": lambda path: PurePath(path).name}
-    by_rule = _grouped(report.sites, lambda each: each.rule)
-    refusals = _grouped(report.refusals, lambda each: (each.rule, each.reason))
-    causes = _grouped((cause for block in report.blocks for cause in block.causes), lambda each: (each.op, each.why))
+    by_rule = grouped(report.sites, lambda each: each.rule)
+    refusals = grouped(report.refusals, lambda each: (each.rule, each.reason))
+    causes = grouped((cause for block in report.blocks for cause in block.causes), lambda each: (each.op, each.why))
     return environment.from_string(template).render(
         report=report,
         facts=list(text.facts(report)),
@@ -72,7 +66,7 @@ def to_html(report: Report) -> str:
     )
 
 
-def _distinct(sites: list[SiteRecord], report: Report) -> list[DistinctSite]:
+def _distinct(sites: list[SiteRecord], report: ReportData) -> list[DistinctSite]:
     blamed = report.blame and (report.blame.name, report.blame.where)
     return [
         DistinctSite(
@@ -83,20 +77,13 @@ def _distinct(sites: list[SiteRecord], report: Report) -> list[DistinctSite]:
             draw(own[0].after),
             any((each.rule, each.where) == blamed for each in own),
         )
-        for before, own in _grouped(sites, lambda each: each.before).items()
+        for before, own in grouped(sites, lambda each: each.before).items()
     ]
 
 
 def _lines(items: Iterable[Any]) -> list[Line]:
-    places = _grouped((each.where for each in items), lambda each: (each.file, each.line))
+    places = grouped((each.where for each in items), lambda each: (each.file, each.line))
     return [
         Line(own[0], list(dict.fromkeys(each.module for each in own if each.module)), len(own))
         for own in places.values()
     ]
-
-
-def _grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for each in items:
-        groups[key(each)].append(each)
-    return dict(groups)

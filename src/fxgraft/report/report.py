@@ -1,63 +1,40 @@
-"""All that `check` found out."""
+"""The result of `check`, with its formats."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from fxgraft.offload import coverage
 from fxgraft.report import page, text
-from fxgraft.report.data import to_json
-from fxgraft.report.verdict import Verdict
-
-if TYPE_CHECKING:
-    from fxgraft.graph.names import OpName
-    from fxgraft.observer import Block, Choice, Refusal
-    from fxgraft.report.records import Blame, GraphRecord, Measure, Part, SiteRecord
+from fxgraft.report.data import ReportData
 
 
-@dataclass(repr=False)
-class Report(Verdict):
-    """A verdict with the facts behind it. `docs/check.md` describes the fields."""
+class Report(ReportData):
+    """A report is the verdict of `fg.check`, with the facts behind it. `str(report)` is one screen.
 
-    name: str = ""
-    matches: dict[str, int] = field(default_factory=dict)
-    sites: list[SiteRecord] = field(default_factory=list)
-    refusals: list[Refusal] = field(default_factory=list)
-    copies: dict[str, int] = field(default_factory=dict)
-    blame: Blame | None = None
-    graphs: list[GraphRecord] = field(default_factory=list)
-    missing: list[OpName] = field(default_factory=list)
-    forbidden: list[OpName] = field(default_factory=list)
-    pieces: int = 0
-    unique_pieces: int = 0
-    blocks: list[Block] = field(default_factory=list)
-    piece_map: list[Part] = field(default_factory=list)
-    block_map: list[Part] = field(default_factory=list)
-    kernels: list[Choice] = field(default_factory=list)
-    error: Measure | None = None
-    notes: list[str] = field(default_factory=list)
-    stage_seconds: dict[str, float] = field(default_factory=dict)
-    first_result_seconds: float | None = None
-    call_seconds: float | None = None
-    eager_call_seconds: float | None = None
+    Attributes:
+        ok, failures, notes: The verdict, each failure as a sentence, and remarks that are no failure.
+        blame: What first made the result wrong, with its `name`, `where`, `reason` and `repro` script; or None.
+        matches, copies: By rule name, the number of its sites, and of the inputs copied for it.
+        sites, refusals: Where each rule fired, and its near misses.
+        missing, forbidden: The ops of `expect` that were not seen, and those of `forbid` that were.
+        graphs: A `GraphRecord` for each compiled graph.
+        pieces, unique_pieces, kernels: The pieces to compile, how many of them differ, and what tuning picked.
+        blocks, coverage: The offload blocks in order, and the share of compute ops that run on a delegate.
+        error: The value that came nearest to its bound, with its `path`, `error` and `tolerance`.
+        stage_seconds, first_result_seconds, call_seconds, eager_call_seconds: Times. The last two need `timed=True`.
 
-    @property
-    def coverage(self) -> float:
-        """The share of compute ops that run on a delegate."""
-        return coverage(self.blocks)
+    Example:
+        >>> report = fg.check(lambda x: x.sin(), (torch.randn(4),), backend=fg.Backend(compiler="eager"))
+        >>> report.ok, report.blame, len(report.graphs)
+        (True, None, 1)
+    """
 
     def __str__(self) -> str:
         return text.plain(self)
 
     def __repr__(self) -> str:
         return f"Report(ok={self.ok}, matches={self.matches}, failures={self.failures})"
-
-    def to_json(self) -> str:
-        """The report as JSON text, less the graphs."""
-        return to_json(self)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one page that works offline."""

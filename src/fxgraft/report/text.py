@@ -5,27 +5,25 @@ from __future__ import annotations
 import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from fxgraft.report.report import Report
+from fxgraft.report.data import ReportData
 
 _MOST_FAILURES = 8
 _MOST_MISSES = 3
 
 
-def plain(report: Report) -> str:
+def plain(report: ReportData) -> str:
     console = Console(file=io.StringIO(), width=1000, color_system=None, force_jupyter=False)
     with console.capture() as captured:
         console.print(render(report))
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
 
 
-def render(report: Report) -> RenderableType:
+def render(report: ReportData) -> RenderableType:
     verdict = Text("ok", "bold green") if report.ok else Text("FAILED", "bold red")
     head = [Text.assemble(verdict, "  ", (report.name, "bold")), *_failures(report)]
     rules, misses = [_rules(report)] if report.matches else [], list(map(Text, nearest_misses(report)))
@@ -34,7 +32,7 @@ def render(report: Report) -> RenderableType:
     return Group(*rest, _facts(report), *(Text(each, "dim") for each in report.notes))
 
 
-def nearest_misses(report: Report, every_rule: bool = False) -> Iterator[str]:
+def nearest_misses(report: ReportData, every_rule: bool = False) -> Iterator[str]:
     """For each rule with no site, or for `every_rule`, its first few reasons, each with one place."""
     for rule, sites in report.matches.items():
         own = [each for each in report.refusals if each.rule == rule and (every_rule or not sites)]
@@ -47,7 +45,7 @@ def nearest_misses(report: Report, every_rule: bool = False) -> Iterator[str]:
             yield f"    at {place}" + (f" and {counts[reason] - 1} more" if counts[reason] > 1 else "")
 
 
-def _left_in_torch(report: Report) -> Iterator[str]:
+def _left_in_torch(report: ReportData) -> Iterator[str]:
     counts = Counter((cause.op, cause.why) for block in report.blocks for cause in block.causes)
     if counts:
         yield "Left in PyTorch:"
@@ -56,7 +54,7 @@ def _left_in_torch(report: Report) -> Iterator[str]:
         yield f"  and {len(counts) - _MOST_FAILURES} more"
 
 
-def facts(report: Report) -> Iterator[tuple[str, str, str]]:
+def facts(report: ReportData) -> Iterator[tuple[str, str, str]]:
     """The headline figures, each between its label and a remark."""
     yield "pieces", str(report.pieces), f"{report.unique_pieces} unique"
     if len(report.graphs) > 1:
@@ -84,7 +82,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
 
 
-def _failures(report: Report) -> Iterator[Text]:
+def _failures(report: ReportData) -> Iterator[Text]:
     yield from (Text(f"- {each}", "red") for each in report.failures[:_MOST_FAILURES])
     if len(report.failures) > _MOST_FAILURES:
         yield Text(f"- and {len(report.failures) - _MOST_FAILURES} more", "red")
@@ -92,7 +90,7 @@ def _failures(report: Report) -> Iterator[Text]:
         yield Text(f"blame: {report.blame.name}", "bold")
 
 
-def _rules(report: Report) -> Table:
+def _rules(report: ReportData) -> Table:
     copies = any(report.copies.values())
     table = Table("rule", box=None, pad_edge=False)
     for heading in ["sites", "copies"][: 1 + copies]:
@@ -103,7 +101,7 @@ def _rules(report: Report) -> Table:
     return table
 
 
-def _facts(report: Report) -> Table:
+def _facts(report: ReportData) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")

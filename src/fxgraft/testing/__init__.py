@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fxgraft.testing.checker import check
     from fxgraft.testing.op_check import check_op
     from fxgraft.testing.rule_check import check_rule
-    from fxgraft.testing.same import assert_same, assert_same_structure
+    from fxgraft.testing.values.nested import assert_same, assert_same_structure
 
 __all__ = [
     "Blame",
@@ -28,19 +28,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Blame": "records",
-    "GraphRecord": "records",
-    "Report": "report",
-    "Verdict": "verdict",
-    "assert_same": "same",
-    "assert_same_structure": "same",
-    "check": "checker",
-    "check_op": "op_check",
-    "check_rule": "rule_check",
+    "Blame": "report.records",
+    "GraphRecord": "report.records",
+    "Report": "report.report",
+    "Verdict": "report.verdict",
+    "assert_same": "testing.values.nested",
+    "assert_same_structure": "testing.values.nested",
+    "check": "testing.checker",
+    "check_op": "testing.op_check",
+    "check_rule": "testing.rule_check",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"fxgraft.{_HOMES[name]}"), name)

@@ -9,9 +9,9 @@ from typing import Any
 from fxgraft.backend import Backend
 from fxgraft.graph.names import OpName
 from fxgraft.report.report import Report
-from fxgraft.testing.calls.workload import Call, Program
+from fxgraft.testing.calls.workload import Call, Workload
 from fxgraft.testing.expectations import Expectations, Expected
-from fxgraft.testing.session import Session
+from fxgraft.testing.session import CheckRun
 from fxgraft.testing.values.tolerance import Tolerance
 
 log = logging.getLogger(__name__)
@@ -43,12 +43,14 @@ def check(
         raise TypeError(f"check needs a function or a module, not a {type(fn).__name__}")
     chosen, expectations, tolerance = _backend(backend), Expectations(expect, forbid), Tolerance(rtol, atol)
     offloaded = Expectations(expect_offloaded, forbid_offloaded, offloaded=True)
-    program = Program(fn, [_call(args, kwargs), *map(_later_call, then)], grad)
+    workload = Workload(fn, [_call(args, kwargs), *map(_later_call, then)], grad)
     try:
-        report = Session(program, chosen, tolerance, progress or log.debug).run(expectations, offloaded, dynamic, timed)
+        report = CheckRun(workload, chosen, tolerance, progress or log.debug).run(
+            expectations, offloaded, dynamic, timed
+        )
     finally:
-        program.restore()
-    report.name = getattr(program.function, "__name__", type(program.function).__name__)
+        workload.restore()
+    report.name = getattr(workload.function, "__name__", type(workload.function).__name__)
     return report
 
 

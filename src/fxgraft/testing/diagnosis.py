@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
@@ -13,39 +13,39 @@ from fxgraft.backend import Backend
 from fxgraft.capture import isolation
 from fxgraft.compilers.protocol import Settings
 from fxgraft.graph.source import where
-from fxgraft.observer import Observer, Where
+from fxgraft.observer import Code, Observer, Where
 from fxgraft.testing import repro
 from fxgraft.testing.blame import shrink
 from fxgraft.testing.blame.broken import stand_ins
 from fxgraft.testing.blame.findings import Finding
-from fxgraft.testing.repro.sources import Sources
-from fxgraft.testing.trials.audit import Auditor
-from fxgraft.testing.trials.choices import agrees_given_choices
-from fxgraft.testing.trials.trial import Fault, Trial
+from fxgraft.testing.trials.audit import Fault
+from fxgraft.testing.trials.choices import Build, agrees_given_choices
+from fxgraft.testing.trials.evaluate import Auditor
+from fxgraft.testing.trials.trial import Trial
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tensors import copies
 from fxgraft.testing.watch.compile_trace import Built, Rewrites
-from fxgraft.testing.watch.delegate_hook import Code, DelegateHook, as_given
-from fxgraft.testing.watch.inspector import Inspector, each_piece
-
-Build = Callable[[fx.GraphModule, Sequence[Any]], Code]
+from fxgraft.testing.watch.delegate_hook import DelegateHook, as_given
+from fxgraft.testing.watch.inspector import Inspector, visit_pieces
 
 
 class Diagnosis:
     """Shown the inputs of each run of a compiled graph, it goes through the stages until one is wrong."""
 
-    def __init__(self, inspector: Inspector, backend: Backend, spies: DelegateHook) -> None:
-        self._inspector, self._backend, self._spies = inspector, backend, spies
+    def __init__(self, inspector: Inspector, backend: Backend, hook: DelegateHook) -> None:
+        self._inspector, self._backend, self._hook = inspector, backend, hook
         self._findings, self._tolerance = inspector.findings, inspector.tolerance
 
     def __call__(self, built: Built, inputs: Sequence[Any]) -> None:
-        self._spies.listener = None
-        for stage in (self._passes, self._custom_ops, self._writes, self._pieces, self._capture):
+        self._hook.listener = None
+        with if_possible():  # What raises is found where it is run alone.
+            self._steps(built.rewrites, inputs)
+        for stage in (self._custom_ops, self._mutations, self._pieces, self._capture):
             if not self._findings:
-                with if_possible():  # What raises is found where it is run alone.
+                with if_possible():
                     stage(built, inputs)
         blocks = itertools.cycle([as_given(each) for each in built.blocks if each.delegate is not None])
-        self._spies.listener = lambda code, args: self._block(next(blocks), code, args)
+        self._hook.listener = lambda code, args: self._block(next(blocks), code, args)
 
     def script_for_crash(self, title: str, built: Built) -> str:
         """For a compiler that raised on one of the pieces."""
@@ -57,11 +57,8 @@ class Diagnosis:
             trial = Trial(module, build(module, ()), stand_ins(module))
             if fault := trial.fault(self._tolerance):
                 trial, fault = self._shrunk(trial, fault, build)
-                return repro.for_trial(title, trial, fault, self._tolerance, self._compiler_source)
+                return repro.for_trial(trial, fault, self._tolerance, title, self._backend.compiler)
         return ""
-
-    def _passes(self, built: Built, inputs: Sequence[Any]) -> None:
-        self._steps(built.rewrites, inputs)
 
     def _steps(self, rewrites: Rewrites, inputs: Sequence[Any]) -> None:
         for step in rewrites.steps:
@@ -72,30 +69,29 @@ class Diagnosis:
         """Lowering takes the model's own ops at their word."""
         auditor = Auditor()
         for module, args in ((built.record.final, inputs), (built.record.captured, _captured_inputs(built, inputs))):
-            if args is not None and auditor.breach is None:
+            if args is not None and auditor.fault is None:
                 trial = Trial(module, module, args)
                 trial.run(module, auditor)
-        if (breach := auditor.breach) is not None:
-            write = self._inspector.writer(trial, Fault(breach.sentence, breach=breach))
-            finding = Finding("lowering", "The lowered graph", where(breach.node), breach.sentence)
-            self._findings.add(self._findings.number(), finding, lambda: write)
+        if (fault := auditor.fault) and fault.breach:
+            place, script = where(fault.breach.node), self._inspector.script(trial, fault)
+            self._findings.add(Finding("lowering", "The lowered graph", place, fault.sentence, script))
 
-    def _writes(self, built: Built, inputs: Sequence[Any]) -> None:
+    def _mutations(self, built: Built, inputs: Sequence[Any]) -> None:
         if built.role == "inference" and built.rewrites.last is not None:
             trial = Trial(built.rewrites.last, built.record.final, inputs)
             if fault := trial.fault(self._tolerance):
-                trial = trial.on(copies(inputs))
-                finding = Finding("lowering", "Lowering", Where(), f"after the last pass, {fault.sentence}")
-                self._findings.add(self._findings.number(), finding, lambda: self._inspector.writer(trial, fault))
+                reason = f"after the last pass, {fault.sentence}"
+                script = self._inspector.script(trial.on(copies(inputs)), fault)
+                self._findings.add(Finding("lowering", "Lowering", Where(), reason, script))
 
     def _pieces(self, built: Built, inputs: Sequence[Any]) -> None:
         def visit(at: int, args: Sequence[Any]) -> None:
             piece, post_grad = built.pieces[at], built.post_grad.get(at, Rewrites())
             self._steps(post_grad, args)
             trial = Trial(piece.graph, piece.call.target, args)  # type: ignore[arg-type]
-            self._try("compiler", "The compiler", trial, self._compile, self._compiler_source)
+            self._try("compiler", "The compiler", trial, self._compile, self._backend.compiler)
 
-        each_piece(built, inputs, visit)
+        visit_pieces(built, inputs, visit)
 
     def _block(self, block: Any, code: Code, args: Sequence[Any]) -> None:
         def build(module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
@@ -109,9 +105,7 @@ class Diagnosis:
         if (args := _captured_inputs(built, inputs)) is not None:
             self._try("lowering", "Lowering", Trial(captured, self._lower(captured, args), args), self._lower)
 
-    def _try(
-        self, name: str, culprit: str, trial: Trial, build: Build, source: Callable[..., Any] | None = None
-    ) -> None:
+    def _try(self, name: str, culprit: str, trial: Trial, build: Build, compiler: Any = None) -> None:
         if self._findings or not (fault := trial.fault(self._tolerance)):
             return
         if agrees_given_choices(trial, fault, self._tolerance, build):
@@ -119,11 +113,8 @@ class Diagnosis:
             return
         trial, fault = self._shrunk(trial.on(copies(trial.inputs)), fault, build)
         calls = [node for node in trial.before.graph.nodes if node.op.startswith("call_")]
-        self._findings.add(
-            self._findings.number(),
-            Finding(name, culprit, where(calls[-1]) if calls else Where(), fault.sentence),
-            lambda: lambda title: repro.for_trial(title, trial, fault, self._tolerance, source),
-        )
+        script = self._inspector.script(trial, fault, compiler)
+        self._findings.add(Finding(name, culprit, where(calls[-1]) if calls else Where(), fault.sentence, script))
 
     def _shrunk(self, whole: Trial, fault: Fault, build: Build) -> tuple[Trial, Fault]:
         smallest = whole, fault
@@ -161,11 +152,6 @@ class Diagnosis:
                 return compiled(*inputs)
 
         return run
-
-    def _compiler_source(self, sources: Sources) -> str:
-        sources.imports["import fxgraft as fg"] = None
-        backend = f"fg.Backend((), compiler={sources.expression(self._backend.compiler, 'compiler')}, cache=False)"
-        return f"torch.compile(before, backend={backend})"
 
 
 def _captured_inputs(built: Built, inputs: Sequence[Any]) -> list[Any] | None:

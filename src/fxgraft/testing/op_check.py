@@ -17,11 +17,10 @@ from fxgraft.ops import Kernel, Op, lookup
 from fxgraft.ops.kernels import key_of_call
 from fxgraft.ops.schema import map_tensors, tensors_in
 from fxgraft.report.verdict import Verdict
-from fxgraft.testing.trials.stress import Lapse, stress
-from fxgraft.testing.values.float64 import if_possible, in_float64
-from fxgraft.testing.values.precision import widen
+from fxgraft.testing.trials.audit import Fault, stress, unlike_fake
+from fxgraft.testing.values.float64 import Widened, if_possible, widen
 from fxgraft.testing.values.randomness import seeded
-from fxgraft.testing.values.tensors import copies, has_storage, same_bytes, storage_key, unlike_fake, whole
+from fxgraft.testing.values.tensors import aliases, copies, layout_of, same_bytes, storage_key, whole
 from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.values.uninitialized import Uninitialized
 
@@ -43,25 +42,24 @@ def check_op(op: Op, *examples: tuple[Any, ...], rtol: float | None = None, atol
     for number, example in enumerate(examples, 1):
         values = _values(found, example)
         faults = list(check.example(values))
-        faults = faults or [f"{who} {lapse.sentence}" for who, lapse in stress_kernels(found, values, check.tolerance)]
+        faults = faults or [f"{who} {fault.sentence}" for who, fault in stress_kernels(found, values, check.tolerance)]
         failures += [f"{found.name}, example {number}: {fault.rstrip('.')}." for fault in faults]
     return Verdict(failures or [f"{found.name}: {each}." for each in check.unseen()])
 
 
-def stress_kernels(op: Op, values: list[Any], tolerance: Tolerance) -> Iterator[tuple[str, Lapse]]:
-    """Each kernel that applies to these arguments and has a fault that one call does not show, with that fault."""
+def stress_kernels(op: Op, values: list[Any], tolerance: Tolerance) -> Iterator[tuple[str, Fault]]:
+    """Yield each kernel that applies to these arguments and has a fault that one call does not show, with the fault."""
 
-    def results(function: Callable[..., Any], arguments: Sequence[Any]) -> dict[str, Any]:
+    def effects(function: Callable[..., Any], arguments: Sequence[Any]) -> dict[str, Any]:
         pairs = zip(op.schema.parameters, arguments, strict=True)
         given = [copies([value])[0] if parameter.written else value for parameter, value in pairs]
-        with torch.no_grad(), seeded(0):
-            return _effects(op, _Run(op.schema.call(function, given), given))
+        return _effects(op, _run(op, function, given))
 
     for kernel in op.schema.call(op.applicable, values):
         if kernel.function is not op.reference and op.has_reference_for(values):
-            runs = functools.partial(results, kernel.function), functools.partial(results, op.reference)
-            if lapse := stress(*runs, values, tolerance):
-                yield f"kernel {kernel.name}", lapse
+            runs = functools.partial(effects, kernel.function), functools.partial(effects, op.reference)
+            if fault := stress(*runs, values, tolerance):
+                yield f"kernel {kernel.name}", fault
 
 
 @dataclass
@@ -98,7 +96,7 @@ class _Check:
         runs: dict[str, _Run] = {}
         for who, function in functions.items():
             try:
-                run = self._run(function, values)
+                run = _run(op, function, copies(values))
             except Exception as error:
                 yield f"{who} raised {headline(error)}"
                 continue
@@ -106,9 +104,8 @@ class _Check:
                 yield f"{who} {fault}"
                 continue
             runs[who] = run
-            yield from (f"{who} {each}" for each in (*self._writes(values, run), *self._aliases(run)))
-            if _storages(run) & _storages(self._run(function, values)):
-                yield f"{who} returns the same memory from two calls; an op must return new tensors"
+            faults = *self._mutations(values, run), *self._aliases(run, _run(op, function, copies(values)))
+            yield from (f"{who} {fault}" for fault in faults)
         if "the body" in runs:
             for who, run in list(runs.items())[1:]:
                 yield from (f"{who} {each}" for each in self._differences(values, run, runs["the body"]))
@@ -121,11 +118,6 @@ class _Check:
         for each in self.op.schema.parameters:
             if each.written and each.name not in self.changed:
                 yield f"mutates names {each.name!r}, but no example saw it change; the write may be lost"
-
-    def _run(self, function: Callable[..., Any], values: list[Any]) -> _Run:
-        values = copies(values)
-        with torch.no_grad(), seeded(0):
-            return _Run(self.op.schema.call(function, values), values)
 
     def _named(self, values: list[Any]) -> Iterator[tuple[str, bool, Tensor]]:
         """Each tensor argument's name, whether the op may write it, and the tensor."""
@@ -143,10 +135,10 @@ class _Check:
         shown = map_tensors(lambda each: "Tensor", result)
         return None if fits else f"returns {shown}, but the schema says ({', '.join(kinds)})".replace("'", "")
 
-    def _writes(self, values: list[Any], run: _Run) -> Iterator[str]:
+    def _mutations(self, values: list[Any], run: _Run) -> Iterator[str]:
         """Whole storages are compared, so a write beside a strided tensor's elements shows too."""
         arguments = [(*old, new) for old, (_, _, new) in zip(self._named(values), self._named(run.values), strict=True)]
-        if resized := [name for name, _, old, new in arguments if _layout(old) != _layout(new)]:
+        if resized := [name for name, _, old, new in arguments if layout_of(old) != layout_of(new)]:
             yield f"changes the shape or strides of {resized[0]!r}"
             return
         self.changed.update(name for name, _, old, new in arguments if not _identical(old, new))
@@ -160,21 +152,25 @@ class _Check:
         elif names := [name for name, old, new in pairs if storage_key(old) and not same_bytes(whole(old), whole(new))]:
             yield f"writes memory outside the elements of {names[0]!r}; it may ignore strides"
 
-    def _aliases(self, run: _Run) -> Iterator[str]:
-        owners = {storage_key(tensor): repr(name) for name, _, tensor in self._named(run.values)}
-        for path, tensor in _outputs(run.result).items():
-            if (key := storage_key(tensor)) is not None and owners.setdefault(key, path) != path:
-                yield f"returns as {path} an alias of {owners[key]}; an op must return new tensors"
+    def _aliases(self, run: _Run, again: _Run) -> Iterator[str]:
+        outputs, arguments = _leaves(run.result), [(repr(name), tensor) for name, _, tensor in self._named(run.values)]
+        for path, owner in aliases([*arguments, *outputs.items()]).items():
+            if path in outputs:
+                yield f"returns as {path} an alias of {owner}; an op must return new tensors"
+        if set(map(storage_key, outputs.values())) & set(map(storage_key, tensors_in(again.result))) - {None}:
+            yield "returns the same memory from two calls; an op must return new tensors"
 
     def _differences(self, values: list[Any], run: _Run, reference: _Run) -> Iterator[str]:
         @functools.cache
         def precise() -> dict[str, Any]:
-            with if_possible(), in_float64():
-                return _effects(self.op, self._run(self.op.reference, map_tensors(widen, values)))
+            with if_possible(), Widened():
+                return _effects(self.op, _run(self.op, self.op.reference, copies(map_tensors(widen, values))))
             return {}
 
         actual, expected, before = (_effects(self.op, call) for call in (run, reference, _Run(None, values)))
-        defined = Uninitialized(lambda: _effects(self.op, self._run(self.op.reference, values)), self.tolerance)
+        defined = Uninitialized(
+            lambda: _effects(self.op, _run(self.op, self.op.reference, copies(values))), self.tolerance
+        )
         if actual.keys() != expected.keys():
             yield f"gives {', '.join(actual)}, but the body gives {', '.join(expected)}"
             return
@@ -190,12 +186,12 @@ class _Check:
             return
         op, real = self.op, copies(values)
         try:
-            fakes = _outputs(run_on_fakes(lambda to_fake: op.schema.call(op.overload, map_tensors(to_fake, real))))
+            fakes = _leaves(run_on_fakes(lambda to_fake: op.schema.call(op.overload, map_tensors(to_fake, real))))
         except Exception as error:
             yield f"the fake raised {headline(error)}"
             return
         for who, run in runs.items():
-            outputs = _outputs(run.result)
+            outputs = _leaves(run.result)
             if outputs.keys() != fakes.keys():
                 yield f"the fake gives {', '.join(fakes) or 'None'}, but {who} gives {', '.join(outputs) or 'None'}"
                 continue
@@ -205,9 +201,14 @@ class _Check:
                     yield f"the fake gives {path} the {name} {promised}, but {who} gives it {real_value}"
 
 
+def _run(op: Op, function: Callable[..., Any], values: list[Any]) -> _Run:
+    with torch.no_grad(), seeded(0):
+        return _Run(op.schema.call(function, values), values)
+
+
 def _effects(op: Op, run: _Run) -> dict[str, Any]:
     """The outputs and written arguments, by path."""
-    effects = _outputs(run.result)
+    effects = _leaves(run.result)
     for parameter, value in zip(op.schema.parameters, run.values, strict=True):
         if parameter.written:
             effects |= _leaves(value, parameter.name)
@@ -231,28 +232,14 @@ def _is_a(value: Any, kind: str) -> bool:
     return isinstance(value, _PYTHON_TYPES.get(kind, Tensor)) or (value is None and kind.endswith("?"))
 
 
-def _leaves(value: Any, path: str) -> dict[str, Any]:
+def _leaves(value: Any, path: str = "output") -> dict[str, Any]:
     if isinstance(value, (list, tuple)):
         return {at: leaf for index, each in enumerate(value) for at, leaf in _leaves(each, f"{path}[{index}]").items()}
     return {} if value is None else {path: value}
 
 
-def _storages(run: _Run) -> set[int | None]:
-    return set(map(storage_key, tensors_in(run.result))) - {None}
-
-
-def _outputs(result: Any) -> dict[str, Any]:
-    return _leaves(result, "output")
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return (tensor.shape, tensor.stride(), tensor.storage_offset()) if has_storage(tensor) else (tensor.shape,)
-
-
 def _identical(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.is_meta:
         return first.shape == second.shape
-    plain = [
-        each.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format) for each in (first, second)
-    ]
-    return same_bytes(*map(whole, plain))
+    plain = (tensor.detach().to_dense().resolve_conj() for tensor in (first, second))
+    return same_bytes(*(whole(tensor.clone(memory_format=torch.contiguous_format)) for tensor in plain))

@@ -20,10 +20,8 @@ from fxgraft.graph.effects import has_other_ranks
 from fxgraft.graph.listing import Listing, input_names
 from fxgraft.graph.source import where
 from fxgraft.observer import Observer, Role, Where
-from fxgraft.report.records import Measure
 from fxgraft.testing.blame.findings import Finding
-from fxgraft.testing.calls.compare import compare
-from fxgraft.testing.calls.workload import Outcome, Program
+from fxgraft.testing.calls.workload import Observation, Workload, compare
 from fxgraft.testing.values.tolerance import Tolerance
 
 _REUSE = "layer reuse", "Layer reuse"
@@ -37,7 +35,7 @@ class _Capture(Observer):
     lowered_graphs: list[Listing] = field(default_factory=list)
     final_graphs: list[Listing] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
 
     def captured(self, graph_module: fx.GraphModule) -> Observer:
         self._inputs = input_names(graph_module.graph)
@@ -54,8 +52,8 @@ class _Capture(Observer):
 class Oracle:
     """Holds layer reuse and the stored captures of `backend` against captures that take no shortcut."""
 
-    def __init__(self, program: Program, backend: Backend, dynamic: bool | None, tolerance: Tolerance) -> None:
-        self._program, self._backend, self._dynamic, self._tolerance = program, backend, dynamic, tolerance
+    def __init__(self, workload: Workload, backend: Backend, dynamic: bool | None, tolerance: Tolerance) -> None:
+        self._workload, self._backend, self._dynamic, self._tolerance = workload, backend, dynamic, tolerance
         self.reused = 0
         self.stored = 0
         """How many calls a stored capture serves."""
@@ -70,7 +68,7 @@ class Oracle:
         """Yield what differs with reuse. Unless `always`, a model none of whose layers is reused is captured once."""
         bare = self._backend.replace(passes={})
         try:
-            short = self._capture(self._program, bare, reuse_layers=True)
+            short = self._capture(self._workload, bare, reuse_layers=True)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -79,48 +77,47 @@ class Oracle:
         self.reused = sum(tally.reused for start in short.starts for tally in start.layers.values())
         if not (self.reused or always or has_other_ranks()):
             return
-        long = self._capture(self._program, bare, reuse_layers=False)
+        long = self._capture(self._workload, bare, reuse_layers=False)
         if len(short.lowered_graphs) != len(long.lowered_graphs):
             counts = len(short.lowered_graphs), len(long.lowered_graphs)
             yield Finding(*_REUSE, Where(), "it gives {} graphs, and tracing every layer gives {}".format(*counts))
         for traced, copied in zip(long.lowered_graphs, short.lowered_graphs, strict=False):
             if (node := traced.first_difference(copied)) is not None:
                 yield Finding(*_REUSE, where(node), f"the graph differs from the traced one at {op_name(node)}")
-        for at, outcomes in enumerate(zip(short.outcomes, long.outcomes, strict=True)):
-            yield from (
-                Finding(*_REUSE, Where(), str(fault)) for fault in self._differences(self._program, at, *outcomes)
-            )
+        for at, observations in enumerate(zip(short.observations, long.observations, strict=True)):
+            yield from self._differences(_REUSE, self._workload, at, *observations)
 
     def of_warm_starts(self) -> Iterator[Finding]:
         """Yield how each stored capture that would serve a call differs from a new one."""
-        starter = functools.partial(Starter, self._program.function, Options(self._backend, self._dynamic), [])
-        for call in () if self._program.grad else self._program.calls:
+        starter = functools.partial(Starter, self._workload.function, Options(self._backend, self._dynamic), [])
+        for call in () if self._workload.grad else self._workload.calls:
             loaded, self.misses = starter().stored(*call)
             if loaded is None:
                 continue
             self.stored += 1
-            alone = Program(self._program.function, [call], grad=False)
+            alone = Workload(self._workload.function, [call], grad=False)
             new = self._capture(alone, self._backend, reuse_layers=False)
             if any(loaded.digest and graph.is_static and graph.digest != loaded.digest for graph in new.final_graphs):
                 yield Finding(*_WARM, Where(), "the stored graph is not the one that a new capture gives")
             with contextlib.suppress(warm.Overlapping):
-                (outcome,) = alone.run(functools.partial(_call_stored, loaded, alone.function))
-                faults = self._differences(alone, 0, outcome, *new.outcomes)
-                yield from (Finding(*_WARM, Where(), str(fault)) for fault in faults)
+                (observation,) = alone.run(functools.partial(_call_stored, loaded, alone.function))
+                yield from self._differences(_WARM, alone, 0, observation, *new.observations)
 
-    def _differences(self, program: Program, at: int, got: Outcome, want: Outcome) -> list[Measure]:
+    def _differences(
+        self, who: tuple[str, str], workload: Workload, at: int, got: Observation, want: Observation
+    ) -> list[Finding]:
         """Compare what no graph shows too, such as a number that is returned. Compilers draw other random numbers."""
-        measures = compare(program, at, got, want, self._tolerance)
-        return [] if want.is_random else [measure for measure in measures if measure.fault]
+        measures = compare(workload, at, got, want, self._tolerance)
+        return [] if want.is_random else [Finding(*who, Where(), str(measure)) for measure in measures if measure.fault]
 
-    def _capture(self, program: Program, backend: Backend, reuse_layers: bool) -> _Capture:
+    def _capture(self, workload: Workload, backend: Backend, reuse_layers: bool) -> _Capture:
         seen = _Capture()
         settings = {"compiler": "eager", "tune": False, "cache": False, "sizes": (), "cuda_graphs": False}
         backend = backend.replace(observer=seen, offload=None, post_grad_passes={}, **settings)
         with isolation.apart(lambda held: getattr(held, "backend", None) and held.backend.observer is seen):
-            compiled = Starter(program.function, Options(backend, self._dynamic, None, reuse_layers), seen.starts)
+            compiled = Starter(workload.function, Options(backend, self._dynamic, None, reuse_layers), seen.starts)
             with global_state.fixed_floats():
-                seen.outcomes = list(program.run(compiled))
+                seen.observations = list(workload.run(compiled))
         return seen
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from fxgraft.backend import Backend
@@ -18,14 +19,14 @@ from fxgraft.rewrite import PassError
 from fxgraft.testing import repro
 from fxgraft.testing.blame import broken
 from fxgraft.testing.blame.findings import Finding
-from fxgraft.testing.calls.compare import compare
-from fxgraft.testing.calls.workload import Outcome, Program
+from fxgraft.testing.calls.workload import Observation, Workload, compare
 from fxgraft.testing.diagnosis import Diagnosis
 from fxgraft.testing.expectations import Expectations
 from fxgraft.testing.oracle import Oracle
+from fxgraft.testing.trials.audit import Fault
 from fxgraft.testing.trials.evaluate import may_communicate
-from fxgraft.testing.values import chance
 from fxgraft.testing.values.float64 import if_possible
+from fxgraft.testing.values.randomness import SEEDS, within_chance
 from fxgraft.testing.values.tolerance import Tolerance, worst
 from fxgraft.testing.watch.delegate_hook import DelegateHook
 from fxgraft.testing.watch.inspector import Inspector
@@ -50,15 +51,12 @@ _NO_MEMORY = "The check ran out of memory, so there is no verdict; use smaller i
 _MOST_DIFFERENCES = 3
 
 
-class Session:
+class CheckRun:
     def __init__(
-        self, program: Program, backend: Backend, tolerance: Tolerance, progress: Callable[[str], object]
+        self, workload: Workload, backend: Backend, tolerance: Tolerance, progress: Callable[[str], object]
     ) -> None:
-        self._program, self._backend, self._tolerance, self._progress = program, backend, tolerance, progress
-        self._inspector, self._spies = (
-            Inspector(tolerance, backend.tunes),
-            DelegateHook(),
-        )
+        self._workload, self._backend, self._tolerance, self._progress = workload, backend, tolerance, progress
+        self._inspector, self._hook = Inspector(tolerance, backend.tunes), DelegateHook()
         self._findings = self._inspector.findings
         passes = backend.passes | backend.post_grad_passes
         self._recorder = Recorder(passes, self._inspector, lambda stage: progress(_STEPS.get(stage, stage)))
@@ -68,8 +66,8 @@ class Session:
 
     def run(self, expectations: Expectations, offloaded: Expectations, dynamic: bool | None, timed: bool) -> Report:
         self._progress(RUNNING_EAGERLY)
-        self._expected = self._program.eager()
-        with isolation.compiled_apart(self._program.function, self._watched_backend(), dynamic) as compiled:
+        self._expected = self._workload.eager()
+        with isolation.compiled_apart(self._workload.function, self._watched_backend(), dynamic) as compiled:
             self._progress("Capturing")
             self._run_compiled(compiled)
             report = summarise(self._recorder, self._backend)
@@ -81,7 +79,7 @@ class Session:
             if timed and not (self._problems or self._error):
                 self._progress("Timing calls")
                 self._recorder.before_run = None
-                report.call_seconds, report.eager_call_seconds = self._program.seconds_a_call(compiled)
+                report.call_seconds, report.eager_call_seconds = self._workload.seconds_a_call(compiled)
         if not (self._findings or self._problems or self._differences or self._error):
             with self._unless_out_of_memory():
                 self._check_shortcuts(dynamic)
@@ -97,29 +95,29 @@ class Session:
     def _check_shortcuts(self, dynamic: bool | None) -> None:
         """The run so far traced every layer and used no cache, but `fg.compile` would."""
         self._progress("Checking layer reuse and the warm start")
-        for finding in Oracle(self._program, self._backend, dynamic, self._tolerance).faults():
-            self._findings.add(self._findings.number(), finding, lambda: lambda title: "")
+        for finding in Oracle(self._workload, self._backend, dynamic, self._tolerance).faults():
+            self._findings.add(finding)
 
     def _watched_backend(self) -> Backend:
         backend = self._backend
         return backend.replace(
             observer=self._recorder,
             cache=False,
-            offload=backend.offload and self._spies.planted_in(backend.offload),
+            offload=backend.offload and self._hook.installed_in(backend.offload),
             inductor_config={"fallback_random": True} | backend.inductor_config,
         )
 
     def _run_compiled(self, compiled: Callable[..., Any]) -> None:
-        self._actual: list[Outcome] = []
+        self._actual: list[Observation] = []
         runs, inspecting = 0, 0.0
         try:
-            with contextlib.closing(self._program.run(compiled)) as outcomes:
-                for outcome in outcomes:
+            with contextlib.closing(self._workload.run(compiled)) as observations:
+                for observation in observations:
                     if self._recorder.runs == runs:
                         self._problems.append(_NOT_COMPILED.format(_call_name(len(self._actual))))
-                    outcome.seconds -= self._inspector.seconds - inspecting
+                    observation.seconds -= self._inspector.seconds - inspecting
                     runs, inspecting = self._recorder.runs, self._inspector.seconds
-                    self._actual.append(outcome)
+                    self._actual.append(observation)
         except isolation.FailOnRecompileLimitHit:
             self._problems.append(f"Nothing was compiled for {_call_name(len(self._actual))}: {_AT_LIMIT}")
         except Exception as error:
@@ -127,11 +125,11 @@ class Session:
 
     def _compare(self, report: Report) -> None:
         if has_other_ranks():
-            _ = self._program.precise  # Every process makes the same calls, whatever its own values need.
+            _ = self._workload.precise  # Every process makes the same calls, whatever its own values need.
         measures = [
             (at, measure)
             for at, (got, want) in enumerate(zip(self._actual, self._expected, strict=False))
-            for measure in compare(self._program, at, got, want, self._tolerance)
+            for measure in compare(self._workload, at, got, want, self._tolerance)
         ]
         self._differences = [(at, each) for at, each in measures if each.fault]
         report.error = worst([each for _, each in measures]) if measures else None
@@ -140,7 +138,7 @@ class Session:
             rest = sum(each.seconds for each in self._actual) - sum(report.stage_seconds.values())
             report.stage_seconds = {"capture and run": max(rest, 0), **report.stage_seconds}
         report.stage_seconds["check sites"] = self._inspector.seconds
-        if self._program.grad and not any(g is not None for each in self._expected for g in each.gradients.values()):
+        if self._workload.grad and not any(g is not None for each in self._expected for g in each.gradients.values()):
             self._problems.append("No gradient was compared: no output depends on anything that requires one")
 
     @contextlib.contextmanager
@@ -158,7 +156,7 @@ class Session:
         if error is not None and is_out_of_memory(error):
             raise error
         if isinstance(error, PassError) and error.name in self._recorder.passes and self._recorder.latest:
-            broken.raised(error, self._recorder.passes[error.name], self._recorder.latest, self._findings)
+            self._findings.add(broken.raised(error, self._recorder.passes[error.name], self._recorder.latest))
             return
         if error is not None:
             self._problems.append(f"Compiled, {_call_name(len(self._actual))} raised {headline(error)}")
@@ -172,30 +170,30 @@ class Session:
             self._problems.append(_HIDDEN_STATE)
             self._differences = []
             return
-        self._recorder.before_run = Diagnosis(self._inspector, self._backend, self._spies)
+        self._recorder.before_run = Diagnosis(self._inspector, self._backend, self._hook)
         with if_possible():  # It raises as it did the first time.
-            list(self._program.run(compiled))
-        self._spies.listener = None
+            list(self._workload.run(compiled))
+        self._hook.listener = None
         if not self._findings:
             self._excuse_chance(report)
             self._excuse_rounding(report)
             self._blame_by_elimination()
 
     def _eager_repeats(self) -> bool:
-        pairs = enumerate(zip(self._program.eager(), self._expected, strict=True))
-        measures = (compare(self._program, at, *pair, self._tolerance) for at, pair in pairs)
+        pairs = enumerate(zip(self._workload.eager(), self._expected, strict=True))
+        measures = (compare(self._workload, at, *pair, self._tolerance) for at, pair in pairs)
         return not any(each.fault for found in measures for each in found)
 
     def _excuse_chance(self, report: Report) -> None:
         """Every stage is right on equal random numbers, so the compiled code may have drawn them in another order."""
         if not any(each.is_random for each in self._expected):
             return
-        draws = [self._program.eager(seed) for seed in chance.SEEDS]
+        draws = [self._workload.eager(seed) for seed in SEEDS]
 
         def is_chance(at: int, measure: Measure) -> bool:
             path = measure.path.removesuffix(" afterwards")
             values = [each.values.get(path) for each in (self._actual[at], *(draw[at] for draw in draws))]
-            return chance.within_chance(values[0], values[1:])
+            return within_chance(values[0], values[1:])
 
         left = [each for each in self._differences if not is_chance(*each)]
         if len(left) < len(self._differences):
@@ -215,28 +213,22 @@ class Session:
     def _blame_by_elimination(self) -> None:
         if self._error is not None:
             name = _BLAMED_FOR.get(self._failed_in or "", "lowering")
-            finding = Finding(
-                name, _CULPRITS[name], broken.users_line(self._error), f"it raised {headline(self._error)}"
-            )
+            place, reason = broken.users_line(self._error), f"it raised {headline(self._error)}"
             self._problems.pop()
-            self._findings.add(self._findings.number(), finding, lambda: self._script_for_error)
+            self._findings.add(Finding(name, _CULPRITS[name], place, reason, self._script_for_error))
         elif self._differences:
             at, measure = self._differences[0]
-            values = [
-                each[at].values.get(measure.path.removesuffix(" afterwards")) for each in (self._actual, self._expected)
-            ]
-            finding = Finding("lowering", _CULPRITS["lowering"], Where(), "every later stage keeps the graph's results")
-            self._findings.add(
-                self._findings.number(),
-                finding,
-                lambda: lambda title: repro.for_results(title, values[0], values[1], measure, self._tolerance),
-            )
+            path = measure.path.removesuffix(" afterwards")
+            values = self._actual[at].values.get(path), self._expected[at].values.get(path)
+            fault = Fault("every later stage keeps the graph's results", measure, values)
+            script = partial(repro.for_values, fault, self._tolerance)
+            self._findings.add(Finding("lowering", _CULPRITS["lowering"], Where(), fault.sentence, script))
 
     def _script_for_error(self, title: str) -> str:
         built = self._recorder.built
         if self._failed_in not in ("tune", "compile") or not built:
             return ""
-        return Diagnosis(self._inspector, self._backend, self._spies).script_for_crash(title, built[-1])
+        return Diagnosis(self._inspector, self._backend, self._hook).script_for_crash(title, built[-1])
 
     def _described_differences(self) -> list[str]:
         sentences = [

@@ -18,9 +18,8 @@ from torch import Tensor
 from fxgraft import ops
 from fxgraft._torch import fakes
 from fxgraft.observer import Choice
-from fxgraft.ops.comparing import activations_among, agree, perturb_
+from fxgraft.ops.comparing import FILLS, FilledEmpty, activations_among, agree, perturb_, spanned
 from fxgraft.ops.schema import map_tensors, tensors_in
-from fxgraft.ops.uninitialized import FILLS, FilledEmpty
 
 log = logging.getLogger(__name__)
 
@@ -95,10 +94,10 @@ class Bench:
     ) -> tuple[list[Any], float]:
         """The results and written tensors of one call, which leaves the random generators as they were."""
         for copy, original in self._copies:
-            _span(copy).copy_(_span(original))
+            spanned(copy).copy_(spanned(original))
         for copy in self._varied if perturbed else ():
             if self._is_all_zero:
-                _span(copy).fill_(1)
+                spanned(copy).fill_(1)
             perturb_(copy)
         results: list[Any] = []
         with torch.random.fork_rng(self.gpus):
@@ -113,8 +112,3 @@ def _untimed(call: Callable[[], Any]) -> float:
 
 def _empty_like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-
-
-def _span(tensor: Tensor) -> Tensor:
-    """The storage from a tensor's first element to its last, which can be written even if the tensor is expanded."""
-    return tensor.detach().as_strided([fakes.span(tensor.shape, tensor.stride())], [1])

@@ -12,11 +12,13 @@ from fxgraft.cli import options as shared
 from fxgraft.cli.bench import runs, tables
 from fxgraft.cli.bench.job import Job, Peer
 from fxgraft.cli.errors import UsageError, require_cache_settings
-from fxgraft.cli.options import Compiler, ModelOptions
+from fxgraft.cli.options import CompilerName, ModelOptions
 from fxgraft.cli.progress import progress
 
 
+@shared.with_model_options
 def bench(
+    options: ModelOptions,
     model: shared.ModelArgument = None,
     rules: shared.RulesOption = None,
     against: Annotated[
@@ -28,23 +30,15 @@ def bench(
     starts: Annotated[int, Option(min=1, help="Cold and warm starts of each, in a new process every time.")] = 2,
     rounds: Annotated[int, Option(min=1, help="Turns that each takes at being called.")] = 15,
     as_json: Annotated[bool, Option("--json", help="Print every measurement as JSON, and nothing else.")] = False,
-    compiler: shared.CompilerOption = Compiler.inductor,
-    dtype: shared.DtypeOption = None,
-    device: shared.DeviceOption = None,
-    batch: shared.BatchOption = None,
-    length: shared.LengthOption = None,
-    random_weights: shared.RandomWeightsOption = False,
-    trust_remote_code: shared.TrustRemoteCodeOption = False,
-    attention: shared.AttentionOption = None,
+    compiler: shared.CompilerOption = CompilerName.inductor,
 ) -> None:
     """Time the cold start, the warm start and a call, and measure peak memory, beside eager and stock torch.compile."""
-    options = ModelOptions(dtype, device, batch, length, random_weights, trust_remote_code, attention)
     job = Job(model, options, rules, compiler, (tokens or 32) if generate else None)
     with progress() as step:
         require_cache_settings()
         if tokens and not generate:
             raise UsageError("--tokens needs --generate; --length sets the tokens of a plain call")
-        if compiler is Compiler.eager and against is None:
+        if compiler is CompilerName.eager and against is None:
             against = [Peer.eager]
         result = runs.measure(job, against or [Peer.eager, Peer.stock], starts, rounds, each_rule, step)
     if as_json:

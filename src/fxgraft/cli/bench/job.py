@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fxgraft.cli.options import Compiler, ModelOptions
+from fxgraft.cli.options import CompilerName, ModelOptions
 
 OURS = "fxgraft"
 
@@ -25,7 +25,7 @@ class Job:
     model: str | None
     options: ModelOptions
     rules: Path | None
-    compiler: Compiler
+    compiler: CompilerName
     new_tokens: int | None
     """Set if a call is one of `generate`."""
 
@@ -52,7 +52,7 @@ class Gain:
 
 
 @dataclass
-class Result:
+class Measurements:
     subject: str
     tokens: int | None
     """Those that one call generates, over the batch."""

@@ -14,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fxgraft.cli.bench.job import OURS, Figures, Job, Peer, Result
+from fxgraft.cli.bench.job import OURS, Figures, Job, Measurements, Peer
 from fxgraft.cli.errors import UsageError, require_recent_torch
 
 
@@ -34,7 +34,7 @@ class _Worker(ProcessPoolExecutor):
 
 def measure(
     job: Job, peers: Sequence[Peer], starts: int, rounds: int, each_rule: bool, step: Callable[[str], None]
-) -> Result:
+) -> Measurements:
     figures = {name: Figures() for name in [*(peer.value for peer in peers), OURS]}
     with tempfile.TemporaryDirectory(prefix="fxgraft-bench-") as scratch:
         primed = Path(scratch, "primed")
@@ -42,7 +42,7 @@ def measure(
         step("Loading the model, and compiling one trivial function")
         with _Worker("the model", primed) as worker:
             subject, tokens = worker("prepare", job, list(figures))
-        result = Result(subject, tokens, figures)
+        result = Measurements(subject, tokens, figures)
 
         with ExitStack() as running:
             ready = {}

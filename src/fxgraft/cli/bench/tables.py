@@ -10,10 +10,10 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fxgraft.cli.bench.job import OURS, Figures, Gain, Peer, Result
+from fxgraft.cli.bench.job import OURS, Figures, Gain, Measurements, Peer
 
 
-def render(result: Result) -> Iterator[RenderableType]:
+def render(result: Measurements) -> Iterator[RenderableType]:
     yield Text(result.subject)
     yield _figures(result)
     if result.gains:
@@ -21,7 +21,7 @@ def render(result: Result) -> Iterator[RenderableType]:
     yield Text("Medians ± half the range of the middle half. Ratios above 1 are in fxgraft's favour.")
 
 
-def _figures(result: Result) -> Table:
+def _figures(result: Measurements) -> Table:
     tokens = result.tokens
     columns: dict[str, tuple[Callable[[Figures], Sequence[float]], Callable[[float], str]]] = {
         "cold start": (lambda each: each.cold, _time),

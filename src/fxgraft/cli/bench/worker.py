@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,13 +18,10 @@ import fxgraft as fg
 from fxgraft.cli import files
 from fxgraft.cli.bench.job import OURS, Gain, Job, Peer
 from fxgraft.cli.errors import UsageError, require_cpp_compiler
-from fxgraft.cli.models import Loaded, load_model
-from fxgraft.cli.options import Compiler
+from fxgraft.cli.models import LoadedModel, load_model
+from fxgraft.cli.options import CompilerName
 from fxgraft.errors import headline
-from fxgraft.observer import MatchedSite, Observer
-
-if TYPE_CHECKING:
-    from fxgraft.observer import Choice
+from fxgraft.observer import Choice, MatchedSite, Observer
 
 _TURN_SECONDS = 0.25
 _TUNING = "kernel choice"
@@ -43,7 +40,7 @@ def prepare(job: Job, names: Sequence[str]) -> tuple[str, int | None]:
         _seconds(_caller(job, loaded, loaded.model))
     except Exception as error:
         raise UsageError(f"{loaded.name} cannot be timed, as it fails without compiling: {headline(error)}") from None
-    if job.compiler is Compiler.inductor or {Peer.stock, Peer.freezing} & set(names):
+    if job.compiler is CompilerName.inductor or {Peer.stock, Peer.freezing} & set(names):
         require_cpp_compiler(job.options.device)
         torch.compile(lambda x: x + 1)(torch.ones(64, device=job.options.device or "cpu"))
     tensors = [each for each in (*loaded.args, *loaded.kwargs.values()) if isinstance(each, torch.Tensor)]
@@ -127,7 +124,7 @@ def _compiled(job: Job, model: Any, name: str) -> Any:
     return model
 
 
-def _caller(job: Job, loaded: Loaded, model: Any) -> Callable[[], Any]:
+def _caller(job: Job, loaded: LoadedModel, model: Any) -> Callable[[], Any]:
     if not job.new_tokens:
         return functools.partial(model, *loaded.args, **loaded.kwargs)
     ids = loaded.kwargs["input_ids"]

@@ -6,16 +6,13 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxgraft.observer import Where
 from fxgraft.report.records import Blame
 from fxgraft.testing import repro
 
 log = logging.getLogger(__name__)
-
-Writer = Callable[[str], str]
-"""Makes the script for a finding, given its title."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,8 @@ class Finding:
     """As a sentence names it: `The rule rms_norm`."""
     where: Where
     reason: str
+    script: Callable[[str], str] | None = None
+    """Makes the script, given its title. It holds the values that show the fault."""
 
     def __str__(self) -> str:
         return f"{self.culprit} is wrong{f' at {self.where}' if self.where != Where() else ''}: {self.reason}"
@@ -36,16 +35,15 @@ class Findings:
     def __init__(self) -> None:
         self.number = itertools.count().__next__
         self._found: dict[int, Finding] = {}
-        self._writer: Writer | None = None
 
     def __bool__(self) -> bool:
         return bool(self._found)
 
-    def add(self, number: int, finding: Finding, prepare: Callable[[], Writer]) -> None:
-        if number not in self._found:
-            self._found[number] = finding
-            if number == min(self._found):
-                self._writer = prepare()
+    def add(self, finding: Finding, number: int | None = None) -> None:
+        """Keep the first finding under a number. With none, it comes after all steps so far."""
+        self._found.setdefault(self.number() if number is None else number, finding)
+        first = min(self._found)
+        self._found = {at: found if at == first else replace(found, script=None) for at, found in self._found.items()}
 
     def sentences(self) -> list[str]:
         """One for each culprit."""
@@ -57,11 +55,11 @@ class Findings:
         ]
 
     def blame(self) -> Blame | None:
-        if self._writer is None:
+        if not self._found:
             return None
         first = self._found[min(self._found)]
         try:
-            script = "" if repro.TRYING.get() else self._writer(str(first))
+            script = "" if repro.TRYING.get() or first.script is None else first.script(str(first))
         except Exception:  # The verdict must not be lost with the script.
             log.warning("No script could be made for: %s", first, exc_info=True)
             script = ""

@@ -10,7 +10,6 @@ from torch import fx
 
 from fxgraft.graph import edit
 from fxgraft.graph.values import value_of
-from fxgraft.testing.trials.audit import Auditor
 from fxgraft.testing.trials.evaluate import ancestors, evaluate, safe_to_write
 from fxgraft.testing.values.randomness import seeded
 
@@ -58,4 +57,4 @@ def cut_out(nodes: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
 
 def values_of(nodes: Sequence[fx.Node], graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
     with seeded(0):
-        return evaluate(graph, safe_to_write(graph, inputs), nodes, Auditor())
+        return evaluate(graph, safe_to_write(graph, inputs), nodes)

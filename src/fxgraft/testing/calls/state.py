@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Mapping
-from types import CellType
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy
@@ -16,8 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from fxgraft._torch import counters
+from fxgraft.cache.source_files import is_installed
 from fxgraft.testing.calls.reach import Globals, has_own_attributes, reach, slots_of
-from fxgraft.testing.values import precision, tensors
+from fxgraft.testing.values import tensors
+from fxgraft.testing.values.float64 import NARROW
 from fxgraft.testing.values.randomness import RandomState
 
 
@@ -58,11 +60,11 @@ class State:
         A module is lent other parameters, since a change of dtype would drop the hooks that DDP has on its own.
         """
         owned = [
-            (module, *each)
+            (module, name, own)
             for module in self._modules
-            for each in module.named_parameters(recurse=False, remove_duplicate=False)
+            for name, own in module.named_parameters(recurse=False, remove_duplicate=False)
+            if own.dtype in NARROW
         ]
-        owned = [each for each in owned if each[2].dtype in precision.NARROW]
         lent: dict[int, nn.Parameter] = {}
         for module, name, own in owned if parameters else ():
             if id(own) not in lent:
@@ -73,7 +75,7 @@ class State:
         left = {id(own) for _, _, own in owned}
         for tensor in self.tensors.values():
             key = tensors.storage_key(tensor)
-            if key is not None and tensor.dtype in precision.NARROW and id(tensor) not in left:
+            if key is not None and tensor.dtype in NARROW and id(tensor) not in left:
                 with torch.inference_mode(tensor.is_inference()):
                     if (key, tensor.dtype) not in wide:
                         wide[key, tensor.dtype] = tensors.whole(tensor, tensor.dtype).double()
@@ -139,32 +141,29 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def _layout(tensor: Tensor) -> Any:
-    if not tensors.has_storage(tensor):
-        return None
-    return tensors.storage_key(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    return (
+        (tensors.storage_key(tensor), tensor.dtype, tensors.layout_of(tensor)) if tensors.has_storage(tensor) else None
+    )
 
 
-def _undo_for(value: Any) -> list[Callable[[], object]]:
-    undo: list[Callable[[], object]] = [_undo_contents(vars(value))] if has_own_attributes(value) else []
-    undo += [_undo_slot(value, slot) for slot in slots_of(value).values()]
+def _undo_for(value: Any) -> Iterator[Callable[[], object]]:
+    """Yield the functions that put an object back as it is now."""
+    if has_own_attributes(value):
+        yield _undo_contents(vars(value))
+    yield from (_undo_slot(value, slot) for slot in slots_of(value).values())
     if isinstance(value, (dict, list, set, deque)):
-        undo.append(_undo_contents(value))
+        yield _undo_contents(value)
     elif isinstance(value, Globals):
-        variables = {name: value.scope[name] for name in value.names}
-        undo.append(lambda: value.scope.update(variables))
-    elif isinstance(value, CellType) and value != CellType():
-        contents = value.cell_contents
-        undo.append(lambda: setattr(value, "cell_contents", contents))
+        yield partial(value.scope.update, {name: value.scope[name] for name in value.names})
+    elif isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename):
+        cells = [cell for cell in value.__closure__ or () if cell != CellType()]
+        yield from (partial(setattr, cell, "cell_contents", cell.cell_contents) for cell in cells)
     elif isinstance(value, torch.Generator):
-        state = value.get_state()
-        undo.append(lambda: value.set_state(state))
+        yield partial(value.set_state, value.get_state())
     elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        position = value.getstate()
-        undo.append(lambda: value.setstate(position))
+        yield partial(value.setstate, value.getstate())
     elif isinstance(value, numpy.ndarray) and value.flags.writeable:
-        saved = value.copy()
-        undo.append(lambda: numpy.copyto(value, saved))
-    return undo
+        yield partial(numpy.copyto, value, value.copy())
 
 
 def _undo_slot(owner: Any, slot: Any) -> Callable[[], None]:
@@ -173,7 +172,7 @@ def _undo_slot(owner: Any, slot: Any) -> Callable[[], None]:
             slot.__delete__(owner)
 
     try:
-        return functools.partial(slot.__set__, owner, slot.__get__(owner))
+        return partial(slot.__set__, owner, slot.__get__(owner))
     except AttributeError:
         return empty
 

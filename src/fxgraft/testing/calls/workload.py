@@ -1,11 +1,11 @@
-"""Running the user's calls, and noting all that a caller can observe of each."""
+"""Running the user's calls, noting all that a caller can observe of each, and comparing two runs."""
 
 from __future__ import annotations
 
 import functools
 import statistics
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,28 +14,32 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from fxgraft._torch import fakes
+from fxgraft._torch import dispatch, fakes
 from fxgraft.capture import isolation
+from fxgraft.graph.effects import has_other_ranks
+from fxgraft.report.records import Measure
 from fxgraft.testing.calls.reach import reach
 from fxgraft.testing.calls.state import State
-from fxgraft.testing.values import precision, tensors
-from fxgraft.testing.values.float64 import if_possible, in_float64
-from fxgraft.testing.values.nested import flatten
+from fxgraft.testing.values import tensors
+from fxgraft.testing.values.float64 import Widened, if_possible
+from fxgraft.testing.values.nested import Container, flatten, structure_difference
 from fxgraft.testing.values.randomness import RandomState, seeded
+from fxgraft.testing.values.tolerance import Tolerance
+from fxgraft.testing.values.uninitialized import Uninitialized
 
 _TIMING_SECONDS = 2
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass
-class Outcome:
+class Observation:
     """One call. Values are held by path, and nothing later changes them."""
 
     output: dict[str, Any]
     state: dict[str, Any]
     """The inputs and all else that the program reaches, after the call."""
     aliases: dict[str, str]
-    """For each output that shares storage with an input or an earlier output, the first such."""
+    """For each value that aliases an input or an earlier output, the first such."""
     tracked: set[str]
     """The outputs that need a gradient."""
     seconds: float
@@ -47,7 +51,7 @@ class Outcome:
         return self.output | self.state | self.gradients
 
 
-class Program:
+class Workload:
     """A function with its calls. Every run starts from the state of now, and puts it back."""
 
     def __init__(self, function: Callable[..., Any], calls: Sequence[Call], grad: bool) -> None:
@@ -61,24 +65,24 @@ class Program:
 
     def run(
         self, function: Callable[..., Any], around: Callable[[], Any] = nullcontext
-    ) -> Generator[Outcome, None, None]:
+    ) -> Generator[Observation, None, None]:
         """Make each call through `function`, inside `around()`. Close the iterator to put the state back."""
         try:
             with self._grad_mode():
                 calls = self._with_fresh_history()
             for call in calls:
                 with self._grad_mode():
-                    outcome = self._observe(function, call, around)
-                yield outcome
+                    observation = self._observe(function, call, around)
+                yield observation
         finally:
             self._state.restore()
 
-    def eager(self, seed: int | None = None) -> list[Outcome]:
+    def eager(self, seed: int | None = None) -> list[Observation]:
         with nullcontext() if seed is None else seeded(seed), torch.compiler.set_stance("force_eager"):
             return list(self.run(self.function))
 
     @functools.cached_property
-    def precise(self) -> list[Outcome] | None:
+    def precise(self) -> list[Observation] | None:
         """The eager run in float64, if the program can run so.
 
         Widening each weight for one op takes the least memory, but autograd and a few ops want all of them wide.
@@ -87,7 +91,7 @@ class Program:
             try:
                 with if_possible(), torch.compiler.set_stance("force_eager"):
                     self._state.widen(parameters)
-                    return list(self.run(self.function, in_float64))
+                    return list(self.run(self.function, Widened))
             finally:
                 self._state.restore()
         return None
@@ -137,7 +141,7 @@ class Program:
             named |= {f"{prefix}kwargs[{name!r}]": each for name, each in kwargs.items()}
         return named
 
-    def _observe(self, function: Callable[..., Any], call: Call, around: Callable[[], Any]) -> Outcome:
+    def _observe(self, function: Callable[..., Any], call: Call, around: Callable[[], Any]) -> Observation:
         roots = self._arguments([call]) | {self._name: self.function}
         sources = {path: each for path, each in reach(roots) if _is_tracked(each)} if self.grad else {}
         edges = {path: torch.autograd.graph.get_gradient_edge(each) for path, each in sources.items()}
@@ -148,11 +152,12 @@ class Program:
         state = {path: each for path, each in reach(roots) if isinstance(each, (Tensor, int, float))}
         tracked = {path for path, each in output.items() if _is_tracked(each)}
         frozen = self._frozen(output), self._frozen(state)
-        outcome = Outcome(*frozen, _aliases(output, state), tracked, seconds, not generators.is_current())
+        aliases = tensors.aliases([*state.items(), *output.items()])
+        observation = Observation(*frozen, aliases, tracked, seconds, not generators.is_current())
         if edges and tracked:
-            with around(), precision.autocast_off():  # As `backward()` is meant to be called, and is compiled.
-                outcome.gradients = _gradients([output[path] for path in output if path in tracked], edges)
-        return outcome
+            with around(), dispatch.autocast_off():  # As `backward()` is meant to be called, and is compiled.
+                observation.gradients = _gradients([output[path] for path in output if path in tracked], edges)
+        return observation
 
     def _frozen(self, values: Mapping[str, Any]) -> dict[str, Any]:
         def freeze(value: Any) -> Any:
@@ -187,14 +192,6 @@ def _is_tracked(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _aliases(output: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, str]:
-    first: dict[Any, str] = {}
-    for path, value in [*state.items(), *output.items()]:
-        first.setdefault(tensors.storage_key(value), path)
-    owners = {path: first[key] for path, value in output.items() if (key := tensors.storage_key(value)) is not None}
-    return {path: owner for path, owner in owners.items() if owner != path}
-
-
 def _gradients(outputs: Sequence[Tensor], edges: Mapping[str, Any]) -> dict[str, Tensor | None]:
     """Outputs are weighted at random, since a plain sum has no gradient through a softmax or a norm."""
     generator = torch.Generator().manual_seed(0)
@@ -204,3 +201,38 @@ def _gradients(outputs: Sequence[Tensor], edges: Mapping[str, Any]) -> dict[str,
     ]
     found = torch.autograd.grad(outputs, list(edges.values()), weights, allow_unused=True, retain_graph=True)
     return {f"the gradient of {path}": each for path, each in zip(edges, found, strict=True)}
+
+
+def compare(
+    workload: Workload, at: int, actual: Observation, expected: Observation, tolerance: Tolerance
+) -> list[Measure]:
+    """Measure each value of the program's call `at` that is not the very same in both, and each other difference."""
+    # Other ranks would not make the call once more.
+    defined = Uninitialized(lambda: (expected if has_other_ranks() else workload.eager()[at]).values, tolerance)
+    if difference := structure_difference(actual.output, expected.output, leaf_types=True):
+        return [Measure("the", fault=difference)]
+    measures = list(_other_differences(actual, expected))
+    for path, want in expected.values.items():
+        if path in actual.values and not isinstance(want, Container) and actual.values[path] is not want:
+            got = actual.values[path]
+            if path in expected.gradients and (got is None or want is None):
+                got, want = (torch.zeros_like(want), want) if got is None else (got, torch.zeros_like(got))
+
+            def exact(path: str = path) -> object:
+                return workload.precise[at].values.get(path) if workload.precise else None
+
+            name = f"{path} afterwards" if path in expected.state else path
+            measures.append(defined.judge(path, name, got, want, exact))
+    return measures
+
+
+def _other_differences(actual: Observation, expected: Observation) -> Iterator[Measure]:
+    for path in expected.output:
+        got, want = actual.aliases.get(path), expected.aliases.get(path)
+        if got != want:
+            yield Measure(path, fault=f"shares memory with {got or 'nothing'}, but in eager with {want or 'nothing'}")
+        if (path in actual.tracked) != (path in expected.tracked):
+            yield Measure(path, fault=f"has requires_grad={path in actual.tracked}, unlike in eager")
+    for path, value in expected.state.items():
+        if path not in actual.state and isinstance(value, Tensor):
+            yield Measure(path, fault="was not set")

@@ -1,5 +1,5 @@
 """Small scripts that show a fault by themselves."""
 
-from fxgraft.testing.repro.scripts import TRYING, for_broken_pass, for_results, for_trial, in_words
+from fxgraft.testing.repro.scripts import TRYING, for_broken_pass, for_trial, for_values, in_words
 
-__all__ = ["TRYING", "for_broken_pass", "for_results", "for_trial", "in_words"]
+__all__ = ["TRYING", "for_broken_pass", "for_trial", "for_values", "in_words"]

@@ -1,11 +1,17 @@
-"""Putting a script together. Each is run before it is handed over, and the first that shows the fault is taken."""
+"""Putting a script together.
+
+Drafts go from the most useful to the surest: random inputs before the real ones, and a kernel's source before the ops
+that it ran, and those before the values that it gave. Each is run, and the first that shows the fault is taken.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import io
+import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,163 +20,113 @@ from torch import Tensor, fx
 from fxgraft._torch import fakes
 from fxgraft.graph import edit
 from fxgraft.report.records import Measure
-from fxgraft.testing.repro import literals
-from fxgraft.testing.repro.literals import NoSource, comment, literal
-from fxgraft.testing.repro.sources import Sources
-from fxgraft.testing.repro.transcript import Kernels, transcribe
-from fxgraft.testing.trials.audit import Breach
-from fxgraft.testing.trials.evaluate import evaluate
-from fxgraft.testing.trials.trial import Fault, Subject, Trial
+from fxgraft.testing.repro.sources import NoSource, Sources, literal
+from fxgraft.testing.repro.transcript import transcribe
+from fxgraft.testing.trials.audit import Fault
+from fxgraft.testing.trials.evaluate import may_communicate
+from fxgraft.testing.trials.trial import Trial
 from fxgraft.testing.values.randomness import FIRST_SEED, seeded
 from fxgraft.testing.values.tolerance import Tolerance
-
-Expression = Callable[[Sources], str]
 
 TRYING = ContextVar("trying", default=False)
 """Set while a script is tried out. A check inside it needs no script of its own."""
 
+_IMPORTS = {"base64": "import base64", "zlib": "import zlib", "fg": "import fxgraft as fg"}
 _RUN = f"""def run(function):
     given = inputs()
     torch.manual_seed({FIRST_SEED})
     return function(*given) + given  # The results, then the inputs as they are afterwards."""
+_SAME_ALIASES = """def aliases(values):
+    places = [value.untyped_storage().data_ptr() for value in values]
+    return [places.index(place) for place in places]
 
 
-def for_trial(title: str, trial: Trial, fault: Fault, tolerance: Tolerance, after: Expression | None = None) -> str:
-    """`after` gives an expression that makes the faulty function from `before`, if there is one."""
-    if fault.breach is not None:
-        return _first_that_fails(_for_breach(title, fault.breach), AssertionError)
-    raised = fault.measure is None and not fault.aliased
-    return _first_that_fails(
-        _for_difference(title, trial, fault, tolerance, after), Exception if raised else AssertionError
-    )
+assert aliases(run(after)) == aliases(run(before))"""
 
 
-def in_words(title: str, note: str) -> str:
-    """For a fault that cannot be run again here."""
-    return _assemble(title, Sources(), [f"{comment(note)}\nraise AssertionError({title!r})"])
+def for_trial(trial: Trial, fault: Fault, tolerance: Tolerance, title: str, compiler: Any = None) -> str:
+    """Return a script for a trial's fault, or "". With a `compiler`, the script has that compile `before`."""
+    if may_communicate(trial.before.graph):
+        return in_words(title, "It takes several processes to run.")
+    if (breach := fault.breach) is not None:
+        module = edit.extract([breach.node], breach.node.all_input_nodes, [breach.node])
+        trial = Trial(module, module, breach.inputs)
+    # An input that only `after` reads may stand for another, which random values would not.
+    are_related = any(not node.users for node in trial.before.graph.find_nodes(op="placeholder"))
+    raised = fault.measure is None and breach is None and not fault.aliased
+    for similar in [False] if are_related else [True, False]:
+        maker = _inputs(trial.inputs, similar)
+        made = iter(_execute(_assemble("", Sources(), maker))[0]["inputs"]())
+        tried = trial.on([next(made) if isinstance(value, Tensor) else value for value in trial.inputs])
+        found = tried.fault(tolerance) if similar and breach is None else fault
+        if found is None or found.kind != fault.kind:
+            continue
+        for way in ["compiler"] * (compiler is not None) + ["source", "ops"] + ["values"] * bool(fault.measure):
+            with contextlib.suppress(NoSource):
+                sources = Sources()
+                parts = _draft(tried, found, tolerance, way, sources, compiler)
+                scope, error = _execute(script := _assemble(title, sources, maker, *parts))
+                if _shows(error, Exception if raised else AssertionError) and (way == "compiler" or _has(scope, found)):
+                    return script
+    return for_values(fault, tolerance, title)
 
 
-def for_results(title: str, actual: Any, expected: Any, measure: Measure, tolerance: Tolerance) -> str:
-    """For a fault that no graph shows."""
+def for_values(fault: Fault, tolerance: Tolerance, title: str) -> str:
+    """Return a script that compares the two values of a fault as they were recorded, or "" if they are no tensors."""
+    actual, expected = fault.values
     if not (isinstance(actual, Tensor) and isinstance(expected, Tensor)):
-        return in_words(title, "No single graph shows the fault.")
-    note = comment("The fault does not show outside the model, so these are the two results as they were recorded.")
-    values = f"expected = {literal(expected)}\nactual = {literal(actual)}"
-    return _assemble(title, Sources(), [f"{note}\n{values}\n{_assertion(measure, tolerance, expected)}"])
+        return ""
+    note = _comment("The fault does not show outside the model, so these are the two results as they were recorded.")
+    test = _assertion(fault.measure or Measure(""), tolerance, expected)
+    return _assemble(title, Sources(), f"{note}\nexpected = {literal(expected)}\nactual = {literal(actual)}\n{test}")
 
 
 def for_broken_pass(title: str, broken: Callable[..., Any], module: fx.GraphModule, inputs: Sequence[Any]) -> str:
-    """For a pass that raises, or leaves a graph that is not sound."""
-
-    def script(with_pass: bool) -> str:
-        sources = Sources()
-        program = transcribe("program", _callable(module), inputs, sources, Kernels.OPS_INSIDE)
-        note = comment("The pass does not fail the same way in a script. It failed on this program.")
-        last = f"{note}\nraise AssertionError({title!r})"
-        if with_pass:
-            sources.imports["import fxgraft as fg"] = None
-            backend = f'fg.Backend([{sources.expression(broken, "broken_pass")}], compiler="eager")'
-            last = f"fg.check(program, inputs(), backend={backend}).assert_ok()"
-        return _assemble(title, sources, [_inputs(inputs, literals.similar), program, last])
-
-    def scripts() -> Iterator[str]:
-        with contextlib.suppress(NoSource):
-            yield script(with_pass=True)
-        yield script(with_pass=False)
-
-    return _first_that_fails(scripts(), AssertionError)
+    """Return a script for a pass that raises, or leaves a graph that is not sound."""
+    parts, sources = (_inputs(inputs, similar=True), transcribe("before", module, inputs, None)), Sources()
+    with contextlib.suppress(NoSource):
+        backend = f'fg.Backend([{sources.expression(broken, "broken_pass")}], compiler="eager")'
+        script = _assemble(title, sources, *parts, f"fg.check(before, inputs(), backend={backend}).assert_ok()")
+        if _shows(_execute(script)[1], AssertionError):
+            return script
+    return in_words(title, "The pass does not fail the same way in a script. It failed on this program.", *parts)
 
 
-def _for_difference(
-    title: str, trial: Trial, fault: Fault, tolerance: Tolerance, after: Expression | None
-) -> Iterator[str]:
-    for spell in (literals.similar, literals.exact):
-        maker = _inputs(trial.inputs, spell)
-        tried = trial.on(_made_by(maker, trial.inputs))
-        found = fault if spell is literals.exact else tried.fault(tolerance)
-        if found is None or found.kind != fault.kind or (spell is literals.similar and _inputs_are_related(trial)):
-            continue
-        ways = [(after, Kernels.SOURCE)] if after else []
-        for expression, kernels in [*ways, *((None, each) for each in Kernels)]:
-            with contextlib.suppress(NoSource):
-                yield _comparison(title, tried, found, tolerance, maker, expression, kernels)
+def in_words(title: str, note: str, *parts: str) -> str:
+    """Return a script that only raises the description of a fault."""
+    return _assemble(title, Sources(), *parts, f"{_comment(note)}\nraise AssertionError({title!r})")
+
+
+def _draft(trial: Trial, fault: Fault, tolerance: Tolerance, way: str, sources: Sources, compiler: Any) -> list[str]:
+    """Return what follows `inputs` in a script: the two functions, and the test that fails."""
+    kernels = sources if way in ("compiler", "source") else None
+    if way == "compiler":
+        backend = f"fg.Backend((), compiler={sources.expression(compiler, 'compiler')}, cache=False)"
+        after = [f"after = torch.compile(before, backend={backend})"]
+    else:
+        after = [] if way == "values" else [transcribe("after", trial.after, trial.inputs, kernels)]
+    if fault.breach is not None:
+        return [*after, f"given = inputs()\nresults = after(*given)\nassert {fault.breach.claim}"]
+    test = _SAME_ALIASES if fault.aliased else "run(before)\nrun(after)"
     if fault.measure is not None:
-        yield for_results(title, *fault.values, fault.measure, tolerance)
+        results = trial.run(trial.before)
+        numbers = results[len(results) - len(trial.inputs) : fault.index]  # A script's inputs are only the tensors.
+        at = fault.index - sum(not isinstance(value, Tensor) for value in numbers)
+        actual = f"run(after)[{at}]" if after else f"{literal(fault.values[0])}  # As the kernel gave it."
+        test = f"expected = run(before)[{at}]\nactual = {actual}\n"
+        test += _assertion(fault.measure, tolerance, results[fault.index])
+    return [transcribe("before", trial.before, trial.inputs, kernels), *after, _RUN, test]
 
 
-def _comparison(
-    title: str,
-    trial: Trial,
-    fault: Fault,
-    tolerance: Tolerance,
-    maker: str,
-    derived: Expression | None,
-    kernels: Kernels,
-) -> str:
-    sources = Sources()
-    before = transcribe("before", _callable(trial.before), trial.inputs, sources, kernels)
-    if derived is None:
-        after = transcribe("after", _callable(trial.after), trial.inputs, sources, kernels)
-        if not _is_faithful(_assemble("", sources, [maker, after, _RUN]), trial, fault):
-            raise NoSource("after")
-    else:
-        after = f"after = {derived(sources)}"
-    if fault.aliased:
-        test = "def sharing(values):\n    places = [each.untyped_storage().data_ptr() for each in values]\n"
-        test += (
-            "    return [places.index(each) for each in places]\n\n\nassert sharing(run(after)) == sharing(run(before))"
-        )
-    elif fault.measure is None:
-        test = "run(before)\nrun(after)"
-    else:
-        index, results = fault.index, trial.run(trial.before)
-        at = index - sum(not isinstance(each, Tensor) for each in results[len(results) - len(trial.inputs) : index])
-        test = f"expected, actual = run(before)[{at}], run(after)[{at}]\n"
-        test += _assertion(fault.measure, tolerance, results[index])
-    return _assemble(title, sources, [maker, before, after, _RUN, test])
+def _shows(error: Exception | None, wanted: type[Exception]) -> bool:
+    return isinstance(error, wanted) and not isinstance(error, (NameError, ImportError, SyntaxError))
 
 
-def _is_faithful(script: str, trial: Trial, fault: Fault) -> bool:
-    """Whether the script's `after` computes what the real one does, and so fails for the same reason."""
-    if fault.measure is None:
-        return True
-    try:
-        scope = _execute(script)
-        with seeded(0), fakes.as_lowered():
-            written = scope["run"](scope["after"])
-    except Exception:
-        return False
-    real = trial.run(trial.after)
-    outputs = len(real) - len(trial.inputs)
-    real = real[:outputs] + [each for each in real[outputs:] if isinstance(each, Tensor)]
-    return len(real) == len(written) and not any(
-        Tolerance(0, 0).judge("", *pair).fault for pair in zip(written, real, strict=True)
-    )
-
-
-def _for_breach(title: str, breach: Breach) -> Iterator[str]:
-    sources_of = breach.node.all_input_nodes
-    module = edit.extract([breach.node], sources_of, [breach.node])
-    tensors = [at for at, each in enumerate(breach.inputs) if isinstance(each, Tensor)]
-    test = "given = inputs()\nresults = after(*given)\n"
-    if breach.written is not None:
-        at = tensors.index(breach.written)
-        test += f"torch.testing.assert_close(given[{at}], inputs()[{at}], rtol=0, atol=0, equal_nan=True)"
-    elif breach.aliased is not None:
-        pair = f"results[{breach.aliased[0]}]", f"given[{tensors.index(breach.aliased[1])}]"
-        test += "assert {}.untyped_storage().data_ptr() != {}.untyped_storage().data_ptr()".format(*pair)
-    elif breach.promised is not None:
-        at, name, promised = breach.promised
-        real = {"shape": "list({}.shape)", "strides": "{}.stride()"}.get(name, "{}." + name).format(f"results[{at}]")
-        test += f"assert str({real}) == {str(promised)!r}, {real}"
-    for spell, kernels in [
-        *((literals.similar, e) for e in list(Kernels)[:2]),
-        *((literals.exact, e) for e in Kernels),
-    ]:
-        sources, maker = Sources(), _inputs(breach.inputs, spell)
-        with contextlib.suppress(NoSource):
-            after = transcribe("after", _callable(module), _made_by(maker, breach.inputs), sources, kernels)
-            yield _assemble(title, sources, [maker, after, test])
+def _has(scope: dict[str, Any], fault: Fault) -> bool:
+    """Return whether a script compared the fault's own two values, and so failed for the same reason."""
+    pairs = zip((scope.get("actual"), scope.get("expected")), fault.values, strict=True)
+    compared = [pair for pair in pairs if fault.measure is not None and pair[1] is not None]
+    return not any(Tolerance(0, 0).judge("", *pair).fault for pair in compared)
 
 
 def _assertion(measure: Measure, tolerance: Tolerance, expected: Any) -> str:
@@ -188,57 +144,34 @@ def _assertion(measure: Measure, tolerance: Tolerance, expected: Any) -> str:
     return f"error = {figure}\nassert error <= {limit:.3g}, error"
 
 
-def _inputs(values: Sequence[Any], spell: Callable[[Tensor], str]) -> str:
-    lines = "".join(f"        {spell(each)},\n" for each in values if isinstance(each, Tensor))
+def _inputs(values: Sequence[Any], similar: bool) -> str:
+    lines = "".join(f"        {literal(value, similar)},\n" for value in values if isinstance(value, Tensor))
     return f"def inputs():\n    torch.manual_seed(1)\n    return [\n{lines}    ]"
 
 
-def _made_by(maker: str, like: Sequence[Any]) -> list[Any]:
-    with seeded(0):
-        made = iter(_execute(_assemble("", Sources(), [maker]))["inputs"]())
-    return [next(made) if isinstance(each, Tensor) else each for each in like]
+def _comment(text: str) -> str:
+    shown = "".join(letter if letter.isprintable() else " " for letter in text)
+    return "\n".join(f"# {line}" for line in textwrap.wrap(shown, 110, break_long_words=False, break_on_hyphens=False))
 
 
-def _inputs_are_related(trial: Trial) -> bool:
-    """An input that only `after` reads may stand for another, which random values would not."""
-    return any(not node.users for node in trial.before.graph.find_nodes(op="placeholder"))
-
-
-def _callable(subject: Subject) -> Callable[..., Any]:
-    if isinstance(subject, fx.GraphModule):
-        return lambda *inputs: evaluate(subject.graph, inputs)
-    return subject
-
-
-def _assemble(title: str, sources: Sources, parts: Sequence[str]) -> str:
-    body = [*sources.definitions, *parts]
-    packed = any("unpack(" in each for each in body)
-    imports = [*(["import base64", "import zlib"] if packed else []), "import torch", *sources.imports]
-    head = "\n".join([comment(title), *dict.fromkeys(imports), "", "aten = torch.ops.aten"])
+def _assemble(title: str, sources: Sources, *parts: str) -> str:
+    body = "\n\n\n".join([*sources.definitions, *parts])
+    imports = [line for use, line in _IMPORTS.items() if re.search(rf"\b{use}\.", body)]
     # Python takes the first two lines for the file's encoding if they speak of one.
-    return "\n\n\n".join(["#\n#\n" * ("coding" in title) + head, *([literals.UNPACK] if packed else []), *body]) + "\n"
+    head = "#\n#\n" * ("coding" in title) + _comment(title)
+    return "\n".join([head, "import torch", *imports, *sources.imports, "", "aten = torch.ops.aten", "", "", body, ""])
 
 
-def _execute(script: str) -> dict[str, Any]:
+def _execute(script: str) -> tuple[dict[str, Any], Exception | None]:
+    """Run a script, and return its variables and what it raised."""
     scope: dict[str, Any] = {"__name__": "fxgraft_repro"}
     path, token = list(sys.path), TRYING.set(True)
     try:
-        with seeded(0), contextlib.redirect_stdout(io.StringIO()):
+        with seeded(0), fakes.as_lowered(), contextlib.redirect_stdout(io.StringIO()):
             exec(compile(script, "<repro>", "exec"), scope)
+    except Exception as error:
+        return scope, error
     finally:
         sys.path[:] = path
         TRYING.reset(token)
-    return scope
-
-
-def _first_that_fails(scripts: Iterator[str], wanted: type[Exception]) -> str:
-    for script in scripts:
-        try:
-            _execute(script)
-        except (NameError, ImportError, SyntaxError):
-            continue
-        except wanted:
-            return script
-        except Exception:
-            continue
-    return ""
+    return scope, None

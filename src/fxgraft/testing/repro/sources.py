@@ -1,27 +1,38 @@
-"""The user's own functions, copied into a script with all that they name."""
+"""Values as Python source, and the user's functions with all that they name. Text gets in only through `repr`."""
 
 from __future__ import annotations
 
 import ast
+import base64
 import functools
 import inspect
 import itertools
+import math
 import sys
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fxgraft import patterns
+from fxgraft._torch.operators import OpOverload, OpOverloadPacket
 from fxgraft.cache.code_digest import names_in
+from fxgraft.cache.objects import closure
+from fxgraft.cache.source_files import is_installed
 from fxgraft.ops import Op
+from fxgraft.ops.comparing import spanned
 from fxgraft.rewrite import Pattern, Rule
-from fxgraft.testing.calls.reach import is_users
-from fxgraft.testing.repro.literals import NoSource, literal
+from fxgraft.testing.values.tensors import dense, has_storage
 
-_RESERVED = {"torch", "fg", "aten", "before", "after", "inputs", "expected", "actual", "unpack", "program", "close"}
+_RESERVED = {"torch", "fg", "aten", "before", "after", "inputs", "expected", "actual", "run", "given", "results"}
+_SPELLED_OUT = 64
+
+
+class NoSource(Exception):
+    """A value cannot be written into a script."""
 
 
 class Sources:
@@ -37,15 +48,13 @@ class Sources:
         if id(value) in self._names:
             return self._names[id(value)][0]
         if type(value) in (list, tuple, set) and not (isinstance(value, set) and not value):
-            items = ", ".join(self.expression(each) for each in value)
-            if type(value) is tuple:
-                return f"({items}{',' * (len(value) == 1)})"
-            return f"[{items}]" if type(value) is list else f"{{{items}}}"
+            items = "".join(f"{self.expression(item)}, " for item in value)
+            return {"list": "[%s]", "tuple": "(%s)", "set": "{%s}"}[type(value).__name__] % items
         if type(value) is dict:
             return "{" + ", ".join(f"{self.expression(k)}: {self.expression(v)}" for k, v in value.items()) + "}"
         if isinstance(value, ModuleType):
             return self._module(value)
-        if isinstance(value, FunctionType) and is_users(value.__code__.co_filename):
+        if isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename):
             return self._function(value, hint)
         if isinstance(value, Op):
             return self.expression(value.reference, value.__name__)
@@ -59,7 +68,7 @@ class Sources:
             return name
         if name == "__main__" or not all(each.isidentifier() for each in name.split(".")):
             raise NoSource(name)
-        if file and is_users(file):
+        if file and not is_installed(file):
             root = Path(file).parents[name.count(".") + (Path(file).stem == "__init__")]
             self.imports.update(dict.fromkeys(["import sys", f"sys.path.insert(0, {str(root)!r})"]))
         self.imports[f"import {name}"] = None
@@ -72,12 +81,9 @@ class Sources:
         return f"{self._module(module)}.{name}"
 
     def _built(self, value: Rule | Pattern | functools.partial[Any]) -> str:
-        self.imports["import fxgraft as fg"] = None
         source = self.expression
         if isinstance(value, functools.partial):
-            return (
-                f"{source(functools)}.partial({source(value.func)}, *{source(value.args)}, **{source(value.keywords)})"
-            )
+            return "{}.partial({}, *{}, **{})".format(*map(source, (functools, value.func, value.args, value.keywords)))
         if isinstance(value, Rule):
             parts = source(value.pattern), source(value.replacement, "replacement"), source(value.when, "when")
             return "fg.Rule({}, {}, when={}, name={!r})".format(*parts, value.name)
@@ -90,11 +96,9 @@ class Sources:
         stem = function.__name__ if function.__name__.strip("_").isidentifier() else hint
         name = self._claim(stem, function)
         tree = _definition_of(function)
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         named = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & {*names_in(function.__code__)}
         scope = {each: function.__globals__[each] for each in sorted(named) if each in function.__globals__}
-        renamed = {each: self._bind(each, value) for each, value in scope.items()}
-        renamed |= {each: self._bind(each, cell.cell_contents) for each, cell in cells.items()}
+        renamed = {variable: self._bind(variable, value) for variable, value in (scope | closure(function)).items()}
         for node in ast.walk(tree):
             if isinstance(node, ast.Name):
                 node.id = renamed.get(node.id, node.id)
@@ -102,21 +106,16 @@ class Sources:
                 raise NoSource(function.__name__)
             elif isinstance(node, ast.arg):
                 node.annotation = None
-        self._fix_defaults(tree, function)
+        defaults = {key: self._parsed(value) for key, value in (function.__kwdefaults__ or {}).items()}
+        tree.args.kw_defaults = [defaults.get(parameter.arg) for parameter in tree.args.kwonlyargs]
+        tree.args.defaults = list(map(self._parsed, function.__defaults__ or ()))
         if isinstance(tree, ast.FunctionDef):
             tree.name, tree.decorator_list, tree.returns = name, [], None
-        self.definitions.append(
-            ast.unparse(tree) if isinstance(tree, ast.FunctionDef) else f"{name} = {ast.unparse(tree)}"
-        )
+        self.definitions.append(f"{name} = " * isinstance(tree, ast.Lambda) + ast.unparse(tree))
         return name
 
-    def _fix_defaults(self, tree: ast.FunctionDef | ast.Lambda, function: FunctionType) -> None:
-        def parsed(value: Any) -> ast.expr:
-            return ast.parse(self.expression(value), mode="eval").body
-
-        given = function.__kwdefaults__ or {}
-        tree.args.defaults = [parsed(each) for each in function.__defaults__ or ()]
-        tree.args.kw_defaults = [parsed(given[e.arg]) if e.arg in given else None for e in tree.args.kwonlyargs]
+    def _parsed(self, value: Any) -> ast.expr:
+        return ast.parse(self.expression(value), mode="eval").body
 
     def _bind(self, name: str, value: Any) -> str:
         """The script's name for one of a function's variables."""
@@ -129,13 +128,44 @@ class Sources:
 
     def _claim(self, stem: str, value: Any) -> str:
         taken = _RESERVED | {name for name, _ in self._names.values()}
-        name = next(each for each in _variants(stem) if each not in taken)
+        variants = itertools.chain([stem], (f"{stem}_{count}" for count in itertools.count(2)))
+        name = next(variant for variant in variants if variant not in taken)
         self._names[id(value)] = name, value
         return name
 
 
-def _variants(stem: str) -> Iterator[str]:
-    return itertools.chain([stem], (f"{stem}_{count}" for count in itertools.count(2)))
+def literal(value: Any, similar: bool = False) -> str:
+    """Return source for a plain value, an op or a tensor. `similar` allows random floats of the same spread."""
+    if isinstance(value, Tensor):
+        return _tensor(value.detach() if has_storage(value) else dense(value), similar)
+    if type(value) is float and not math.isfinite(value):
+        return f"float({str(value)!r})"
+    if value is None or value is Ellipsis or type(value) in (bool, int, float, complex, str, bytes):
+        return repr(value)
+    if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
+        return str(value)
+    if isinstance(value, torch.device):
+        return f"torch.device({str(value)!r})"
+    if isinstance(value, (OpOverload, OpOverloadPacket)):
+        return f"torch.ops.{value}"
+    raise NoSource(type(value).__name__)
+
+
+def _tensor(tensor: Tensor, similar: bool) -> str:
+    flat, dtype = spanned(tensor), tensor.dtype
+    if similar and tensor.is_floating_point() and tensor.numel() > 1 and (wide := tensor.double()).isfinite().all():
+        data = f"torch.randn({len(flat)}).mul({wide.std():.3g}).add({wide.mean():.3g})"
+        data += "" if dtype == torch.float32 else f".to({dtype})"
+    elif len(flat) <= _SPELLED_OUT:
+        data = f"torch.tensor([{', '.join(map(literal, flat.resolve_conj().tolist()))}], dtype={dtype})"
+    else:
+        packed = zlib.compress(flat.resolve_conj().to("cpu", copy=True).view(torch.uint8).numpy().tobytes())
+        data = f"zlib.decompress(base64.b64decode({base64.b64encode(packed)!r}))"
+        data = f"torch.frombuffer(bytearray({data}), dtype={dtype})"
+    data += "" if tensor.is_cpu else f".to({str(tensor.device)!r})"
+    if not tensor.is_contiguous():
+        return f"{data}.as_strided({tuple(tensor.shape)}, {tensor.stride()})"
+    return data if tensor.dim() == 1 else f"{data}.view({tuple(tensor.shape)})"
 
 
 def _definition_of(function: FunctionType) -> ast.FunctionDef | ast.Lambda:

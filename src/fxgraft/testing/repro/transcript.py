@@ -2,125 +2,102 @@
 
 from __future__ import annotations
 
-import enum
 import keyword
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxgraft._torch import fakes, operators, replay
-from fxgraft._torch.operators import OpOverload, overload_name, packet_name, schema_of
+from fxgraft._torch.operators import OpOverload
 from fxgraft.ops import lookup
 from fxgraft.ops.kernels import key_of_call
-from fxgraft.testing.repro.literals import NoSource, comment, literal
-from fxgraft.testing.repro.sources import Sources
+from fxgraft.ops.schema import tensors_in
+from fxgraft.testing.repro.sources import NoSource, Sources, literal
+from fxgraft.testing.trials.evaluate import call, evaluate
+from fxgraft.testing.trials.trial import Subject
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies
 
 
-class Kernels(enum.Enum):
-    """How a custom op, which a new process does not have, gets into a script. From the best way to the surest."""
+def transcribe(name: str, subject: Subject, inputs: Sequence[Any], sources: Sources | None) -> str:
+    """Return the source of a function from the tensors among `inputs` to a list of results.
 
-    SOURCE = enum.auto()
-    OPS_INSIDE = enum.auto()
-    RESULTS = enum.auto()
-
-
-def transcribe(
-    name: str, function: Callable[..., Any], inputs: Sequence[Any], sources: Sources, kernels: Kernels
-) -> str:
-    """The function takes the tensors among `inputs`, and returns a list."""
-    inputs = copies(inputs)
-    writer = _Writer(sources, kernels)
-    parameters = [writer.name(each, "x") for each in inputs if isinstance(each, Tensor)]
+    A new process has no custom op, so it calls a kernel copied into `sources` or, with none, the ops inside.
+    """
+    inputs, writer = copies(inputs), _Transcriber(sources)
+    parameters = [writer.name(tensor, "x") for tensor in tensors_in(inputs)]
     try:
-        with seeded(0), fakes.as_lowered(), replay.Listening(writer.call):
-            result = function(*inputs)
+        with seeded(0), fakes.as_lowered(), writer:
+            graph = subject.graph if isinstance(subject, fx.GraphModule) else None
+            result = subject(*inputs) if graph is None else evaluate(graph, inputs, caller=call)
     except NoSource:
         raise
     except Exception as error:
         writer.lines.append(f"raise RuntimeError({f'{type(error).__name__}: {error}'[:300]!r})")
     else:
         writer.lines.append(f"return {writer.value(fakes.tree_leaves(result))}")
-    body = "\n".join(writer.lines).replace("\n", "\n    ")
-    return f"def {name}({', '.join(parameters)}):\n    {body}"
+    return "\n    ".join([f"def {name}({', '.join(parameters)}):", *writer.lines])
 
 
-class _Writer:
-    def __init__(self, sources: Sources, kernels: Kernels) -> None:
-        self._sources, self._kernels = sources, kernels
+class _Transcriber(replay.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, sources: Sources | None) -> None:
+        super().__init__()
+        self._sources = sources
         self._names: dict[int, tuple[str, Tensor]] = {}
-        self._counts: Counter[str] = Counter()
         self.lines: list[str] = []
 
-    def name(self, tensor: Tensor, stem: str) -> str:
-        self._names[id(tensor)] = f"{stem}{self._counts[stem]}", tensor
-        self._counts[stem] += 1
-        return self._names[id(tensor)][0]
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, OpOverload):
+            with self:
+                return replay.run_opened(op, args, kwargs)
+        if not operators.is_custom(op):
+            callee = str(op) if op.namespace == "aten" else literal(op)
+            return self._write(callee.removesuffix(".default"), op, args, kwargs)
+        if self._sources is not None:
+            kernel, args, kwargs = _kernel_of(op, args, kwargs)
+            return self._write(self._sources.expression(kernel, "kernel"), op, args, kwargs)
+        self.lines.append(f"# Inside {op.name()}:")
+        with self:
+            return replay.run_kernel(op, key_of_call([*args, *kwargs.values()]), args, kwargs)
+
+    def name(self, value: Any, stem: str) -> str:
+        """Give each new tensor in `value` a name, and return the names as the target of an assignment."""
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(self.name(item, stem) for item in value)}]"
+        if not isinstance(value, Tensor):
+            return "_"
+        return self._names.setdefault(id(value), (f"{stem}{len(self._names)}", value))[0]
 
     def value(self, value: Any) -> str:
+        """Return source for an argument. A tensor that no op was seen to make is recorded as it is."""
         if isinstance(value, (list, tuple)):
             return f"[{', '.join(map(self.value, value))}]"
         if isinstance(value, Tensor) and id(value) not in self._names:
-            source = literal(value)
-            self.lines.append(f"{self.name(value, 'recorded')} = {source}")
+            self.lines.append(f"{self.name(value, 'recorded')} = {literal(value)}")
         return self._names[id(value)][0] if isinstance(value, Tensor) else literal(value)
 
-    def call(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not operators.is_custom(op):
-            return self._write(_spelling(op), op, args, kwargs)
-        if self._kernels is Kernels.SOURCE:
-            kernel, args, kwargs = _kernel_of(op, args, kwargs)
-            return self._write(self._sources.expression(kernel, "kernel"), op, args, kwargs)
-        if self._kernels is Kernels.OPS_INSIDE:
-            self.lines.append(comment(f"Inside {op.name()}:"))
-            with replay.Listening(self.call):
-                return replay.run_kernel(op, key_of_call([*args, *kwargs.values()]), args, kwargs)
-        return self._record(op, args, kwargs)
-
     def _write(self, callee: str, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        plain = [f"{key}={self.value(each)}" for key, each in kwargs.items() if not keyword.iskeyword(key)]
-        odd = [f"**{{{key!r}: {self.value(each)}}}" for key, each in kwargs.items() if keyword.iskeyword(key)]
-        self.lines.append(f"{callee}({', '.join([*map(self.value, args), *plain, *odd])})")
+        named = [
+            ("**{{{!r}: {}}}" if keyword.iskeyword(key) else "{}={}").format(key, self.value(value))
+            for key, value in kwargs.items()
+        ]
+        self.lines.append(f"{callee}({', '.join([*map(self.value, args), *named])})")
         result = op(*args, **kwargs)
-        if any(isinstance(each, Tensor) for each in fakes.tree_leaves(result)):
-            self.lines[-1] = f"{self._targets(result)} = {self.lines[-1]}"
-        return result
-
-    def _targets(self, result: Any) -> str:
-        if isinstance(result, (list, tuple)):
-            return f"[{', '.join(map(self._targets, result))}]"
-        return self.name(result, "t") if isinstance(result, Tensor) else "_"
-
-    def _record(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self.lines.append(comment(f"{op.name()} is not Python, so this is what it gave:"))
-        given = [each for each in fakes.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        earlier = [(self.value(each), literal(each)) for each in given]
-        result = op(*args, **kwargs)
-        for (name, source), each in zip(earlier, given, strict=True):
-            if literal(each) != source:
-                self.lines.append(f"{name}.copy_({literal(each)})")
-        self.value(fakes.tree_leaves(result))
+        if tensors_in(result):
+            self.lines[-1] = f"{self.name(result, 't')} = {self.lines[-1]}"
         return result
 
 
-def _spelling(op: OpOverload) -> str:
-    name = packet_name(op).replace("::", ".") + ("" if overload_name(op) == "default" else f".{overload_name(op)}")
-    return name if op.namespace == "aten" else f"torch.ops.{name}"
-
-
-def _kernel_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, list[Any], dict[str, Any]]:
-    """The function that this call runs, and its arguments with the defaults filled in."""
-    ours = lookup(op)
-    if ours is None:
-        tensors = [each for each in fakes.tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        kernel = replay.custom_op_kernel(op, tensors[0].device.type if tensors else "cpu")
-        if kernel is None:
-            raise NoSource(op.name())
-        return kernel, list(args), dict(kwargs)
-    pairs = list(zip(schema_of(op).arguments, ours.schema.values(tuple(args), dict(kwargs)), strict=True))
-    args = [value for each, value in pairs if not each.kwarg_only]
-    kwargs = {each.name: value for each, value in pairs if each.kwarg_only}
-    return next((each.function for each in ours.applicable(*args, **kwargs)), ours.reference), args, kwargs
+def _kernel_of(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """Return the function that this call runs, and its arguments with the defaults filled in."""
+    if (ours := lookup(op)) is not None:
+        args, kwargs = ours.schema.call(lambda *args, **kwargs: (args, kwargs), ours.schema.values(args, kwargs))
+        return next((kernel.function for kernel in ours.applicable(*args, **kwargs)), ours.reference), args, kwargs
+    device = next((tensor.device.type for tensor in tensors_in([*args, *kwargs.values()])), "cpu")
+    if (kernel := replay.custom_op_kernel(op, device)) is None:
+        raise NoSource(op.name())
+    return kernel, args, kwargs

@@ -16,9 +16,10 @@ from fxgraft._torch import fakes
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import edit
 from fxgraft.graph.values import value_of
+from fxgraft.testing.trials.audit import Fault
 from fxgraft.testing.trials.evaluate import may_communicate, outputs_of
 from fxgraft.testing.trials.frozen import freeze
-from fxgraft.testing.trials.trial import Fault, Subject, Trial
+from fxgraft.testing.trials.trial import Subject, Trial
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tolerance import Tolerance
 

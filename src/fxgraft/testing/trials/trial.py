@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, fx
@@ -16,36 +16,16 @@ from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph import called_op, effects
 from fxgraft.report.records import Measure
-from fxgraft.testing.trials.audit import Auditor, Breach
-from fxgraft.testing.trials.evaluate import call, evaluate, may_communicate, safe_to_write
+from fxgraft.testing.trials.audit import Fault
+from fxgraft.testing.trials.evaluate import Auditor, call, evaluate, may_communicate, safe_to_write
 from fxgraft.testing.trials.frozen import all_nodes
-from fxgraft.testing.values import chance
-from fxgraft.testing.values.float64 import if_possible, in_float64
-from fxgraft.testing.values.precision import widen
-from fxgraft.testing.values.randomness import seeded
-from fxgraft.testing.values.tensors import copies, same_bytes, storage_key, whole
+from fxgraft.testing.values.float64 import Widened, if_possible, widen
+from fxgraft.testing.values.randomness import SEEDS, seeded, within_chance
+from fxgraft.testing.values.tensors import aliases, copies, layout_of, same_bytes, storage_key, whole
 from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.values.uninitialized import Uninitialized
 
 Subject = fx.GraphModule | Callable[..., Sequence[Any]]
-
-
-@dataclass(frozen=True)
-class Fault:
-    """How a trial went wrong. With no `measure`, `breach` or `aliased`, it raised."""
-
-    sentence: str
-    measure: Measure | None = None
-    breach: Breach | None = None
-    aliased: bool = False
-    index: int = 0
-    """Of the value that differs, among the outputs followed by the inputs afterwards."""
-    values: tuple[Any, Any] = field(default=(None, None), repr=False)
-    """That value, and what it should be."""
-
-    @property
-    def kind(self) -> tuple[bool, ...]:
-        return self.measure is None, self.breach is None, self.aliased
 
 
 @dataclass(frozen=True)
@@ -70,10 +50,9 @@ class Trial:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            sentence = f"it raised {headline(isolation.cause_of(error))}"
-            return Fault(auditor.breach.sentence if auditor.breach else sentence, breach=auditor.breach)
-        if auditor.breach is not None:
-            return Fault(auditor.breach.sentence, breach=auditor.breach)
+            return auditor.fault or Fault(f"it raised {headline(isolation.cause_of(error))}")
+        if auditor.fault is not None:
+            return auditor.fault
         if len(actual) != len(expected):
             counts = (len(each) - len(self.inputs) for each in (actual, expected))
             return Fault("it has {} results, not {}".format(*counts), Measure("the results"))
@@ -84,7 +63,7 @@ class Trial:
         with seeded(seed):
             if isinstance(subject, fx.GraphModule):
                 inputs = safe_to_write(subject.graph, self.inputs)
-                return self._with_inputs(evaluate(subject.graph, inputs, caller=auditor or Auditor()), inputs)
+                return self._with_inputs(evaluate(subject.graph, inputs, caller=auditor), inputs)
             inputs = copies(self.inputs)
             with fakes.as_lowered():
                 return self._with_inputs(fakes.tree_leaves(subject(*inputs)), inputs)
@@ -96,8 +75,11 @@ class Trial:
         def afterwards(copy: Any, original: Any) -> Any:
             if copy is original or storage_key(copy) in returned | {None}:
                 return copy
-            same_layout = (copy.shape, copy.stride()) == (original.shape, original.stride())
-            return original if same_layout and same_bytes(whole(copy), whole(original)) else copy
+            return (
+                original
+                if layout_of(copy) == layout_of(original) and same_bytes(whole(copy), whole(original))
+                else copy
+            )
 
         return [*outputs, *map(afterwards, inputs, self.inputs)]
 
@@ -115,20 +97,19 @@ class Trial:
         precise = functools.cache(self.precise)
         if may_communicate(self.before.graph):
             precise()  # Every process makes the same calls, whatever its own values need.
-        draws = functools.cache(lambda: [self.run(self.before, seed=seed) for seed in chance.SEEDS])
+        draws = functools.cache(lambda: [self.run(self.before, seed=seed) for seed in SEEDS])
         outputs = len(expected) - len(self.inputs)
         defined = Uninitialized(
             lambda: expected if may_communicate(self.before.graph) else self.run(self.before), tolerance
         )
         for at, (got, want) in enumerate(zip(actual, expected, strict=True)):
             measure = defined.judge(at, _path(at, outputs), got, want, lambda at=at: (exact := precise()) and exact[at])  # type: ignore[misc]
-            if measure.fault and not (self._draws_otherwise() and chance.within_chance(got, [d[at] for d in draws()])):
+            if measure.fault and not (self._draws_otherwise() and within_chance(got, [d[at] for d in draws()])):
                 return Fault(str(measure), measure, index=at, values=(got, want))
         return None
 
     def _new_alias(self, actual: list[Any], expected: list[Any]) -> Fault | None:
-        got, want = ([keys.index(each) for each in keys] for keys in map(_storages, (actual, expected)))
-        if not self.aliasing or got == want:
+        if not self.aliasing or aliases(enumerate(actual)) == aliases(enumerate(expected)):
             return None
         return Fault("its results share memory with one another or with its inputs, unlike before", aliased=True)
 
@@ -136,7 +117,7 @@ class Trial:
         """What `run` gives for `before` in float64, if it runs so."""
         with if_possible(), seeded(0):
             inputs = safe_to_write(self.before.graph, self.inputs)
-            with in_float64():
+            with Widened():
                 outputs = evaluate(self.before.graph, inputs, caller=_call_wide)
             return self._with_inputs(outputs, inputs)
         return None
@@ -174,7 +155,3 @@ def _call_wide(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 def _random_ops(module: fx.GraphModule) -> list[Any]:
     return [node.target for node in all_nodes(module.graph) if node.op == "call_function" and effects.is_random(node)]
-
-
-def _storages(values: Sequence[Any]) -> list[Any]:
-    return [storage_key(each) or at if isinstance(each, Tensor) else at for at, each in enumerate(values)]

@@ -1,4 +1,4 @@
-"""Nested values as flat lists of paths."""
+"""Nested values as flat lists of paths, and the assertions on them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ from typing import Any
 
 import numpy
 import torch
+
+from fxgraft.cache.objects import parts
+from fxgraft.testing.values.tolerance import Tolerance
 
 PLAIN = (type(None), numbers.Number, numpy.generic, str, bytes, enum.Enum, torch.dtype, torch.device, torch.layout)
 """Values that `==` compares."""
@@ -52,14 +55,11 @@ def _contents(value: Any, any_object: bool) -> dict[str, Any] | None:
         return {f"[{key!r}]": each for key, each in value.items()}
     if isinstance(value, tuple) and (names := getattr(value, "_fields", getattr(value, "__match_args__", None))):
         return {f".{name}": each for name, each in zip(names, value, strict=False)}
-    if isinstance(value, (tuple, list, deque)):
-        return {f"[{index}]": each for index, each in enumerate(value)}
     if dataclasses.is_dataclass(value):
         return {f".{each.name}": getattr(value, each.name, None) for each in dataclasses.fields(value)}
     is_cache = any(each.__module__.startswith("transformers.cache_utils") for each in type(value).__mro__)
-    if is_cache or isinstance(value, SimpleNamespace) or (any_object and hasattr(value, "__dict__")):
-        return {f".{name}": each for name, each in vars(value).items()}
-    return None
+    is_known = is_cache or isinstance(value, (tuple, list, deque, SimpleNamespace))
+    return parts(value) if is_known or (any_object and hasattr(value, "__dict__")) else None
 
 
 def structure_difference(actual: Mapping[str, Any], expected: Mapping[str, Any], leaf_types: bool) -> str | None:
@@ -82,3 +82,24 @@ def _type_of(entry: Any) -> type:
     if isinstance(entry, Container):
         return entry.type
     return torch.Tensor if isinstance(entry, torch.Tensor) else type(entry)
+
+
+def assert_same_structure(actual: Any, expected: Any, leaf_types: bool = True) -> None:
+    """Raise an `AssertionError`, with the path to the first difference, unless the containers agree.
+
+    That is their types, lengths and keys, and with `leaf_types` the types of what they hold. A value that cannot be
+    compared, such as a set, raises a `TypeError`.
+    """
+    __tracebackhide__ = True
+    if difference := structure_difference(flatten(actual, "value"), flatten(expected, "value"), leaf_types):
+        raise AssertionError(difference)
+
+
+def assert_same(actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None) -> None:
+    """`assert_same_structure`, and then dtypes, shapes, devices and values. The default tolerance goes by dtype."""
+    __tracebackhide__ = True
+    assert_same_structure(actual, expected)
+    tolerance, got = Tolerance(rtol, atol), flatten(actual, "value")
+    for path, want in flatten(expected, "value").items():
+        if not isinstance(want, Container) and (measure := tolerance.judge(path, got[path], want)).fault:
+            raise AssertionError(str(measure))

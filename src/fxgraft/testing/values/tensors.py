@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor
 
 from fxgraft._torch import fakes
-from fxgraft.graph.values import sizes
 
 _TRANSFER_BYTES = 64 << 20
+Key = TypeVar("Key")
 
 
 def has_storage(value: Any) -> bool:
@@ -67,21 +68,23 @@ def copies(values: Sequence[Any]) -> list[Any]:
     return list(fakes.tree_map_only(Tensor, copy, list(values)))
 
 
-def unlike_fake(real: Tensor, fake: Any, strides_count: bool = True) -> tuple[str, Any, Any] | None:
-    """The first property that a fake gets wrong, with its real and its fake value. A symbolic size fits any."""
-    if not isinstance(fake, Tensor):
-        return "type", "Tensor", type(fake).__name__
-    for name in ("dtype", "device", "layout"):
-        if getattr(real, name) != getattr(fake, name):
-            return name, getattr(real, name), getattr(fake, name)
-    if real.dim() != fake.dim() or not all(map(_fits, real.shape, sizes(fake.shape))):
-        return "shape", list(real.shape), list(sizes(fake.shape))
-    if strides_count and real.layout == torch.strided and real.numel():
-        steps = zip(real.stride(), sizes(fake.stride()), real.shape, strict=True)
-        if not all(_fits(step, promised) for step, promised, size in steps if size > 1):
-            return "strides", real.stride(), sizes(fake.stride())
-    return None
+def dense(value: Any) -> Tensor:
+    """An array or any kind of tensor as a plain one."""
+    tensor = value.detach() if isinstance(value, Tensor) else torch.as_tensor(numpy.array(value))
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.is_nested:
+        return torch.cat([each.flatten() for each in tensor.unbind()])
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
-def _fits(size: int, promised: Any) -> bool:
-    return not isinstance(promised, int) or size == promised
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a tensor's shape and, if it has a storage, its place in that."""
+    return (tensor.shape, tensor.stride(), tensor.storage_offset()) if has_storage(tensor) else (tensor.shape,)
+
+
+def aliases(values: Iterable[tuple[Key, Any]]) -> dict[Key, Key]:
+    """Map the key of each tensor that aliases an earlier one to the key of the first such."""
+    first: dict[int, Key] = {}
+    owners = {key: first.setdefault(storage, key) for key, value in values if (storage := storage_key(value))}
+    return {key: owner for key, owner in owners.items() if owner != key}

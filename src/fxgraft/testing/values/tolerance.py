@@ -14,14 +14,13 @@ from torch import Tensor
 
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph.values import describe
-from fxgraft.ops.comparing import default_rtol
+from fxgraft.ops.comparing import SMALLEST_MASK, default_rtol
 from fxgraft.report.records import Measure
+from fxgraft.testing.values.tensors import dense
 
 Precise = Callable[[], Any]
 """Gives the expected value as a float64 run has it, or None. It is called only when the verdict needs it."""
 
-_HUGE = 1e8
-"""Larger numbers, such as masks, are judged apart, so that they do not set the scale for the rest."""
 _SMALLEST_OUTLIER, _MILDEST_MASK = 2**8, 2**13
 _ORDINARY = 2.0**-4
 """Beside large numbers, anything smaller may be what rounding left of a zero."""
@@ -120,7 +119,7 @@ class Tolerance:
         finite = want.isfinite()
         if self.explicit:
             return self._within_given(path, got[finite], want[finite])
-        huge = finite & (want.abs() >= min(_HUGE, torch.finfo(dtype).max / 2, _first_outlier(want, dtype)))
+        huge = finite & (want.abs() >= min(SMALLEST_MASK, torch.finfo(dtype).max / 2, _first_outlier(want, dtype)))
         groups: list[Any] = [slice(None)] if finite.all() and not huge.any() else [finite & ~huge, huge]
 
         def judge(group: Any) -> Measure:
@@ -145,16 +144,6 @@ def worst(measures: list[Measure]) -> Measure:
     """The first fault, or else the error that came nearest to its tolerance."""
     faults = [each for each in measures if each.fault]
     return faults[0] if faults else max(measures, key=lambda each: (each.share, each.tolerance))
-
-
-def dense(value: Any) -> Tensor:
-    """An array or any kind of tensor as a plain one."""
-    tensor = value.detach() if isinstance(value, Tensor) else torch.as_tensor(numpy.array(value))
-    if hasattr(tensor, "to_local"):
-        tensor = tensor.to_local()
-    if tensor.is_nested:
-        return torch.cat([each.flatten() for each in tensor.unbind()])
-    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
 def _first_outlier(values: Tensor, dtype: torch.dtype) -> float:
@@ -215,9 +204,8 @@ def _within_rounding(
     if measure.fault is None:
         return measure
     own = noise()
-    return (_Bounds.default(want, dtype) if own is None else _Bounds.of_noise(want, dtype, own)).apply(
-        path, error, want
-    )
+    bounds = _Bounds.default(want, dtype) if own is None else _Bounds.of_noise(want, dtype, own)
+    return bounds.apply(path, error, want)
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fxgraft.ops.uninitialized import FILLS, FilledEmpty
+from fxgraft.ops.comparing import filled_runs, same_elements
 from fxgraft.report.records import Measure
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tensors import has_storage
@@ -46,19 +45,11 @@ class Uninitialized:
         if not values or not all(has_storage(value) and value.shape == like.shape for value in values):
             return None
         first, other, again = (value.cpu() for value in values)
-        undefined = _same(first, again) & ~_same(first, other)
+        undefined = same_elements(first, again) & ~same_elements(first, other)
         return undefined if undefined.any() else None
 
     @functools.cached_property
     def _filled_runs(self) -> list[Any]:
         with if_possible():
-            return [self._filled(fill) for fill in (*FILLS, FILLS[0])]
+            return filled_runs(self._run, inside_kernels=False)
         return []
-
-    def _filled(self, fill: int) -> Any:
-        with FilledEmpty(fill, inside_kernels=False):
-            return self._run()
-
-
-def _same(first: Tensor, second: Tensor) -> Tensor:
-    return (first == second) | (torch.isnan(first) & torch.isnan(second))

@@ -5,39 +5,33 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torch import fx
 
-from fxgraft.observer import Choice, Piece, Refusal, Role
+from fxgraft.observer import Block, Choice, Piece, Refusal, Role
 from fxgraft.report.records import GraphRecord, SiteRecord
 from fxgraft.testing.watch.shadow import Shadow
 
-if TYPE_CHECKING:
-    from fxgraft.observer import Block
-
 
 @dataclass
-class Step:
+class PassRun:
     """One run of a pass that changed the graph."""
 
     number: int
     name: str
-    is_rule: bool
+    culprit: str
+    """As a sentence names it: `The rule rms_norm`."""
     before: fx.GraphModule
     after: fx.GraphModule
-    is_flawed: bool = False
-
-    @property
-    def culprit(self) -> str:
-        return f"The {'rule' if self.is_rule else 'pass'} {self.name}"
+    needs_comparing: bool
+    """False for a rule, whose sites are checked, and for a pass that left an unsound graph."""
 
 
 @dataclass
 class Rewrites:
     """What the passes did to one graph."""
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[PassRun] = field(default_factory=list)
     shadows: list[Shadow] = field(default_factory=list)
     last: fx.GraphModule | None = None
     """The graph as it was last seen."""

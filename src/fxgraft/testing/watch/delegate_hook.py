@@ -5,17 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx
 
-from fxgraft.observer import delegate_name
-
-if TYPE_CHECKING:
-    from fxgraft.observer import Block, Delegate
-    from fxgraft.offload import Offload
-
-Code = Callable[..., Sequence[Any]]
+from fxgraft.observer import Block, Code, Delegate, delegate_name
+from fxgraft.offload import Offload
 
 
 class DelegateHook:
@@ -24,20 +19,20 @@ class DelegateHook:
     def __init__(self) -> None:
         self.listener: Callable[[Code, Sequence[Any]], None] | None = None
 
-    def planted_in(self, offload: Offload) -> Offload:
+    def installed_in(self, offload: Offload) -> Offload:
         watched = copy.copy(offload)
-        watched.delegates = tuple(_Spy(each, self) for each in offload.delegates)
+        watched.delegates = tuple(_HookedDelegate(each, self) for each in offload.delegates)
         return watched
 
 
 def as_given(block: Block) -> Block:
     """The block, with the user's own delegate."""
-    return replace(block, delegate=block.delegate.delegate) if isinstance(block.delegate, _Spy) else block
+    return replace(block, delegate=block.delegate.delegate) if isinstance(block.delegate, _HookedDelegate) else block
 
 
-class _Spy:
-    def __init__(self, delegate: Delegate, spies: DelegateHook) -> None:
-        self.delegate, self._spies, self.name = delegate, spies, delegate_name(delegate)
+class _HookedDelegate:
+    def __init__(self, delegate: Delegate, hook: DelegateHook) -> None:
+        self.delegate, self._hook, self.name = delegate, hook, delegate_name(delegate)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.delegate, name)
@@ -49,8 +44,8 @@ class _Spy:
         code = self.delegate.compile(graph_module, example_inputs)
 
         def watched(*inputs: Any) -> Sequence[Any]:
-            if self._spies.listener is not None:
-                self._spies.listener(code, inputs)
+            if self._hook.listener is not None:
+                self._hook.listener(code, inputs)
             return code(*inputs)
 
         return watched if callable(code) else code

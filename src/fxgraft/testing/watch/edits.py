@@ -12,9 +12,10 @@ from fxgraft.graph import edit, effects
 from fxgraft.graph.source import where
 from fxgraft.graph.values import value_of
 from fxgraft.observer import Where
-from fxgraft.testing.blame.verify import definition
+from fxgraft.testing.blame.broken import definition
+from fxgraft.testing.trials.audit import Fault
 from fxgraft.testing.trials.evaluate import ancestors, may_communicate, outputs_of
-from fxgraft.testing.trials.trial import Fault, Trial
+from fxgraft.testing.trials.trial import Trial
 from fxgraft.testing.values.tensors import copies
 from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.watch.shadow import Shadow

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -17,27 +18,25 @@ from fxgraft.observer import Where
 from fxgraft.ops import Op, lookup
 from fxgraft.report.records import SiteRecord
 from fxgraft.testing import repro
-from fxgraft.testing.blame.findings import Finding, Findings, Writer
+from fxgraft.testing.blame.findings import Finding, Findings
 from fxgraft.testing.op_check import stress_kernels
-from fxgraft.testing.trials.audit import Auditor
+from fxgraft.testing.trials.audit import Fault, stress
 from fxgraft.testing.trials.choices import agrees_given_choices
-from fxgraft.testing.trials.evaluate import evaluate, may_communicate, safe_to_write, with_tangents
-from fxgraft.testing.trials.frozen import all_nodes
-from fxgraft.testing.trials.rivals import rivals
-from fxgraft.testing.trials.stress import Lapse, stress
-from fxgraft.testing.trials.trial import Fault, Trial
+from fxgraft.testing.trials.evaluate import Auditor, evaluate, may_communicate, safe_to_write, with_tangents
+from fxgraft.testing.trials.frozen import all_nodes, freeze
+from fxgraft.testing.trials.trial import Trial
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.randomness import seeded
 from fxgraft.testing.values.tensors import copies
 from fxgraft.testing.values.tolerance import Tolerance
-from fxgraft.testing.watch.compile_trace import Built, Rewrites, Step
+from fxgraft.testing.watch.compile_trace import Built, PassRun, Rewrites
 from fxgraft.testing.watch.edits import wrong_edit
 
 
 class Inspector:
     def __init__(self, tolerance: Tolerance, tune: bool) -> None:
         self.tolerance, self.findings = tolerance, Findings()
-        self._rivals = functools.cache(lambda module: list(rivals(module)) if tune else [])
+        self._rivals = functools.cache(lambda module: list(_rivals(module)) if tune else [])
         self._stressed: set[fx.GraphModule | Op] = set()
         self.seconds = 0.0
         self.only_rounds_otherwise: list[str] = []
@@ -51,18 +50,18 @@ class Inspector:
             for kernel, after in [(None, site.after), *self._rivals(site.after)]:
                 trial = Trial(site.before, after, inputs)
                 if fault := trial.fault(self.tolerance):
-                    sentence, writer = fault.sentence, functools.partial(self._writer_on_copies, trial, fault)
-                elif lapse := self._stress_site(site.before, after, inputs):
-                    sentence, writer = f"it {lapse.sentence}", functools.partial(self._writer_for_lapse, lapse)
+                    sentence, script = fault.sentence, self.script(trial.on(copies(inputs)), fault)
+                elif fault := self._stress_site(site.before, after, inputs):
+                    sentence, script = f"it {fault.sentence}", partial(repro.for_values, fault, self.tolerance)
                 else:
                     continue
                 reason = (f"with the kernel {kernel}, which tuning may pick, " if kernel else "") + sentence
-                self.findings.add(number, Finding(site.rule, f"The rule {site.rule}", site.where, reason), writer)
+                self.findings.add(Finding(site.rule, f"The rule {site.rule}", site.where, reason, script), number)
                 return
 
         return probe
 
-    def _stress_site(self, before: fx.GraphModule, after: fx.GraphModule, inputs: Sequence[Any]) -> Lapse | None:
+    def _stress_site(self, before: fx.GraphModule, after: fx.GraphModule, inputs: Sequence[Any]) -> Fault | None:
         """Stress a replacement that brings in a custom op, at the first of its equal sites."""
         if after in self._stressed or not _custom_calls(after) - _custom_calls(before):
             return None
@@ -70,7 +69,7 @@ class Inspector:
         if may_communicate(after.graph) or any(map(effects.is_random, all_nodes(before.graph))):
             return None
         results = Trial(before, after, inputs).results
-        return stress(functools.partial(results, after), functools.partial(results, before), inputs, self.tolerance)
+        return stress(partial(results, after), partial(results, before), inputs, self.tolerance)
 
     def _stress_own_ops(self, graph: fx.Graph, inputs: Sequence[Any]) -> None:
         """Stress the kernels of each op that the model itself calls. Eager runs them too, and so hides their faults."""
@@ -83,26 +82,23 @@ class Inspector:
         def caller(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             if (op := ops.get(node)) is not None and op not in self._stressed:
                 self._stressed.add(op)
-                for who, lapse in stress_kernels(op, op.schema.values(args, kwargs), self.tolerance):
-                    finding = Finding(op.name, f"The op {op.name}", where(node), f"{who} {lapse.sentence}")
-                    self.findings.add(self.findings.number(), finding, functools.partial(self._writer_for_lapse, lapse))
+                for who, fault in stress_kernels(op, op.schema.values(args, kwargs), self.tolerance):
+                    reason, script = f"{who} {fault.sentence}", partial(repro.for_values, fault, self.tolerance)
+                    self.findings.add(Finding(op.name, f"The op {op.name}", where(node), reason, script))
             return Auditor()(node, args, kwargs)
 
         with if_possible(), seeded(0):  # What raises here does so in the call too.
             evaluate(graph, safe_to_write(graph, inputs), caller=caller)
-
-    def _writer_for_lapse(self, lapse: Lapse) -> Writer:
-        return lambda title: repro.for_results(title, *lapse.values, lapse.measure, self.tolerance)
 
     def inspect(self, built: Built, inputs: Sequence[Any]) -> None:
         start = time.perf_counter()
         self._rewrites(built.rewrites, inputs)
         self._stress_own_ops(built.record.final.graph, inputs)
         if any(each.steps for each in built.post_grad.values()):
-            each_piece(built, inputs, lambda at, args: self._rewrites(built.post_grad.get(at, Rewrites()), args))
+            visit_pieces(built, inputs, lambda at, args: self._rewrites(built.post_grad.get(at, Rewrites()), args))
         self.seconds += time.perf_counter() - start
 
-    def step(self, step: Step, inputs: Sequence[Any], aliasing: bool = False) -> None:
+    def step(self, step: PassRun, inputs: Sequence[Any], aliasing: bool = False) -> None:
         """Compare the graph before and after one run of a pass, as a whole and edit by edit."""
         if (given := with_tangents(step.before.graph, inputs)) is None:
             return
@@ -119,10 +115,10 @@ class Inspector:
             trial, place = whole.on(safe_to_write(step.before.graph, given)), Where()
         else:
             return
-        finding = Finding(step.name, step.culprit, place, fault.sentence)
-        self.findings.add(step.number, finding, functools.partial(self.writer, trial, fault))
+        finding = Finding(step.name, step.culprit, place, fault.sentence, self.script(trial, fault))
+        self.findings.add(finding, step.number)
 
-    def _is_rounding(self, step: Step, whole: Trial, fault: Fault) -> bool:
+    def _is_rounding(self, step: PassRun, whole: Trial, fault: Fault) -> bool:
         """A float64 run has references in the place of kernels, so it speaks only for a step that adds none."""
         if fault.measure is None or may_communicate(step.before.graph):
             return False
@@ -130,23 +126,19 @@ class Inspector:
             return True
         return agrees_given_choices(whole, fault, self.tolerance)
 
-    def writer(self, trial: Trial, fault: Fault) -> Writer:
-        if may_communicate(trial.before.graph):
-            return lambda title: repro.in_words(title, "It takes several processes to run.")
-        return lambda title: repro.for_trial(title, trial, fault, self.tolerance)
-
-    def _writer_on_copies(self, trial: Trial, fault: Fault) -> Writer:
-        return self.writer(trial.on(copies(trial.inputs)), fault)
+    def script(self, trial: Trial, fault: Fault, compiler: Any = None) -> Callable[[str], str]:
+        """Return the function that makes the script for a trial's fault. It keeps the trial's inputs."""
+        return partial(repro.for_trial, trial, fault, self.tolerance, compiler=compiler)
 
     def _rewrites(self, rewrites: Rewrites, inputs: Sequence[Any]) -> None:
         for shadow in rewrites.shadows:
             shadow.run(inputs)
         for step in rewrites.steps:
-            if not step.is_rule and not step.is_flawed:
+            if step.needs_comparing:
                 self.step(step, inputs)
 
 
-def each_piece(built: Built, inputs: Sequence[Any], visit: Callable[[int, Sequence[Any]], None]) -> None:
+def visit_pieces(built: Built, inputs: Sequence[Any], visit: Callable[[int, Sequence[Any]], None]) -> None:
     """Run the compiled graph once more, and show `visit` the number and the inputs of each piece."""
     places = {piece.call: at for at, piece in enumerate(built.pieces)}
 
@@ -162,3 +154,17 @@ def each_piece(built: Built, inputs: Sequence[Any], visit: Callable[[int, Sequen
 
 def _custom_calls(module: fx.GraphModule) -> Counter[Any]:
     return Counter(called_op(node) for node in all_nodes(module.graph) if effects.is_custom(node))
+
+
+def _rivals(module: fx.GraphModule) -> Iterator[tuple[str, fx.GraphModule]]:
+    """For each kernel but the latest of each op in the graph: its name, and a copy that runs it wherever it applies."""
+    called = dict.fromkeys(called_op(node) for node in module.graph.nodes if node.op == "call_function")
+    for op in filter(None, (lookup(each) for each in called if isinstance(each, OpOverload))):
+        for kernel in op.kernels[:-1]:
+            rival = freeze(module.graph)
+            for node in rival.graph.nodes:
+                if node.target is op.overload:
+                    node.target = op.pinned(kernel)
+                elif node.op == "call_function" and called_op(node) is op.overload:
+                    node.update_arg(0, op.pinned(kernel))
+            yield kernel.name, rival

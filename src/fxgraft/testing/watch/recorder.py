@@ -8,24 +8,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx
 
 from fxgraft._torch import aot, fakes
 from fxgraft.capture import isolation
 from fxgraft.graph.identity import identify
-from fxgraft.observer import Choice, MatchedSite, Observer, Piece, Refusal, Role, Run, Stage
+from fxgraft.observer import Block, Choice, MatchedSite, Observer, Piece, Refusal, Role, Run, Stage
 from fxgraft.report.records import GraphRecord, SiteRecord
 from fxgraft.rewrite import Pass, Rule
 from fxgraft.testing.blame import broken
 from fxgraft.testing.trials.frozen import freeze, wiring
-from fxgraft.testing.watch.compile_trace import Built, CompileTrace, Rewrites, Step
+from fxgraft.testing.watch.compile_trace import Built, CompileTrace, PassRun, Rewrites
 from fxgraft.testing.watch.inspector import Inspector
 from fxgraft.testing.watch.shadow import Shadow
-
-if TYPE_CHECKING:
-    from fxgraft.observer import Block
 
 
 class Recorder(Observer):
@@ -34,7 +31,7 @@ class Recorder(Observer):
     def __init__(self, passes: Mapping[str, Pass], inspector: Inspector, on_stage: Callable[[Stage], object]) -> None:
         self.passes, self.inspector, self.on_stage = passes, inspector, on_stage
         self.before_run: Callable[[Built, Sequence[Any]], object] | None = inspector.inspect
-        self.journeys: list[CompileTrace] = []
+        self.traces: list[CompileTrace] = []
         self.seconds: dict[str, float] = defaultdict(float)
         self.runs = 0
         self.unfinished: Stage | None = None
@@ -44,25 +41,25 @@ class Recorder(Observer):
 
     def captured(self, graph_module: fx.GraphModule) -> Observer:
         # A graph that was never built is one that Dynamo dropped, to capture its frame again.
-        self.journeys = [each for each in self.journeys if each.built]
-        self.journeys.append(CompileTrace(aot.working_copy(graph_module), isolation.recompile_reason()))
-        return _Watcher(self, self.journeys[-1])
+        self.traces = [each for each in self.traces if each.built]
+        self.traces.append(CompileTrace(aot.working_copy(graph_module), isolation.recompile_reason()))
+        return _Watcher(self, self.traces[-1])
 
     @property
     def built(self) -> list[Built]:
-        return [each for journey in self.journeys for each in journey.built]
+        return [each for trace in self.traces for each in trace.built]
 
 
 class _Watcher(Observer):
     """Follows one captured graph."""
 
-    def __init__(self, recorder: Recorder, journey: CompileTrace) -> None:
-        self._recorder, self._journey = recorder, journey
+    def __init__(self, recorder: Recorder, trace: CompileTrace) -> None:
+        self._recorder, self._trace = recorder, trace
         self._wiring: list[Any] = []
-        self._frozen = journey.captured
+        self._frozen = trace.captured
         self._distinct: dict[tuple[str, ...], tuple[fx.GraphModule, fx.GraphModule]] = {}
         self._shadow: Shadow | None = None
-        self._rewrites = journey.rewrites
+        self._rewrites = trace.rewrites
         self._is_repeat = False
         """Whether a piece is being compiled again, for one of the backend's `sizes`."""
 
@@ -78,7 +75,7 @@ class _Watcher(Observer):
 
     def lowered(self, graph_module: fx.GraphModule, joint: bool) -> None:
         lowered = self._rewrites.last = self._freeze(graph_module.graph)
-        self._record = self._passed = GraphRecord(self._journey.captured, lowered, lowered)
+        self._record = self._passed = GraphRecord(self._trace.captured, lowered, lowered)
 
     def before_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
         if name not in self._recorder.passes:
@@ -97,11 +94,11 @@ class _Watcher(Observer):
             return
         modules = site.before(), site.after()
         modules = self._distinct.setdefault((name, *(identify(each).key for each in modules)), modules)
-        self._journey.sites.append(SiteRecord(name, site.where, *modules))
+        self._trace.sites.append(SiteRecord(name, site.where, *modules))
         if self._shadow is None:
             self._shadow = Shadow(self._graph)
             self._rewrites.shadows.append(self._shadow)
-        self._shadow.add(site.outputs[0].graph, site.inputs, self._recorder.inspector.probe(self._journey.sites[-1]))
+        self._shadow.add(site.outputs[0].graph, site.inputs, self._recorder.inspector.probe(self._trace.sites[-1]))
 
     def after_pass(self, name: str, graph: fx.Graph, post_grad: bool) -> None:
         before, after = self._frozen, self._freeze(graph)
@@ -115,25 +112,29 @@ class _Watcher(Observer):
             self._record.after[name] = after
         if after is not before:
             function, findings = self._recorder.passes[name], self._recorder.inspector.findings
-            step = Step(findings.number(), name, isinstance(function, Rule), before, after)
+            step = PassRun(
+                findings.number(), name, broken.culprit(name, function), before, after, needs_comparing=False
+            )
             self._rewrites.steps.append(step)
-            if not step.is_rule:
+            if not isinstance(function, Rule):
                 self._shadow = None  # Its edits may give old nodes new meanings.
-                step.is_flawed = broken.verify(step, function, findings)
+                if flaw := broken.unsound(name, function, before, after):
+                    findings.add(flaw, step.number)
+                step.needs_comparing = flaw is None
 
     def refused(self, refusal: Refusal) -> None:
         if not self._is_repeat:
-            self._journey.refusals.append(refusal)
+            self._trace.refusals.append(refusal)
 
     def copied(self, name: str) -> None:
-        self._journey.copies[name] += 1
+        self._trace.copies[name] += 1
 
     def final(self, graph_module: fx.GraphModule, role: Role) -> None:
         passed = self._passed
-        reason = None if role == "backward" else self._journey.recompile_reason
+        reason = None if role == "backward" else self._trace.recompile_reason
         passed = replace(passed, before=dict(passed.before), after=dict(passed.after), built_in=dict(passed.built_in))
         self._record = replace(passed, final=freeze(graph_module.graph), role=role, recompile_reason=reason)
-        self._journey.built.append(Built(role, self._record, Rewrites() if role == "backward" else self._rewrites))
+        self._trace.built.append(Built(role, self._record, Rewrites() if role == "backward" else self._rewrites))
 
     def offloaded(self, blocks: Sequence[Block], role: Role) -> None:
         self._built.blocks = list(blocks)
@@ -147,7 +148,7 @@ class _Watcher(Observer):
         self._is_repeat = self._built.pieces[self._place] is not piece
 
     def tuned(self, choice: Choice) -> None:
-        self._journey.choices.append(choice)
+        self._trace.choices.append(choice)
 
     def compiled(self, run: Run, role: Role) -> Run:
         built = self._built
@@ -164,7 +165,7 @@ class _Watcher(Observer):
 
     @property
     def _built(self) -> Built:
-        return self._journey.built[-1]
+        return self._trace.built[-1]
 
     def _freeze(self, graph: fx.Graph) -> fx.GraphModule:
         now = wiring(graph)

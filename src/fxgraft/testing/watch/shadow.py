@@ -11,8 +11,7 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft.errors import is_out_of_memory
 from fxgraft.graph import edit
-from fxgraft.testing.trials.audit import Auditor
-from fxgraft.testing.trials.evaluate import evaluate, safe_to_write
+from fxgraft.testing.trials.evaluate import Auditor, evaluate, safe_to_write
 from fxgraft.testing.trials.frozen import all_nodes, freeze, inner_modules
 from fxgraft.testing.values.randomness import seeded
 

@@ -22,17 +22,17 @@ from fxgraft.testing.watch.recorder import Recorder
 
 
 def summarise(recorder: Recorder, backend: Backend) -> Report:
-    journeys, built = recorder.journeys, recorder.built
+    traces, built = recorder.traces, recorder.built
     rules = [name for name, each in (backend.passes | backend.post_grad_passes).items() if isinstance(each, Rule)]
-    sites = [each for journey in journeys for each in journey.sites]
-    counts, copies = Counter(each.rule for each in sites), sum((each.copies for each in journeys), Counter[str]())
+    sites = [each for trace in traces for each in trace.sites]
+    counts, copies = Counter(each.rule for each in sites), sum((each.copies for each in traces), Counter[str]())
     codes = _code_numbers(built, shared=not backend.post_grad_passes)
     pieces = [piece for each in built for piece in each.pieces]
     blocks = [as_given(block) for each in built for block in each.blocks]
     return Report(
         matches={name: counts[name] for name in rules},
         sites=sites,
-        refusals=[each for journey in journeys for each in journey.refusals],
+        refusals=[each for trace in traces for each in trace.refusals],
         copies={name: copies[name] for name in (*rules, *copies)},
         graphs=[each.record for each in built],
         pieces=len(pieces),
@@ -40,7 +40,7 @@ def summarise(recorder: Recorder, backend: Backend) -> Report:
         blocks=blocks,
         piece_map=[_part(f"piece {code}", piece.graph) for code, piece in zip(codes, pieces, strict=True)],
         block_map=[replace(_part(each.name, each.graph), ops=each.ops) for each in blocks],
-        kernels=list({each.site: each for journey in journeys for each in journey.choices}.values()),
+        kernels=list({each.site: each for trace in traces for each in trace.choices}.values()),
         stage_seconds=dict(recorder.seconds),
     )
 
