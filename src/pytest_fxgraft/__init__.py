@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, None]:
-    """Otherwise tests of one function share its compiled code, the sizes it has seen, and its recompile limit."""
+    """Isolate a test, which would else share a function's compiled code, seen sizes and recompile limit with others."""
     is_wanted = item.config.getini("fxgraft_isolate")
     with _empty_cache_folder() if is_wanted and "fxgraft" in sys.modules else nullcontext():
         yield
@@ -47,7 +47,7 @@ def _empty_cache_folder() -> Iterator[None]:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
-    """Under a failure, show each report that the test or its helpers held."""
+    """Show, under a failure, each report that the test or its helpers held."""
     result = (yield).get_result()
     if not (result.failed and call.excinfo and hasattr(result.longrepr, "addsection")):
         return
@@ -55,13 +55,13 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, An
         from fxgraft.report.failure import sections
         from fxgraft.testing import Report
 
-        held = [each for frame, _ in traceback.walk_tb(call.excinfo.tb) for each in frame.f_locals.values()]
-        for report in {id(each): each for each in held if type(each) is Report}.values():
+        held = [value for frame, _ in traceback.walk_tb(call.excinfo.tb) for value in frame.f_locals.values()]
+        for report in {id(value): value for value in held if type(value) is Report}.values():
             for title, body in sections(report):
                 result.longrepr.addsection(f"fxgraft: {title}", body)
             result.sections = [(title, kept) for title, body in result.sections if (kept := _less_torchs_trace(body))]
 
 
 def _less_torchs_trace(log: str) -> str:
-    """pytest captures hundreds of empty lines from the logger behind `TORCH_TRACE`, which would bury the diff."""
+    """Drop the hundreds of empty lines from the logger behind `TORCH_TRACE`, which would bury the diff."""
     return "".join(line for line in log.splitlines(keepends=True) if " torch.__trace:" not in line)

@@ -6,7 +6,7 @@ import torch
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
-    """None for a tensor made in inference mode, which keeps no count."""
+    """Return a tensor's version counter, or None for one made in inference mode, which keeps none."""
     return None if tensor.is_inference() else tensor._version
 
 

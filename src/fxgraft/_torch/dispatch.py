@@ -31,27 +31,27 @@ autocast_off = torch._C._DisableAutocast
 
 
 class Handlers(Protocol):
-    """What an op does at each level of the dispatcher. Arguments come as the dispatcher passes them."""
+    """Handlers say what an op does at each level of the dispatcher, and get arguments as that passes them."""
 
     def runner(self, key: str) -> Callable[..., Any]:
-        """The function that computes the op on the backend `key`."""
+        """Return the function that computes the op on the backend `key`."""
 
     def fake(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def with_gradient(
         self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_tangent: bool
     ) -> Any:
-        """A call that autograd must record, or follow in forward mode. `below` runs the op without autograd."""
+        """Run a call that autograd must record, or follow in forward mode. `below` runs the op without autograd."""
 
     def run_body(self, in_place_of: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call that a transform follows through the op's body."""
+        """Run a call that a transform follows through the op's body."""
 
     def with_autocast(self, dtype: torch.dtype, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call under autocast, which is already switched off."""
+        """Run a call made under autocast, which is already switched off."""
 
 
 class Registration:
-    """An op in the dispatcher. Its behaviour can be swapped while its schema and tags stay."""
+    """A registration is an op in the dispatcher. Its behaviour can be swapped while its schema and tags stay."""
 
     def __init__(self, name: str, schema: str, tags: Sequence[torch.Tag], behaviour: Handlers) -> None:
         namespace, _, self._base = name.partition("::")
@@ -77,13 +77,13 @@ class Registration:
         torch.library.register_fake(name, self._fake, lib=self._library)
 
     def update(self, behaviour: Handlers) -> None:
-        """Takes up a new behaviour, or a change in the present one's kernels."""
+        """Take up a new behaviour, or a change in the present one's kernels."""
         self._behaviour = behaviour
         self._runners.clear()
         self._short_ways.clear()
 
     def serve(self, key: str) -> None:
-        """Gives a backend its own entry, which a key outside `ANY_BACKEND` needs."""
+        """Give a backend its own entry, which a key outside `ANY_BACKEND` needs."""
         if key != ANY_BACKEND and key not in self._keys:
             self._keys.add(key)
             runners = self._runners
@@ -98,7 +98,7 @@ class Registration:
         library._registration_handles.append(RegistrationHandle(self.remove))
 
     def remove(self) -> None:
-        """Takes the op out. Handles to it would point at freed memory, so they are made to look the name up."""
+        """Take the op out. Handles to it would point at freed memory, so they are made to look the name up."""
         if not self.alive:
             return
         self.alive = False
@@ -140,7 +140,7 @@ class Registration:
             return self._behaviour.with_autocast(dtype, device, args, kwargs)
 
     def _below_autograd(self, keyset: Any) -> Callable[..., Any]:
-        """What runs after autograd: the kernel itself, if the dispatcher has nothing else to do on the way."""
+        """Return what runs after autograd: the kernel itself, if the dispatcher has nothing else to do."""
         rest = keyset & torch._C._after_autograd_keyset
         key = rest.remove(DispatchKey.ADInplaceOrView).remove(DispatchKey.BackendSelect).highestPriorityTypeId()
         foreign = key.name not in self._keys and self.overload.has_kernel_for_dispatch_key(key)
@@ -174,7 +174,7 @@ class Registration:
                 return general(keyset, *args)
             return below(*args)
 
-        return general if any(each.kwarg_only for each in self.overload._schema.arguments) else positional
+        return general if any(argument.kwarg_only for argument in self.overload._schema.arguments) else positional
 
 
 def is_defined(name: str) -> bool:
@@ -183,13 +183,13 @@ def is_defined(name: str) -> bool:
 
 
 def _has_tangent(values: Any) -> bool:
-    """Whether forward-mode differentiation follows any tensor in `values`."""
+    """Return whether forward-mode differentiation follows any tensor in `values`."""
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
     return any(forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors)  # Levels do not nest.
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is a module's parameter, or a view of one."""
+    """Return whether a tensor is a module's parameter, or a view of one."""
     return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
 
 
@@ -199,7 +199,7 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def recording_gradients() -> Iterator[None]:
-    """Autograd on and autocast off, also inside a kernel, where the dispatcher has switched autograd off."""
+    """Turn autograd on and autocast off, also inside a kernel, where the dispatcher has switched autograd off."""
     with contextlib.ExitStack() as stack:
         for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(DispatchKey, key), False))
@@ -209,11 +209,11 @@ def recording_gradients() -> Iterator[None]:
 
 
 def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
-    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in tree_leaves((args, kwargs)))
+    return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in tree_leaves((args, kwargs)))
 
 
 def _vmap_can_loop(schema: torch.FunctionSchema) -> bool:
-    """Whether torch's fallback for `vmap`, which calls the op once for each sample, takes this schema."""
+    """Return whether torch's fallback for `vmap`, which calls the op once for each sample, takes this schema."""
     types = [str(argument.type) for argument in schema.arguments]
     gives_tensors = bool(schema.returns) and all(str(result.type) == "Tensor" for result in schema.returns)
     return gives_tensors and not schema.is_mutable and not any("List" in kind and "Tensor" in kind for kind in types)
@@ -227,7 +227,7 @@ def _find_overload(name: str) -> OpOverload:
 
 
 def _with_default_tags(tags: Sequence[torch.Tag]) -> tuple[torch.Tag, ...]:
-    """Older Inductors feel free to restride the inputs of an op that has no layout tag."""
+    """Add the default tags. Older Inductors feel free to restride the inputs of an op that has no layout tag."""
     added = [torch.Tag.pt2_compliant_tag]
     if not hasattr(torch.Tag, "needs_exact_strides") and not any(tag.name in _LAYOUT_TAGS for tag in tags):
         added.append(torch.Tag.needs_fixed_stride_order)

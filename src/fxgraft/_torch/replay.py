@@ -21,7 +21,7 @@ def can_decompose(op: OpOverload) -> bool:
 
 
 def custom_op_kernel(op: OpOverload, device: str) -> Callable[..., Any] | None:
-    """The user's function behind a `torch.library.custom_op`."""
+    """Return the user's function behind a `torch.library.custom_op`."""
     definition = custom_ops._maybe_get_opdef(op)
     if definition is None:
         return None

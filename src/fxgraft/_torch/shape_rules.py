@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 
 def run_body_as_shape_rule(body: Callable[[], Any], inputs: Sequence[torch.Tensor]) -> Any:
-    """Runs `body`, and forgets the data-dependent numbers (`x.item()`) that it made but no output size holds."""
+    """Run `body`, and forget the data-dependent numbers (`x.item()`) that it made but no output size holds."""
     shape_env = getattr(getattr(inputs[0], "fake_mode", None), "shape_env", None) if inputs else None
     if shape_env is None:
         return body()
@@ -22,13 +22,13 @@ def run_body_as_shape_rule(body: Callable[[], Any], inputs: Sequence[torch.Tenso
     before = set(shape_env.pending_fresh_unbacked_symbols)
     result = body()
     if pending := shape_env.pending_fresh_unbacked_symbols:
-        kept = before.union(*(free_symbols(each) for each in tree_leaves(result) if each is not None))
+        kept = before.union(*(free_symbols(leaf) for leaf in tree_leaves(result) if leaf is not None))
         pending[:] = [symbol for symbol in pending if symbol in kept]
     return result
 
 
 def run_on_fakes(function: Callable[[Callable[[torch.Tensor], torch.Tensor]], Any]) -> Any:
-    """Calls `function` in a new fake mode, giving it the means to turn a real tensor into a fake one."""
+    """Call `function` in a new fake mode, giving it the means to turn a real tensor into a fake one."""
     from torch._functorch import config
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -40,7 +40,7 @@ def run_on_fakes(function: Callable[[Callable[[torch.Tensor], torch.Tensor]], An
 
 
 def add_to_cache_key(fact: Callable[[], str]) -> None:
-    """Makes torch's graph caches tell apart compiles of the graph that Dynamo is capturing by `fact()`.
+    """Make torch's graph caches tell apart compiles of the graph that Dynamo is capturing by `fact()`.
 
     Those caches know a custom op only by its name, so a changed schema or shape rule would still hit.
     """
@@ -54,13 +54,13 @@ def add_to_cache_key(fact: Callable[[], str]) -> None:
 
 
 def drop_compiled_functions() -> None:
-    """Makes every compiled function be captured again on its next call."""
+    """Make every compiled function be captured again on its next call."""
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()
 
 
 class _Keyed:
-    """The backend of one compile, run with some facts added to torch's cache keys."""
+    """This runs the backend of one compile with some facts added to torch's cache keys."""
 
     def __init__(self, backend: Callable[..., Any]) -> None:
         self.backend = backend

@@ -32,7 +32,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
         shape = (*x.shape[:2], HEADS, HEAD)
-        query, key, value = (each(x).view(shape).transpose(1, 2) for each in (self.query, self.key, self.value))
+        query, key, value = (layer(x).view(shape).transpose(1, 2) for layer in (self.query, self.key, self.value))
         scores = rotate(query, cos, sin) @ rotate(key, cos, sin).transpose(2, 3) * HEAD**-0.5 + mask
         mixed = scores.softmax(-1, dtype=torch.float32).to(x.dtype) @ value
         return self.out(mixed.transpose(1, 2).reshape(x.shape))

@@ -75,11 +75,11 @@ def _list(store: Cache) -> tuple[object, str]:
         totals = kinds.setdefault(entry.kind, {"entries": 0, "bytes": 0})
         totals["entries"] += 1
         totals["bytes"] += entry.size
-    used = sum(each["bytes"] for each in kinds.values())
+    used = sum(totals["bytes"] for totals in kinds.values())
     lines = [f"{store.folder}: {_size(used) if kinds else 'empty'}, of at most {_size(store.max_bytes)}"]
     lines += [
-        f"{each['entries']:7}  {_size(each['bytes']):>9}  {_KINDS.get(kind, kind)}"
-        for kind, each in sorted(kinds.items())
+        f"{totals['entries']:7}  {_size(totals['bytes']):>9}  {_KINDS.get(kind, kind)}"
+        for kind, totals in sorted(kinds.items())
     ]
     starts, why = _why(store)
     data = {"folder": str(store.folder), "bytes": used, "max_bytes": store.max_bytes, "kinds": kinds, "starts": starts}
@@ -88,7 +88,7 @@ def _list(store: Cache) -> tuple[object, str]:
 
 def _why(store: Cache) -> tuple[object, str]:
     noted = outcomes.noted(store)
-    lines = [f"{time.strftime('%F %T', time.localtime(each.time))}  {each.model}: {each.outcome}" for each in noted]
+    lines = [f"{time.strftime('%F %T', time.localtime(note.time))}  {note.model}: {note.outcome}" for note in noted]
     return list(map(dataclasses.asdict, noted)), "\n".join(lines) or f"No start is noted in {store.folder}"
 
 

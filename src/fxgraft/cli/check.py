@@ -130,7 +130,7 @@ def _run(loaded: "LoadedModel", backend: "fg.Backend", step: Callable[..., None]
 
 
 def _add_idle_rules(report: "fg.Report", backend: "fg.Backend") -> None:
-    """A user's rule was meant to fire. A built-in one may well be absent from a model."""
+    """Add a failure for each of the user's rules that has no site. A built-in one may well have none."""
     if any(report.graphs):
         idle = [name for name, sites in report.matches.items() if not sites]
         own = [name for name in idle if not getattr(backend.passes[name], "built_in", False)]

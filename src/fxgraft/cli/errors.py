@@ -39,7 +39,7 @@ def _usage_errors() -> Iterator[None]:
 
 
 class Commands(TyperGroup):
-    """The group of all commands, with `_usage_errors` around the parsing of options and around each command."""
+    """This group of all commands puts `_usage_errors` around the parsing of options and around each command."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with _usage_errors() if args else nullcontext():  # With no arguments, the help is shown by way of an error.
@@ -95,11 +95,11 @@ def require_cpp_compiler(device: str | None) -> None:
 
 
 def at_users_line(error: BaseException, file: Path) -> str:
-    """The error, with the innermost line that led to it in `file` or a file beside it."""
-    places = [(each.filename, each.lineno, each.line) for each in traceback.extract_tb(error.__traceback__)]
+    """Return the error, with the innermost line that led to it in `file` or a file beside it."""
+    places = [(frame.filename, frame.lineno, frame.line) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno, error.text))
-    beside = [each for each in places if Path(each[0]).parent == file.resolve().parent]
+    beside = [place for place in places if Path(place[0]).parent == file.resolve().parent]
     if not beside:
         return f"{file}: {headline(error)}"
     name, line, code = beside[-1]

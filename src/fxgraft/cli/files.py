@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def load_rules(path: Path) -> list[Pass]:
-    """The passes that a file lists in `RULES`."""
+    """Return the passes that a file lists in `RULES`."""
     from fxgraft.rewrite import name_passes
 
     module = import_file(path)
@@ -37,7 +37,7 @@ def import_file(path: Path) -> ModuleType:
     file = path.resolve()
     if str(file.parent) not in sys.path:
         sys.path.insert(0, str(file.parent))
-    name = next(each for each in _names_for(file) if _file_of(each) in (None, str(file)))
+    name = next(name for name in _names_for(file) if _file_of(name) in (None, str(file)))
     if name not in sys.modules:
         loader = SourceFileLoader(name, str(file))
         spec = importlib.util.spec_from_loader(name, loader)
@@ -68,7 +68,7 @@ def users_code(path: Path) -> Iterator[None]:
 
 
 def _names_for(file: Path) -> Iterator[str]:
-    """Its own name first, so that a sibling which imports it gets the same module."""
+    """Yield module names for a file: its own first, so that a sibling which imports it gets the same module."""
     if file.stem.isidentifier():
         yield file.stem
     yield from (f"fxgraft_file_{count}" for count in itertools.count())

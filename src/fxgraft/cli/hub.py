@@ -20,7 +20,7 @@ from fxgraft.errors import headline
 
 
 def load(name: str, options: ModelOptions) -> tuple[torch.nn.Module, dict[str, Any]]:
-    """The model in eval mode, and keyword arguments for one call of it."""
+    """Return the model in eval mode, and keyword arguments for one call of it."""
     source = _source(name)
     if importlib.util.find_spec("transformers") is None:
         raise UsageError(f"{name} is no file, and a Hugging Face model needs transformers: pip install transformers")
@@ -64,7 +64,7 @@ def _config(name: str, source: str, options: ModelOptions) -> Any:
 
 @contextmanager
 def _readable(source: str) -> Iterator[str]:
-    """transformers cannot read a config with a byte order mark, so it gets a copy without, beside the model's code."""
+    """Yield the source or, as transformers cannot read a config with a byte order mark, a copy without one."""
     file = Path(source) / "config.json" if Path(source).is_dir() else Path(source)
     if not (file.is_file() and file.read_bytes().startswith(codecs.BOM_UTF8)):
         yield source
@@ -93,7 +93,7 @@ def _model(name: str, source: str, config: Any, options: ModelOptions) -> Any:
 
 
 def _auto_class(config: Any) -> Any:
-    """The one that builds the architecture which the config names, with its head."""
+    """Return the auto class that builds the architecture which the config names, with its head."""
     import transformers
     from transformers.models.auto import modeling_auto
 

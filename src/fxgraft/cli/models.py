@@ -23,7 +23,7 @@ _HUB_ONLY = ("random_weights", "trust_remote_code", "attention")
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """`model(*args, **kwargs)` is one call. `file` is the user's Python file, if the model came from one."""
+    """A loaded model is called as `model(*args, **kwargs)`. `file` is the user's Python file, if it came from one."""
 
     name: str
     model: Callable[..., Any]

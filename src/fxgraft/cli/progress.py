@@ -14,7 +14,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 @contextmanager
 def progress() -> Iterator[Callable[..., None]]:
-    """Gives a function to call with the name of each step: a spinner on a terminal, else a line for each new step.
+    """Yield a function to call with each step's name: it shows a spinner on a terminal, else a line a new step.
 
     A step that is not `logged` gets no line. What the user's code prints meanwhile goes to stderr.
     """
@@ -39,7 +39,7 @@ def progress() -> Iterator[Callable[..., None]]:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """The descriptor too, which a C++ build writes to."""
+    """Redirect stdout, and its descriptor too, which a C++ build writes to."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

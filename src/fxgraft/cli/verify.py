@@ -22,7 +22,7 @@ from fxgraft.testing.values.tolerance import Tolerance
 
 @dataclass(frozen=True)
 class Verification:
-    """What was compared with a capture that takes no shortcut, and what differs."""
+    """A verification says what was compared with a capture that takes no shortcut, and what differs."""
 
     model: str
     ok: bool

@@ -20,24 +20,24 @@ _seen: dict[str, bool | None] = {}
 
 
 def is_random(op: Any) -> bool:
-    """Whether some calls of `op` are known to draw random numbers."""
+    """Return whether some calls of `op` are known to draw random numbers."""
     if isinstance(op, HigherOrderOperator):
         return "rng_state" in op.name()
     return isinstance(op, OpOverload) and (is_tagged(op) or bool(_seen.get(op.name())))
 
 
 def is_tagged(op: Any) -> bool:
-    """Whether torch itself knows that `op` draws random numbers."""
+    """Return whether torch itself knows that `op` draws random numbers."""
     return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
 
 
 def is_opaque(op: Any) -> bool:
-    """Whether `op` is a custom op of which nothing tells if it draws random numbers."""
+    """Return whether `op` is a custom op of which nothing tells if it draws random numbers."""
     return operators.is_custom(op) and not is_tagged(op) and _seen.get(op.name()) is None
 
 
 def is_switched_off(arguments: Mapping[str, Any]) -> bool:
-    """Whether the arguments of a random op, by name, turn its dropout off."""
+    """Return whether the arguments of a random op, by name, turn its dropout off."""
     return arguments.get("dropout_p") == 0 or arguments.get("train") is False
 
 

@@ -38,13 +38,13 @@ class Behaviour:
             return lambda *args, **kwargs: self.runner(key_of_call(schema.values(args, kwargs)))(*args, **kwargs)
         order = [*([self.pinned] if self.pinned else []), *reversed(self.kernels)]
         otherwise = self.reference if self.runs_anywhere else self._refusal(key)
-        run = schema.completing(first_that_applies([each for each in order if each.serves(key)], otherwise))
-        return self._bumping_versions(run) if any(each.written for each in schema.parameters) else run
+        run = schema.completing(first_that_applies([kernel for kernel in order if kernel.serves(key)], otherwise))
+        return self._bumping_versions(run) if any(parameter.written for parameter in schema.parameters) else run
 
     def fake(self, /, *args: Any, **kwargs: Any) -> Any:
         self.was_traced = True
         values = self.schema.values(args, kwargs)
-        if torch.is_grad_enabled() and not any(each.requires_grad for each in tensors_in(values)):
+        if torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in tensors_in(values)):
             Gradient(self.name, self.schema, self.reference).refuse_held_tensors()
         if self.shape_rule is not None:
             result = self.schema.call(self.shape_rule, values)
@@ -80,12 +80,12 @@ class Behaviour:
 
         pairs = zip(self.schema.parameters, self.schema.values(args, kwargs), strict=True)
         return self.schema.call(
-            self.call, [value if each.written else map_tensors(cast, value) for each, value in pairs]
+            self.call, [value if parameter.written else map_tensors(cast, value) for parameter, value in pairs]
         )
 
     def _bumping_versions(self, run: Callable[..., Any]) -> Callable[..., Any]:
         parameters = self.schema.parameters
-        places = [index for index, each in enumerate(parameters) if each.written]
+        places = [index for index, parameter in enumerate(parameters) if parameter.written]
         plain = all(parameters[index].type == "Tensor" for index in places) and not parameters[-1].keyword_only
         pick = operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
         bump = dispatch.bump_versions
@@ -102,7 +102,7 @@ class Behaviour:
 
     def _refusal(self, key: str) -> Callable[..., Any]:
         def refuse(*args: Any, **kwargs: Any) -> Any:
-            devices = ", ".join(dict.fromkeys(each.device for each in self.kernels))
+            devices = ", ".join(dict.fromkeys(kernel.device for kernel in self.kernels))
             raise NotImplementedError(f"{self.name} has no kernel for this call on {key}; it has kernels for {devices}")
 
         return refuse
@@ -121,11 +121,11 @@ class Behaviour:
             ) from error
 
     def _refuse_aliases(self, values: list[Any], outputs: list[torch.Tensor]) -> None:
-        """A compiler takes each output for new memory, and may overwrite it."""
-        named = [(repr(each.name), value) for each, value in zip(self.schema.parameters, values, strict=True)]
+        """Raise if an output is an alias, since a compiler takes each for new memory and may overwrite it."""
+        named = [(repr(parameter.name), value) for parameter, value in zip(self.schema.parameters, values, strict=True)]
         for index, output in enumerate(outputs):
             for name, value in [*named, ("an earlier output", outputs[:index])]:
-                if any(dispatch.shares_memory(output, each) for each in tensors_in(value)):
+                if any(dispatch.shares_memory(output, tensor) for tensor in tensors_in(value)):
                     source = "body" if self.shape_rule is None else "fake"
                     raise RuntimeError(
                         f"Output {index} of the {source} of {self.name} aliases {name}; an op must return new "
@@ -133,7 +133,7 @@ class Behaviour:
                     )
 
     def _describe(self, result: Any) -> str:
-        layouts = map_tensors(lambda each: (each.dtype, each.device, each.shape, _strides(each)), result)
+        layouts = map_tensors(lambda tensor: (tensor.dtype, tensor.device, tensor.shape, _strides(tensor)), result)
         return f"{self.name}{self.schema}{self.tags}{self.autocast}{layouts}"
 
 

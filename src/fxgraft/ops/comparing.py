@@ -26,13 +26,13 @@ _EMPTY = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, 
 
 
 def default_rtol(dtype: torch.dtype) -> float:
-    """The relative error that passes as rounding where nothing better is known."""
+    """Return the relative error that passes as rounding where nothing better is known."""
     info = torch.finfo(dtype)
     return {64: 1e-9, 32: 3e-5, 16: 4 * info.eps}.get(info.bits, info.eps)
 
 
 def agree(actual: Any, expected: Any) -> bool:
-    """Whether two results of an op are equal, or floats that differ by no more than `default_rtol` allows."""
+    """Return whether two results of an op are equal, or floats that differ by no more than `default_rtol` allows."""
     if not (isinstance(actual, Tensor) and isinstance(expected, Tensor)):
         if isinstance(actual, float) and isinstance(expected, float):
             return math.isclose(actual, expected, rel_tol=default_rtol(torch.float32))
@@ -52,12 +52,12 @@ def agree(actual: Any, expected: Any) -> bool:
 
 
 def _can_perturb(tensor: Tensor) -> bool:
-    """Whether a tensor holds plain floats. Integers stay as they are, as only the caller knows which are valid."""
+    """Return whether a tensor holds plain floats. Only the caller knows which integers are valid."""
     return tensor.is_floating_point() and tensor.itemsize > 1 and tensor.layout == torch.strided and not tensor.is_meta
 
 
 def activations_among(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors to perturb: the floating ones that are no weights or, if there are none, the weights."""
+    """Return the tensors to perturb: the floating ones that are no weights or, if there are none, the weights."""
     floats = list(filter(_can_perturb, tensors))
     return [tensor for tensor in floats if not is_parameter(tensor)] or floats
 
@@ -70,7 +70,7 @@ def perturb_(tensor: Tensor) -> None:
 
 
 class FilledEmpty(replay.TorchDispatchMode):
-    """Fills each new empty tensor in one of the `FILLS`; with `inside_kernels`, also those that custom ops allocate."""
+    """This mode fills each new empty tensor in one of the `FILLS`; with `inside_kernels`, those of custom ops too."""
 
     supports_higher_order_operators = True
 
@@ -80,7 +80,7 @@ class FilledEmpty(replay.TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """A kernel that is itself compiled stays so."""
+        """Keep a kernel that is itself compiled so."""
         return True
 
     def __torch_dispatch__(

@@ -33,9 +33,19 @@ _lock = threading.RLock()
 
 
 class Op:
-    """A registered op. Calling it is calling `overload`.
+    """An `Op` is what `fg.op` returns. Calling it is calling its `overload`, the `OpOverload` named `name`.
 
     There is one `Op` for each name: registering the name again gives this object the new definition.
+
+    Example:
+        >>> @fg.op("demo::double")
+        ... def double(x: torch.Tensor) -> torch.Tensor:
+        ...     return x * 2
+        >>> @double.kernel("cpu", when=lambda x: x.is_contiguous())
+        ... def added(x):
+        ...     return x + x
+        >>> [kernel.name for kernel in double.applicable(torch.ones(2))]
+        ['added']
     """
 
     __name__: str
@@ -55,12 +65,12 @@ class Op:
 
     @property
     def reference(self) -> Callable[..., Any]:
-        """The decorated function."""
+        """Return the decorated function."""
         return self._behaviour.reference
 
     @property
     def fake(self) -> Callable[..., Any] | None:
-        """The shape rule given as `fake=`; None where the body serves as one."""
+        """Return the shape rule given as `fake=`; None where the body serves as one."""
         return self._behaviour.shape_rule
 
     @property
@@ -69,22 +79,25 @@ class Op:
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        """The kernels in order of registration. With `device=`, the body is the first."""
+        """Return the kernels in order of registration. With `device=`, the body is the first."""
         return tuple(self._behaviour.kernels)
 
     def kernel(
         self, device: str | torch.device, *, when: Callable[..., Any] | None = None, name: str | None = None
     ) -> Callable[[Function], Function]:
-        """Decorates an implementation for a device type or dispatch key. The latest whose `when` holds runs.
+        """Return a decorator that registers a kernel. Of those that apply to a call, the latest runs.
 
-        The function and `when` take the op's parameters, with defaults filled in.
+        Args:
+            device: A device type, such as `"cuda"`, or a dispatch key.
+            when: Says whether the kernel takes a call. Like the kernel, it gets the op's arguments, defaults too.
+            name: The kernel's name in reports. The default is the function's.
         """
         device = _device_name(device)
 
         def register(function: Function) -> Function:
-            for role, each in (("a kernel", function), ("when=", when)):
-                if each is not None:
-                    _check_parameters(self.name, self.schema, role, each)
+            for role, given in (("a kernel", function), ("when=", when)):
+                if given is not None:
+                    _check_parameters(self.name, self.schema, role, given)
             with _lock:
                 self._add(Kernel(name or self._kernel_name(function, device), device, when, function))
             return function
@@ -92,19 +105,19 @@ class Op:
         return register
 
     def applicable(self, /, *args: Any, **kwargs: Any) -> list[Kernel]:
-        """The kernels that may run a call with these arguments, latest first."""
+        """Return the kernels that may run a call with these arguments, latest first."""
         bound = inspect.signature(self).bind(*args, **kwargs)
         values = self.schema.values((), bound.arguments)
         key = key_of_call(values)
-        serving = [each for each in reversed(self.kernels) if each.serves(key)]
-        return [each for each in serving if each.when is None or self.schema.call(each.when, values)]
+        serving = [kernel for kernel in reversed(self.kernels) if kernel.serves(key)]
+        return [kernel for kernel in serving if kernel.when is None or self.schema.call(kernel.when, values)]
 
     def has_reference_for(self, values: Sequence[Any]) -> bool:
-        """Whether the body can run on these arguments. With `device=`, it is a kernel for that device alone."""
+        """Return whether the body can run on these arguments. With `device=`, it runs on that device alone."""
         return self._behaviour.runs_anywhere or self.kernels[0].serves(key_of_call(values))
 
     def pinned(self, kernel: Kernel) -> OpOverload:
-        """A twin op that runs `kernel` wherever its `when` holds, and this op's usual choice elsewhere."""
+        """Return a twin op that runs `kernel` wherever its `when` holds, and this op's usual choice elsewhere."""
         if kernel not in self.kernels:
             raise ValueError(f"{kernel.name} is not a kernel of {self.name}")
         with _lock:
@@ -160,7 +173,7 @@ class Op:
 
     def _kernel_name(self, function: Callable[..., Any], device: str) -> str:
         name = getattr(function, "__name__", "_")
-        unique = name.strip("_").isidentifier() and all(each.name != name for each in self.kernels)
+        unique = name.strip("_").isidentifier() and all(kernel.name != name for kernel in self.kernels)
         return name if unique else f"{device}_{len(self.kernels)}"
 
 
@@ -174,7 +187,7 @@ def op(
     library: Library | None = None,
     autocast: bool = False,
 ) -> Callable[[Callable[..., Any]], Op]:
-    """Decorates an annotated function and registers it as the op `namespace::name`.
+    """Return a decorator that registers an annotated function as the op `namespace::name`.
 
     Args:
         name: `namespace::name`, or a bare name in `library`'s namespace.
@@ -184,11 +197,17 @@ def op(
         tags: The op's `torch.Tag`s.
         library: Destroying it removes the op.
         autocast: Under autocast, cast floating arguments to its dtype first, as `matmul` does.
+
+    Example:
+        >>> @fg.op("demo::scale_", mutates="x")
+        ... def scale_(x: torch.Tensor, factor: float = 2.0) -> None:
+        ...     x.mul_(factor)
+        >>> scale_(torch.ones(2))
     """
     qualified = _qualified(name, library)
     device = None if device is None else _device_name(device)
     all_tags = (tags,) if isinstance(tags, torch.Tag) else tuple(tags)
-    if not all(isinstance(each, torch.Tag) for each in all_tags):
+    if not all(isinstance(tag, torch.Tag) for tag in all_tags):
         raise TypeError(f"{qualified}: tags must be torch.Tag values, not {tags!r}")
 
     def register(function: Callable[..., Any]) -> Op:
@@ -209,7 +228,7 @@ def op(
 
 
 def lookup(overload: object) -> Op | None:
-    """The `Op` behind an overload or its name, if `fg.op` made it."""
+    """Return the `Op` behind an overload or its name, if `fg.op` made it."""
     name = overload.name() if isinstance(overload, OpOverload) else overload
     found = _ops.get(name) if isinstance(name, str) else None
     return found if found is not None and found._registration.alive else None
@@ -223,7 +242,7 @@ def _by_name(name: str) -> Op:
 
 
 def _register(name: str, behaviour: Behaviour) -> Registration:
-    """With the schema and tags unchanged, the dispatcher's entry stays, and so does every handle to it."""
+    """Register an op. With its schema and tags unchanged, the dispatcher's entry stays, and so do handles to it."""
     schema, present = str(behaviour.schema), _registrations.get(name)
     if present is not None and present.alive and (present.schema, present.tags) == (schema, behaviour.tags):
         present.update(behaviour)
@@ -271,5 +290,5 @@ def _check_parameters(name: str, schema: Schema, role: str, function: Callable[.
     try:
         schema.call(signature.bind, [None] * len(schema.parameters))
     except TypeError as error:
-        expected = ", ".join(each.name for each in schema.parameters)
+        expected = ", ".join(parameter.name for parameter in schema.parameters)
         raise TypeError(f"{name}: {role} must take the op's parameters ({expected}): {error}") from None

@@ -17,7 +17,7 @@ _NO_BACKEND = ("Autograd", "Autocast", "Composite", "Python", "Func", "ADInplace
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One implementation of an op, for one device type or dispatch key, wherever `when` holds."""
+    """A kernel is one implementation of an op, for one device type or dispatch key, wherever `when` holds."""
 
     name: str
     device: str
@@ -58,7 +58,7 @@ def key_of_call(values: Sequence[Any]) -> str:
 
 
 def first_that_applies(kernels: Sequence[Kernel], otherwise: Callable[..., Any]) -> Callable[..., Any]:
-    """One function that runs the first of `kernels` whose `when` holds."""
+    """Return one function that runs the first of `kernels` whose `when` holds."""
     for kernel in reversed(kernels):
         otherwise = kernel.function if kernel.when is None else _guarded(kernel.when, kernel.function, otherwise)
     return otherwise

@@ -63,96 +63,103 @@ class Schema:
     def __str__(self) -> str:
         parts = []
         unspelled = {name for _, name, _ in self.unspelled_defaults()}
-        for index, each in enumerate(self.parameters):
-            if each.keyword_only and "*" not in parts:
+        for index, parameter in enumerate(self.parameters):
+            if parameter.keyword_only and "*" not in parts:
                 parts.append("*")
-            kind = each.type.replace("Tensor", f"Tensor(a{index}!)") if each.written else each.type
-            shown = each.default is not _NO_DEFAULT and each.name not in unspelled
-            default = f"={_default_text(each.default, each.type)}" if shown else ""
-            parts.append(f"{kind} {each.name}{default}")
+            kind = parameter.type.replace("Tensor", f"Tensor(a{index}!)") if parameter.written else parameter.type
+            shown = parameter.default is not _NO_DEFAULT and parameter.name not in unspelled
+            default = f"={_default_text(parameter.default, parameter.type)}" if shown else ""
+            parts.append(f"{kind} {parameter.name}{default}")
         results = self.results[0] if len(self.results) == 1 else f"({', '.join(self.results)})"
         return f"({', '.join(parts)}) -> {results}"
 
     def unspelled_defaults(self) -> tuple[tuple[int, str, Any], ...]:
-        """Position, name and value of each default that the schema leaves out.
+        """Return the position, name and value of each default that the schema leaves out.
 
         Those are the ones it cannot spell, and the positional ones before them.
         """
         last = max(
-            (at for at, each in enumerate(self.parameters) if not (each.default_fits or each.keyword_only)), default=-1
+            (
+                at
+                for at, parameter in enumerate(self.parameters)
+                if not (parameter.default_fits or parameter.keyword_only)
+            ),
+            default=-1,
         )
         return tuple(
-            (at, each.name, each.default)
-            for at, each in enumerate(self.parameters)
-            if each.default is not _NO_DEFAULT and (at < last or not each.default_fits)
+            (at, parameter.name, parameter.default)
+            for at, parameter in enumerate(self.parameters)
+            if parameter.default is not _NO_DEFAULT and (at < last or not parameter.default_fits)
         )
 
     @property
     def needs_completing(self) -> bool:
-        """Whether what the dispatcher passes may differ from what the function expects."""
-        return any(each.default is not _NO_DEFAULT or each.sequence for each in self.parameters)
+        """Return whether what the dispatcher passes may differ from what the function expects."""
+        return any(parameter.default is not _NO_DEFAULT or parameter.sequence for parameter in self.parameters)
 
     def values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """One value for each parameter, with the defaults that the dispatcher leaves out."""
-        return [*args, *(kwargs.get(each.name, each.default) for each in self.parameters[len(args) :])]
+        """Return one value for each parameter, with the defaults that the dispatcher leaves out."""
+        return [*args, *(kwargs.get(parameter.name, parameter.default) for parameter in self.parameters[len(args) :])]
 
     def call(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
-        """Calls `function` with one value for each parameter."""
+        """Call `function` with one value for each parameter."""
         args, kwargs = [], {}
-        for each, value in zip(self.parameters, values, strict=True):
-            if each.sequence is not None and value is not None:
-                value = each.sequence(value)
-            if each.keyword_only:
-                kwargs[each.name] = value
+        for parameter, value in zip(self.parameters, values, strict=True):
+            if parameter.sequence is not None and value is not None:
+                value = parameter.sequence(value)
+            if parameter.keyword_only:
+                kwargs[parameter.name] = value
             else:
                 args.append(value)
         return function(*args, **kwargs)
 
     def completing(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` as the dispatcher may call it: with defaults left out, and lists for tuples."""
+        """Return `function` as the dispatcher may call it: with defaults left out, and lists for tuples."""
         if not self.needs_completing:
             return function
-        if any(each.sequence for each in self.parameters):
+        if any(parameter.sequence for parameter in self.parameters):
             return lambda *args, **kwargs: self.call(function, self.values(args, kwargs))
-        defaults = tuple(each.default for each in self.parameters if not each.keyword_only)
-        keywords = {each.name: each.default for each in self.parameters if each.keyword_only}
+        defaults = tuple(parameter.default for parameter in self.parameters if not parameter.keyword_only)
+        keywords = {parameter.name: parameter.default for parameter in self.parameters if parameter.keyword_only}
         if keywords:
             return lambda *args, **kwargs: function(*args, *defaults[len(args) :], **(keywords | kwargs))
         return lambda *args: function(*(args + defaults[len(args) :]))
 
     def written(self, values: Sequence[Any]) -> list[torch.Tensor]:
-        """The tensors among `values` that the op declares it writes."""
-        return tensors_in([value for each, value in zip(self.parameters, values, strict=True) if each.written])
+        """Return the tensors among `values` that the op declares it writes."""
+        return tensors_in(
+            [value for parameter, value in zip(self.parameters, values, strict=True) if parameter.written]
+        )
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """The tensors in an op's arguments or result, in order."""
+    """Return the tensors in an op's arguments or result, in order."""
     if isinstance(value, (list, tuple)):
-        return [tensor for each in value for tensor in tensors_in(each)]
+        return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """An op's arguments or result with each tensor replaced, in the order of `tensors_in`."""
+    """Return an op's arguments or result with each tensor replaced, in the order of `tensors_in`."""
     if isinstance(value, (list, tuple)):
-        mapped = [map_tensors(function, each) for each in value]
+        mapped = [map_tensors(function, item) for item in value]
         return mapped if isinstance(value, list) else tuple(mapped)
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def infer_schema(name: str, function: Callable[..., Any], mutates: str | Iterable[str] = ()) -> Schema:
-    """The schema that `function`'s annotations describe. `name` is the op's, for errors."""
+    """Return the schema that `function`'s annotations describe. `name` is the op's, for errors."""
     signature = inspect.signature(function)
     written = {mutates} if isinstance(mutates, str) else set(mutates)
     if unknown := written - signature.parameters.keys():
         raise ValueError(f"{name}: mutates names {sorted(unknown)}, but the parameters are {[*signature.parameters]}")
     scope = _scope(function)
     parameters = []
-    for each in signature.parameters.values():
+    for parameter in signature.parameters.values():
         try:
-            parameters.append(_parameter(each, scope, each.name in written))
+            parameters.append(_parameter(parameter, scope, parameter.name in written))
         except TypeError as error:
-            raise TypeError(f"{name}: parameter {each.name!r} {error}") from None
+            raise TypeError(f"{name}: parameter {parameter.name!r} {error}") from None
     try:
         return Schema(tuple(parameters), _results(_resolve(signature.return_annotation, scope)))
     except TypeError as error:
@@ -173,7 +180,7 @@ def _resolve(annotation: Any, scope: dict[str, Any]) -> Any:
     except Exception as error:
         raise TypeError(f"has the annotation {annotation!r}, which cannot be evaluated: {error}") from None
     if isinstance(hint, types.GenericAlias):  # Python 3.10 leaves the string in list["Tensor"] as it is.
-        args = tuple(_resolve(each, scope) if isinstance(each, str) else each for each in hint.__args__)
+        args = tuple(_resolve(arg, scope) if isinstance(arg, str) else arg for arg in hint.__args__)
         return types.GenericAlias(typing.cast(type, hint.__origin__), args)
     return hint
 
@@ -217,22 +224,22 @@ def _members(hint: Any) -> tuple[Any, ...]:
 
 
 def _sequence(hint: Any) -> Callable[[Any], Any] | None:
-    kinds = {typing.get_origin(each) or each for each in _members(hint)} - {types.NoneType}
+    kinds = {typing.get_origin(member) or member for member in _members(hint)} - {types.NoneType}
     return kinds.pop() if kinds in ({tuple}, {torch.Size}) else None
 
 
 def _type_text(hint: Any) -> str | None:
     members = _members(hint)
     if len(members) > 1:
-        kinds = {_type_text(each) for each in members if each is not types.NoneType}
+        kinds = {_type_text(member) for member in members if member is not types.NoneType}
         kind = kinds.pop() if len(kinds) == 1 else "Scalar" if kinds <= {"SymInt", "float", "bool", "Scalar"} else None
         return kind and kind + "?" * (types.NoneType in members)
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Literal:
-        kinds = {_SIMPLE.get(type(each)) for each in args}
+        kinds = {_SIMPLE.get(type(arg)) for arg in args}
         return kinds.pop() if len(kinds) == 1 else None
     if origin in (list, tuple, collections.abc.Sequence):
-        kinds = {_type_text(each) for each in args if each is not Ellipsis}
+        kinds = {_type_text(arg) for arg in args if arg is not Ellipsis}
         return f"{kinds.pop()}[]" if len(kinds) == 1 and kinds <= set(_ELEMENTS) else None
     return _SIMPLE.get(hint) if isinstance(hint, type) else None
 
@@ -242,7 +249,7 @@ def _results(hint: Any) -> tuple[str, ...]:
         return ()
     args = typing.get_args(hint)
     several = typing.get_origin(hint) is tuple and Ellipsis not in args
-    kinds = tuple(_type_text(each) or "" for each in (args if several else (hint,)))
+    kinds = tuple(_type_text(arg) or "" for arg in (args if several else (hint,)))
     if not set(kinds) <= set(_RESULTS) or (several and len(kinds) < 2):
         raise TypeError(
             f"has the type {hint}, which no schema can hold. Return None, a Tensor, a list of tensors, a number, "
@@ -256,7 +263,7 @@ def _default_text(value: Any, kind: str) -> str:
     if value is None:
         return "None"
     if base.endswith("[]") and isinstance(value, (list, tuple)):
-        return f"[{', '.join(_default_text(each, base[:-2]) for each in value)}]"
+        return f"[{', '.join(_default_text(item, base[:-2]) for item in value)}]"
     if base in ("ScalarType", "Layout", "MemoryFormat") and _SIMPLE.get(type(value)) == base:
         return str(_ENUM_CODES.get(value, "unknown"))
     if (base == "str" and isinstance(value, str)) or (base == "Device" and isinstance(value, torch.device)):

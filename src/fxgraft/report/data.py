@@ -42,7 +42,7 @@ class ReportData(Verdict):
 
     @property
     def coverage(self) -> float:
-        """The share of compute ops that run on a delegate."""
+        """Return the share of compute ops that run on a delegate."""
         return coverage(self.blocks)
 
     def to_json(self) -> str:
@@ -58,21 +58,26 @@ class ReportData(Verdict):
             "unique_pieces": self.unique_pieces,
             "error": self.error and _error(self.error),
             "blame": self.blame and asdict(self.blame),
-            "missing": [op_name(each) for each in self.missing],
-            "forbidden": [op_name(each) for each in self.forbidden],
-            "refusals": [asdict(each) for each in self.refusals],
-            "sites": [{"rule": each.rule, "where": asdict(each.where)} for each in self.sites],
+            "missing": [op_name(op) for op in self.missing],
+            "forbidden": [op_name(op) for op in self.forbidden],
+            "refusals": [asdict(refusal) for refusal in self.refusals],
+            "sites": [{"rule": site.rule, "where": asdict(site.where)} for site in self.sites],
             "graphs": [
-                {"role": each.role, "nodes": len(each.final.graph.nodes), "recompile_reason": each.recompile_reason}
-                for each in self.graphs
+                {
+                    "role": record.role,
+                    "nodes": len(record.final.graph.nodes),
+                    "recompile_reason": record.recompile_reason,
+                }
+                for record in self.graphs
             ],
             "coverage": self.coverage,
             "blocks": [
-                {"delegate": None if each.delegate is None else each.name, "ops": each.ops, "reasons": each.reasons}
-                for each in self.blocks
+                {"delegate": None if block.delegate is None else block.name, "ops": block.ops, "reasons": block.reasons}
+                for block in self.blocks
             ],
             "kernels": [
-                {"site": each.site, "kernel": each.kernel, "seconds": dict(each.seconds)} for each in self.kernels
+                {"site": choice.site, "kernel": choice.kernel, "seconds": dict(choice.seconds)}
+                for choice in self.kernels
             ],
             "stage_seconds": self.stage_seconds,
             "first_result_seconds": self.first_result_seconds,
@@ -83,6 +88,6 @@ class ReportData(Verdict):
 
 
 def _error(measure: Measure) -> dict[str, Any]:
-    """JSON has no infinity, so a NaN in the wrong place gives null."""
-    largest, tolerance = (each if math.isfinite(each) else None for each in (measure.error, measure.tolerance))
+    """Return a measure as data. JSON has no infinity, so a NaN in the wrong place gives null."""
+    largest, tolerance = (number if math.isfinite(number) else None for number in (measure.error, measure.tolerance))
     return {"path": measure.path, "largest": largest, "tolerance": tolerance}

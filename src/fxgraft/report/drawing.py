@@ -21,7 +21,7 @@ _MOST_LETTERS = 44
 
 @dataclass(eq=False)
 class Box:
-    """`x` is its middle. One of no `kind` only keeps room for an arrow that passes its row."""
+    """A box has its middle at `x`. One of no `kind` only keeps room for an arrow that passes its row."""
 
     kind: str = ""
     title: str = ""
@@ -62,7 +62,7 @@ def draw(module: fx.GraphModule) -> Drawing:
         _place(row, dict.fromkeys(row, 0.0))
     for sweep, side in [(ordered[::-1], "below"), (ordered, "above")] * 2:
         for row in sweep:
-            _place(row, {box: statistics.fmean(each.x for each in getattr(box, side) or [box]) for box in row})
+            _place(row, {box: statistics.fmean(other.x for other in getattr(box, side) or [box]) for box in row})
     every = list(itertools.chain(*ordered))
     left = min((box.x - box.width / 2 for box in every), default=0) - _MARGIN
     for box in every:
@@ -72,7 +72,7 @@ def draw(module: fx.GraphModule) -> Drawing:
 
 
 def _boxes(graph: fx.Graph) -> tuple[list[Box], list[tuple[Box, Box]]]:
-    """Each box sits just above its first reader, so that most arrows are short."""
+    """Return the boxes and edges. Each box sits just above its first reader, so that most arrows are short."""
     inputs = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
     boxes = {node: _box(node, inputs.get(node)) for node in graph.nodes if node.users or node not in inputs}
     for node in reversed(boxes):
@@ -80,7 +80,9 @@ def _boxes(graph: fx.Graph) -> tuple[list[Box], list[tuple[Box, Box]]]:
     top = min(box.row for box in boxes.values())
     for box in boxes.values():
         box.row -= top
-    return list(boxes.values()), [(boxes[each], box) for node, box in boxes.items() for each in node.all_input_nodes]
+    return list(boxes.values()), [
+        (boxes[source], box) for node, box in boxes.items() for source in node.all_input_nodes
+    ]
 
 
 def _box(node: fx.Node, position: int | None) -> Box:
@@ -110,7 +112,7 @@ def _route(source: Box, reader: Box) -> list[Box]:
 
 
 def _place(row: list[Box], wanted: dict[Box, float]) -> None:
-    """As near to where each is `wanted` as they fit side by side."""
+    """Put the boxes as near to where each is `wanted` as they fit side by side."""
     row.sort(key=wanted.__getitem__)
     row[0].x = wanted[row[0]]
     for left, box in itertools.pairwise(row):

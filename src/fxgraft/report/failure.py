@@ -13,12 +13,12 @@ _WIDEST = 200
 
 
 def sections(report: ReportData) -> Iterator[tuple[str, str]]:
-    """Each with its title: the sites, near misses, and the diff of each pass or, with none, the graph itself."""
+    """Yield a title and a text for the sites, near misses, and each pass's diff or, with none, the graph itself."""
     if report.matches:
         counts = [f"{name}: {sites}" for name, sites in report.matches.items()]
         yield "sites", "\n".join([*counts, *nearest_misses(report, every_rule=True)])
     diffs = list(changes(report))
-    blamed = [each for each in diffs if report.blame and each[0] == report.blame.name]
+    blamed = [diff for diff in diffs if report.blame and diff[0] == report.blame.name]
     for name, number, diff in (blamed or diffs)[:_MOST_GRAPHS]:
         yield f"what {name} did to graph {number}", "\n".join(diff)
     for number, record in enumerate([] if diffs else report.graphs[:_MOST_GRAPHS], 1):

@@ -35,24 +35,24 @@ def arguments_of(node: fx.Node, constants_only: bool = False) -> list[str]:
         fx.node.map_arg(value, sources.append)
         return not (constants_only and sources)
 
-    named = [f"{name}={each!r}" for name, each in node.kwargs.items() if shown(each)]
-    return [*(repr(each) for each in node.args if shown(each)), *named]
+    named = [f"{name}={value!r}" for name, value in node.kwargs.items() if shown(value)]
+    return [*(repr(arg) for arg in node.args if shown(arg)), *named]
 
 
 def lines_of(module: fx.GraphModule) -> list[str]:
-    """One for each call, and one for the outputs."""
+    """Return a line for each call, and one for the outputs."""
     calls = [node for node in module.graph.nodes if node.op.startswith("call_")]
     returns = [f"return {node.args[0]!r}" for node in module.graph.find_nodes(op="output")]
     return [*map(_line, calls), *returns]
 
 
 def changes(report: ReportData, skip: Container[str] = ()) -> Iterator[tuple[str, int, list[str]]]:
-    """For each pass that changed a graph: its name, the graph's number, and the start of a unified diff."""
+    """Yield the name of each pass that changed a graph, the graph's number, and the start of a unified diff."""
     for number, record in enumerate(report.graphs, 1):
         for name, after in record.after.items():
             before = record.before[name]
             is_forwards = record.role == "backward" and any(
-                each.before.get(name) is before for each in report.graphs if each.role == "forward"
+                other.before.get(name) is before for other in report.graphs if other.role == "forward"
             )
             if after is not before and not is_forwards and name not in skip:
                 diff = list(difflib.unified_diff(lines_of(before), lines_of(after), n=2, lineterm=""))[2:]

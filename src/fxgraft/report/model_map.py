@@ -39,10 +39,10 @@ class ModelMap:
 
 
 def map_of(report: ReportData) -> ModelMap:
-    """A column for each layer and each module beside the layers, in the order they run. Many layers share one."""
-    modules = list(dict.fromkeys(where(node).module for each in report.graphs for node in _calls(each.lowered)))
+    """Map the layers and the modules beside them to columns, in the order they run. Many layers share one."""
+    modules = list(dict.fromkeys(where(node).module for record in report.graphs for node in _calls(record.lowered)))
     holders = _holders(modules)
-    units = list(dict.fromkeys(_unit(each, holders) for each in modules))
+    units = list(dict.fromkeys(_unit(module, holders) for module in modules))
     spans = _spans(units)
     places = {unit: at for at, span in enumerate(spans) for unit in span}
 
@@ -78,9 +78,9 @@ def _calls(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def _holders(modules: Iterable[str]) -> set[str]:
-    """The modules that hold a list of layers, such as `model`. The map opens them."""
+    """Return the modules that hold a list of layers, such as `model`. The map opens them."""
     holders: set[str] = set()
-    for names in (each.split(".") for each in modules):
+    for names in (module.split(".") for module in modules):
         first_index = next((at for at, name in enumerate(names) if name.isdigit()), 0)
         holders.update(".".join(names[:count]) for count in range(1, first_index + 1))
     return holders
@@ -88,11 +88,11 @@ def _holders(modules: Iterable[str]) -> set[str]:
 
 def _unit(module: str, holders: set[str]) -> str:
     prefixes = itertools.accumulate(module.split("."), lambda path, name: f"{path}.{name}")
-    return next((each for each in prefixes if each not in holders), module) or "(top)"
+    return next((prefix for prefix in prefixes if prefix not in holders), module) or "(top)"
 
 
 def _by_label(parts: Iterable[Part]) -> dict[str, list[Part]]:
-    """By label. Past the most that fit, the smallest are taken together."""
+    """Group parts by label. Past the most that fit, the smallest are taken together."""
     groups = grouped(parts, lambda part: part.label)
     rest = sorted(groups, key=lambda label: -sum(part.ops for part in groups[label]))[_MOST_ROWS - 1 :]
     if len(rest) > 1:
@@ -101,26 +101,26 @@ def _by_label(parts: Iterable[Part]) -> dict[str, list[Part]]:
 
 
 def _spans(units: list[str]) -> list[list[str]]:
-    """The units of each column. Only a long run of one kind is taken in steps."""
+    """Return the units of each column. Only a long run of one kind is taken in steps."""
     step = max(math.ceil(len(units) / _MOST_COLUMNS), 1)
-    runs = [list(run) for _, run in itertools.groupby(units, key=lambda each: _split(each)[0])]
+    runs = [list(run) for _, run in itertools.groupby(units, key=lambda unit: _split(unit)[0])]
     steps = [step if len(run) > _SHORT_RUN else 1 for run in runs]
     return [run[at : at + own] for run, own in zip(runs, steps, strict=True) for at in range(0, len(run), own)]
 
 
 def _split(unit: str) -> tuple[str, str]:
-    """The list that a layer is in, or nothing for another module, and its last name."""
+    """Return the list that a layer is in, or nothing for another module, and its last name."""
     parent, _, name = unit.rpartition(".")
     return (parent or " ", name) if name.isdigit() else ("", name)
 
 
 def _headings(spans: list[list[str]]) -> list[tuple[str, list[str]]]:
-    runs = itertools.groupby((_split(span[0]) for span in spans), key=lambda each: each[0])
+    runs = itertools.groupby((_split(span[0]) for span in spans), key=lambda names: names[0])
     return [(parent, [name for _, name in run]) for parent, run in runs]
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
-    for each in items:
-        groups[key(each)].append(each)
+    for item in items:
+        groups[key(item)].append(item)
     return dict(groups)

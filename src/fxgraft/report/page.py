@@ -23,7 +23,7 @@ from fxgraft.report.records import SiteRecord
 
 @dataclass(frozen=True)
 class Line:
-    """One line of source, and the modules in which it ran."""
+    """This is one line of source, with the modules in which it ran."""
 
     where: Where
     modules: list[str]
@@ -49,9 +49,9 @@ def to_html(report: ReportData) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"duration": text.duration, "file_name": lambda path: PurePath(path).name}
-    by_rule = grouped(report.sites, lambda each: each.rule)
-    refusals = grouped(report.refusals, lambda each: (each.rule, each.reason))
-    causes = grouped((cause for block in report.blocks for cause in block.causes), lambda each: (each.op, each.why))
+    by_rule = grouped(report.sites, lambda site: site.rule)
+    refusals = grouped(report.refusals, lambda refusal: (refusal.rule, refusal.reason))
+    causes = grouped((cause for block in report.blocks for cause in block.causes), lambda cause: (cause.op, cause.why))
     return environment.from_string(template).render(
         report=report,
         facts=list(text.facts(report)),
@@ -75,15 +75,15 @@ def _distinct(sites: list[SiteRecord], report: ReportData) -> list[DistinctSite]
             _lines(own),
             draw(before),
             draw(own[0].after),
-            any((each.rule, each.where) == blamed for each in own),
+            any((site.rule, site.where) == blamed for site in own),
         )
-        for before, own in grouped(sites, lambda each: each.before).items()
+        for before, own in grouped(sites, lambda site: site.before).items()
     ]
 
 
 def _lines(items: Iterable[Any]) -> list[Line]:
-    places = grouped((each.where for each in items), lambda each: (each.file, each.line))
+    places = grouped((item.where for item in items), lambda place: (place.file, place.line))
     return [
-        Line(own[0], list(dict.fromkeys(each.module for each in own if each.module)), len(own))
+        Line(own[0], list(dict.fromkeys(place.module for place in own if place.module)), len(own))
         for own in places.values()
     ]

@@ -12,7 +12,7 @@ from fxgraft.observer import Where
 
 @dataclass(frozen=True)
 class Measure:
-    """The largest absolute error in the value at `path`, and the largest that would pass."""
+    """A measure holds the largest absolute error in the value at `path`, and the largest that would pass."""
 
     path: str
     error: float = 0.0
@@ -31,7 +31,7 @@ class Measure:
 
 @dataclass
 class GraphRecord:
-    """One compiled graph at each stage. In training, the passes see the forward and the backward as one graph."""
+    """This holds one compiled graph at each stage. In training, passes see the forward and backward as one graph."""
 
     captured: fx.GraphModule
     lowered: fx.GraphModule
@@ -50,7 +50,7 @@ class GraphRecord:
 
 @dataclass(frozen=True)
 class SiteRecord:
-    """A place where a rule fired. Sites that compute the same on the same sizes share `before` and `after`."""
+    """This is a place where a rule fired. Sites that compute the same on the same sizes share `before` and `after`."""
 
     rule: str
     where: Where
@@ -60,7 +60,7 @@ class SiteRecord:
 
 @dataclass(frozen=True)
 class Part:
-    """A piece or an offload block on the map of the model. Equal pieces have one `label`."""
+    """A part is a piece or an offload block on the map of the model. Equal pieces have one `label`."""
 
     label: str
     ops: int
@@ -70,7 +70,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Blame:
-    """What first made the result wrong: a rule or a pass by name, or `lowering`, `compiler` or `delegate`."""
+    """A blame names what first made the result wrong: a rule, a pass, `lowering`, `compiler` or `delegate`."""
 
     name: str
     where: Where

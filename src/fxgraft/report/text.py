@@ -28,19 +28,19 @@ def render(report: ReportData) -> RenderableType:
     head = [Text.assemble(verdict, "  ", (report.name, "bold")), *_failures(report)]
     rules, misses = [_rules(report)] if report.matches else [], list(map(Text, nearest_misses(report)))
     sections: list[Sequence[RenderableType]] = [head, rules, misses, list(map(Text, _left_in_torch(report)))]
-    rest = [each for section in sections if section for each in (*section, Text())]
-    return Group(*rest, _facts(report), *(Text(each, "dim") for each in report.notes))
+    rest = [part for section in sections if section for part in (*section, Text())]
+    return Group(*rest, _facts(report), *(Text(note, "dim") for note in report.notes))
 
 
 def nearest_misses(report: ReportData, every_rule: bool = False) -> Iterator[str]:
-    """For each rule with no site, or for `every_rule`, its first few reasons, each with one place."""
+    """Yield the first few reasons of each rule with no site, or of `every_rule`, each with one place."""
     for rule, sites in report.matches.items():
-        own = [each for each in report.refusals if each.rule == rule and (every_rule or not sites)]
-        counts = Counter(each.reason for each in own)
+        own = [refusal for refusal in report.refusals if refusal.rule == rule and (every_rule or not sites)]
+        counts = Counter(refusal.reason for refusal in own)
         if own:
             yield f"Nearest misses of {rule}:" if sites else f"{rule} has no site. Nearest misses:"
         for reason in list(counts)[:_MOST_MISSES]:
-            place = next(each.where for each in own if each.reason == reason)
+            place = next(refusal.where for refusal in own if refusal.reason == reason)
             yield f"  {reason}"
             yield f"    at {place}" + (f" and {counts[reason] - 1} more" if counts[reason] > 1 else "")
 
@@ -55,17 +55,17 @@ def _left_in_torch(report: ReportData) -> Iterator[str]:
 
 
 def facts(report: ReportData) -> Iterator[tuple[str, str, str]]:
-    """The headline figures, each between its label and a remark."""
+    """Yield the headline figures, each between its label and a remark."""
     yield "pieces", str(report.pieces), f"{report.unique_pieces} unique"
     if len(report.graphs) > 1:
-        recompiles = sum(each.recompile_reason is not None for each in report.graphs)
+        recompiles = sum(record.recompile_reason is not None for record in report.graphs)
         yield "graphs", str(len(report.graphs)), f"{recompiles} recompiled"
     if report.blocks:
-        counts = Counter(each.name for each in report.blocks)
+        counts = Counter(block.name for block in report.blocks)
         yield "blocks", str(len(report.blocks)), ", ".join(f"{count} in {name}" for name, count in counts.items())
-        yield "offloaded", f"{report.coverage:.1%}", f"of {sum(each.ops for each in report.blocks)} compute ops"
+        yield "offloaded", f"{report.coverage:.1%}", f"of {sum(block.ops for block in report.blocks)} compute ops"
     if report.kernels:
-        counts = Counter(each.kernel for each in report.kernels)
+        counts = Counter(choice.kernel for choice in report.kernels)
         yield "tuned shapes", str(counts.total()), ", ".join(f"{name} for {count}" for name, count in counts.items())
     if (error := report.error) is not None:
         yield "largest error", f"{error.error:.2g}", f"tolerance {error.tolerance:.2g}, in {error.path}"
@@ -83,7 +83,7 @@ def duration(seconds: float) -> str:
 
 
 def _failures(report: ReportData) -> Iterator[Text]:
-    yield from (Text(f"- {each}", "red") for each in report.failures[:_MOST_FAILURES])
+    yield from (Text(f"- {failure}", "red") for failure in report.failures[:_MOST_FAILURES])
     if len(report.failures) > _MOST_FAILURES:
         yield Text(f"- and {len(report.failures) - _MOST_FAILURES} more", "red")
     if report.blame is not None:

@@ -7,7 +7,13 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Verdict:
-    """What a check found wrong, each as a sentence."""
+    """A verdict lists what a check found wrong in `failures`, each as a sentence. With none, it is `ok` and true.
+
+    Example:
+        >>> verdict = fg.check_rule(fg.Rule(lambda x: x + x, lambda x: x * 3))
+        >>> verdict.ok, "is off by" in verdict.failures[0]
+        (False, True)
+    """
 
     failures: list[str] = field(default_factory=list)
 
@@ -29,10 +35,10 @@ class Verdict:
 
 
 class CheckFailed(AssertionError):
-    """Raised by `assert_ok`. It carries the `verdict`, from which the pytest plugin shows more."""
+    """`assert_ok` raises this. It carries the `verdict`, from which the pytest plugin shows more."""
 
     def __init__(self, verdict: Verdict) -> None:
-        super().__init__("\n".join(["The check failed:", *(f"- {each}" for each in verdict.failures)]))
+        super().__init__("\n".join(["The check failed:", *(f"- {failure}" for failure in verdict.failures)]))
         self.verdict = verdict
 
     def __reduce__(self) -> tuple[type[CheckFailed], tuple[Verdict]]:

@@ -35,9 +35,25 @@ def check(
     timed: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> Report:
-    """Run `fn` eagerly and compiled, and report what fired, what differs and what is to blame.
+    """Run `fn` eagerly and compiled, and return a `Report` of what fired, what differs and what is to blame.
 
-    A finding does not raise; an error in the eager run does. `docs/check.md` describes the arguments.
+    A finding does not raise; an error in the eager run does. The model and the inputs are left as they were.
+
+    Args:
+        fn, args, kwargs: A function or module, and one call of it, made in the caller's grad and autocast modes.
+        backend: An `fg.Backend`. The default is `fg.Backend()`.
+        expect, forbid: Ops that must, or must not, be there after the last pass. `expect={op: n}` gives a count.
+        rtol, atol: As in `torch.allclose`. With neither, the tolerance comes from eager's own error.
+        grad: Compare gradients too. If nothing requires one, the floating inputs do.
+        dynamic: As for `torch.compile`.
+        then: Later calls as `(args, kwargs)`. Each sees the mutations of those before it.
+        expect_offloaded, forbid_offloaded: Like `expect` and `forbid`, for the blocks that run on a delegate.
+        timed: Also time a call, compiled and eager.
+        progress: A function that is called with the name of each step.
+
+    Example:
+        >>> backend = fg.Backend([fg.Rule(lambda x: x + x, lambda x: x * 2)], compiler="eager")
+        >>> fg.check(lambda x: x + x, (torch.randn(4),), backend=backend, forbid="aten::add").assert_ok()
     """
     if not callable(fn):
         raise TypeError(f"check needs a function or a module, not a {type(fn).__name__}")

@@ -30,7 +30,7 @@ from fxgraft.testing.watch.inspector import Inspector, visit_pieces
 
 
 class Diagnosis:
-    """Shown the inputs of each run of a compiled graph, it goes through the stages until one is wrong."""
+    """A diagnosis is shown the inputs of each run of a compiled graph, and tries the stages until one is wrong."""
 
     def __init__(self, inspector: Inspector, backend: Backend, hook: DelegateHook) -> None:
         self._inspector, self._backend, self._hook = inspector, backend, hook
@@ -44,11 +44,11 @@ class Diagnosis:
             if not self._findings:
                 with if_possible():
                     stage(built, inputs)
-        blocks = itertools.cycle([as_given(each) for each in built.blocks if each.delegate is not None])
+        blocks = itertools.cycle([as_given(block) for block in built.blocks if block.delegate is not None])
         self._hook.listener = lambda code, args: self._block(next(blocks), code, args)
 
     def script_for_crash(self, title: str, built: Built) -> str:
-        """For a compiler that raised on one of the pieces."""
+        """Return a script for a compiler that raised on one of the pieces."""
 
         def build(module: fx.GraphModule, inputs: Sequence[Any]) -> Code:
             return lambda *args: self._compile(aot.working_copy(module), args)(*args)
@@ -66,7 +66,7 @@ class Diagnosis:
                 self._inspector.step(step, inputs, aliasing=True)
 
     def _custom_ops(self, built: Built, inputs: Sequence[Any]) -> None:
-        """Lowering takes the model's own ops at their word."""
+        """Audit the model's own ops, which lowering takes at their word."""
         auditor = Auditor()
         for module, args in ((built.record.final, inputs), (built.record.captured, _captured_inputs(built, inputs))):
             if args is not None and auditor.fault is None:
@@ -100,7 +100,7 @@ class Diagnosis:
         self._try("delegate", f"The delegate {block.name}", Trial(block.graph, code, args), build)
 
     def _capture(self, built: Built, inputs: Sequence[Any]) -> None:
-        """The captured graph against its own lowering, with no pass and no compiler."""
+        """Hold the captured graph against its own lowering, with no pass and no compiler."""
         captured = built.record.captured
         if (args := _captured_inputs(built, inputs)) is not None:
             self._try("lowering", "Lowering", Trial(captured, self._lower(captured, args), args), self._lower)
@@ -155,7 +155,7 @@ class Diagnosis:
 
 
 def _captured_inputs(built: Built, inputs: Sequence[Any]) -> list[Any] | None:
-    """Those of the captured graph, if all are among the lowered graph's."""
+    """Return the inputs of the captured graph, if all are among the lowered graph's."""
     places = [aot.input_position(node) for node in built.record.lowered.graph.find_nodes(op="placeholder")]
     given = dict(zip(places, inputs, strict=False))
     wanted = range(len(built.record.captured.graph.find_nodes(op="placeholder")))

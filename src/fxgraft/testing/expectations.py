@@ -15,12 +15,12 @@ Expected = OpName | Iterable[OpName] | Mapping[OpName, int]
 
 
 class Expectations:
-    """A name that is no op raises at once, before anything is compiled."""
+    """These are the ops to expect and forbid. A name that is no op raises at once, before anything is compiled."""
 
     def __init__(self, expect: Expected, forbid: OpName | Iterable[OpName], offloaded: bool = False) -> None:
         self._place = "in the offloaded blocks" if offloaded else "in the graph after the last pass"
         self._there = self._place if offloaded else "after the last pass"
-        counts = expect.items() if isinstance(expect, Mapping) else [(each, None) for each in _listed(expect)]
+        counts = expect.items() if isinstance(expect, Mapping) else [(op, None) for op in _listed(expect)]
         self._expect = [(op, _op_set(op), count) for op, count in counts]
         self._forbid = [(op, _op_set(op)) for op in _listed(forbid)]
         for op, _, count in self._expect:
@@ -28,7 +28,7 @@ class Expectations:
                 raise ValueError(f"expect gives {op_name(op)} the count {count!r}, which is no number of calls")
 
     def judge(self, nodes: Sequence[fx.Node]) -> tuple[list[OpName], list[OpName], list[str]]:
-        """The ops that are missing, those that are forbidden and there, and a sentence for each failure."""
+        """Return the ops that are missing, those that are forbidden and there, and a sentence for each failure."""
         missing, forbidden, failures = [], [], []
         for op, ops, count in self._expect:
             seen = sum(map(ops.matches, nodes))

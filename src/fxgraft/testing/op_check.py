@@ -28,9 +28,18 @@ _PYTHON_TYPES: dict[str, Any] = {"SymInt": int, "float": (int, float), "bool": b
 
 
 def check_op(op: Op, *examples: tuple[Any, ...], rtol: float | None = None, atol: float | None = None) -> Verdict:
-    """Runs the body, the shape rule and each kernel that applies on copies of each example.
+    """Run an op's body, its shape rule and each kernel that applies on copies of each example, and return a `Verdict`.
 
-    An example is a tuple of arguments in the order of the op's parameters, keyword-only ones too.
+    Args:
+        op: An op made by `fg.op`.
+        examples: Tuples of arguments in the order of the op's parameters, keyword-only ones too.
+        rtol, atol: As in `torch.allclose`. With neither, the tolerance comes from the body's own error.
+
+    Example:
+        >>> @fg.op("demo::double")
+        ... def double(x: torch.Tensor) -> torch.Tensor:
+        ...     return x * 2
+        >>> fg.check_op(double, (torch.randn(4),), (torch.randn(2, 3).T,)).assert_ok()
     """
     found = op if isinstance(op, Op) else lookup(getattr(op, "default", op))
     if found is None:
@@ -44,7 +53,7 @@ def check_op(op: Op, *examples: tuple[Any, ...], rtol: float | None = None, atol
         faults = list(check.example(values))
         faults = faults or [f"{who} {fault.sentence}" for who, fault in stress_kernels(found, values, check.tolerance)]
         failures += [f"{found.name}, example {number}: {fault.rstrip('.')}." for fault in faults]
-    return Verdict(failures or [f"{found.name}: {each}." for each in check.unseen()])
+    return Verdict(failures or [f"{found.name}: {gap}." for gap in check.unseen()])
 
 
 def stress_kernels(op: Op, values: list[Any], tolerance: Tolerance) -> Iterator[tuple[str, Fault]]:
@@ -64,7 +73,7 @@ def stress_kernels(op: Op, values: list[Any], tolerance: Tolerance) -> Iterator[
 
 @dataclass
 class _Run:
-    """One call on copies of an example: its result, and its arguments afterwards."""
+    """A run holds the result of one call, and its arguments afterwards."""
 
     result: Any
     values: list[Any]
@@ -87,7 +96,9 @@ class _Check:
             yield f"a kernel's when= raised {headline(error)}"
             return
         self.kernels_run.update(kernels)
-        functions = {f"kernel {each.name}": each.function for each in kernels if each.function is not op.reference}
+        functions = {
+            f"kernel {kernel.name}": kernel.function for kernel in kernels if kernel.function is not op.reference
+        }
         if op.has_reference_for(values):
             functions = {"the body": op.reference, **functions}
         if not functions:
@@ -108,22 +119,22 @@ class _Check:
             yield from (f"{who} {fault}" for fault in faults)
         if "the body" in runs:
             for who, run in list(runs.items())[1:]:
-                yield from (f"{who} {each}" for each in self._differences(values, run, runs["the body"]))
+                yield from (f"{who} {fault}" for fault in self._differences(values, run, runs["the body"]))
         yield from self._shape_rule(values, runs)
 
     def unseen(self) -> Iterator[str]:
         for kernel in self.op.kernels:
             if kernel not in self.kernels_run and any(map(kernel.serves, self.keys)):
                 yield f"kernel {kernel.name} was not checked, since its when= holds for no example"
-        for each in self.op.schema.parameters:
-            if each.written and each.name not in self.changed:
-                yield f"mutates names {each.name!r}, but no example saw it change; the write may be lost"
+        for parameter in self.op.schema.parameters:
+            if parameter.written and parameter.name not in self.changed:
+                yield f"mutates names {parameter.name!r}, but no example saw it change; the write may be lost"
 
     def _named(self, values: list[Any]) -> Iterator[tuple[str, bool, Tensor]]:
-        """Each tensor argument's name, whether the op may write it, and the tensor."""
-        for each, value in zip(self.op.schema.parameters, values, strict=True):
+        """Yield each tensor argument's name, whether the op may mutate it, and the tensor."""
+        for parameter, value in zip(self.op.schema.parameters, values, strict=True):
             for tensor in tensors_in(value):
-                yield each.name, each.written, tensor
+                yield parameter.name, parameter.written, tensor
 
     def _result_against_schema(self, result: Any) -> str | None:
         kinds = self.op.schema.results
@@ -132,11 +143,11 @@ class _Check:
         else:
             parts = result if len(kinds) > 1 else [result]
             fits = isinstance(parts, (tuple, list)) and len(parts) == len(kinds) and all(map(_is_a, parts, kinds))
-        shown = map_tensors(lambda each: "Tensor", result)
+        shown = map_tensors(lambda _: "Tensor", result)
         return None if fits else f"returns {shown}, but the schema says ({', '.join(kinds)})".replace("'", "")
 
     def _mutations(self, values: list[Any], run: _Run) -> Iterator[str]:
-        """Whole storages are compared, so a write beside a strided tensor's elements shows too."""
+        """Yield each undeclared mutation. Whole storages are compared, so one beside a tensor's elements shows."""
         arguments = [(*old, new) for old, (_, _, new) in zip(self._named(values), self._named(run.values), strict=True)]
         if resized := [name for name, _, old, new in arguments if layout_of(old) != layout_of(new)]:
             yield f"changes the shape or strides of {resized[0]!r}"
@@ -207,7 +218,7 @@ def _run(op: Op, function: Callable[..., Any], values: list[Any]) -> _Run:
 
 
 def _effects(op: Op, run: _Run) -> dict[str, Any]:
-    """The outputs and written arguments, by path."""
+    """Return the outputs and written arguments, by path."""
     effects = _leaves(run.result)
     for parameter, value in zip(op.schema.parameters, run.values, strict=True):
         if parameter.written:
@@ -220,21 +231,21 @@ def _values(op: Op, example: Any) -> list[Any]:
         raise TypeError(f"An example is a tuple of arguments, such as (x,), not a {type(example).__name__}")
     parameters = op.schema.parameters
     values = op.schema.values(example, {})
-    if len(example) > len(parameters) or any(each is inspect.Parameter.empty for each in values):
-        names = ", ".join(each.name for each in parameters)
+    if len(example) > len(parameters) or any(value is inspect.Parameter.empty for value in values):
+        names = ", ".join(parameter.name for parameter in parameters)
         raise TypeError(f"{op.name} takes ({names}), but an example has {len(example)} arguments")
     return values
 
 
 def _is_a(value: Any, kind: str) -> bool:
     if kind == "Tensor[]":
-        return isinstance(value, (list, tuple)) and all(isinstance(each, Tensor) for each in value)
+        return isinstance(value, (list, tuple)) and all(isinstance(item, Tensor) for item in value)
     return isinstance(value, _PYTHON_TYPES.get(kind, Tensor)) or (value is None and kind.endswith("?"))
 
 
 def _leaves(value: Any, path: str = "output") -> dict[str, Any]:
     if isinstance(value, (list, tuple)):
-        return {at: leaf for index, each in enumerate(value) for at, leaf in _leaves(each, f"{path}[{index}]").items()}
+        return {at: leaf for index, item in enumerate(value) for at, leaf in _leaves(item, f"{path}[{index}]").items()}
     return {} if value is None else {path: value}
 
 

@@ -30,7 +30,7 @@ _WARM = "warm start", "The warm start"
 
 @dataclass
 class _Capture(Observer):
-    """The graphs and the results of one run of the program under `fg.compile`."""
+    """This keeps the graphs and the results of one run of the workload under `fg.compile`."""
 
     lowered_graphs: list[Listing] = field(default_factory=list)
     final_graphs: list[Listing] = field(default_factory=list)
@@ -50,7 +50,7 @@ class _Capture(Observer):
 
 
 class Oracle:
-    """Holds layer reuse and the stored captures of `backend` against captures that take no shortcut."""
+    """The oracle holds layer reuse and the stored captures of `backend` against captures that take no shortcut."""
 
     def __init__(self, workload: Workload, backend: Backend, dynamic: bool | None, tolerance: Tolerance) -> None:
         self._workload, self._backend, self._dynamic, self._tolerance = workload, backend, dynamic, tolerance

@@ -25,9 +25,16 @@ _MOST_FAILURES = 10
 
 
 def check_rule(rule: Rule, *, rtol: float | None = None, atol: float | None = None) -> Verdict:
-    """Try a rule on its example in other dtypes, ranks, sizes, strides and constants, and on edge values.
+    """Try a rule in other dtypes, ranks, sizes, strides and constants, and on edge values, and return a `Verdict`.
 
     Arguments on which the rule would not fire are left out: `when` says no, or either side cannot be traced.
+
+    Args:
+        rule: An `fg.Rule`, whose example is varied.
+        rtol, atol: As in `torch.allclose`. With neither, the tolerance comes from the pattern's own error.
+
+    Example:
+        >>> fg.check_rule(fg.Rule(lambda x: x + x, lambda x: x * 2)).assert_ok()
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"check_rule takes an fg.Rule, not {rule!r}")
@@ -48,19 +55,23 @@ def check_rule(rule: Rule, *, rtol: float | None = None, atol: float | None = No
 
 
 class _Sides:
-    """The pattern's spellings and the replacement, traced once for each kind of arguments."""
+    """This traces the pattern's spellings and the replacement once for each kind of arguments."""
 
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
-        plain = [each for each in rule.pattern.spellings if not (each.arguments or each.finish or each.applies)]
-        self._spellings = [each.function for each in plain] or [rule.pattern.function]
+        plain = [
+            spelling
+            for spelling in rule.pattern.spellings
+            if not (spelling.arguments or spelling.finish or spelling.applies)
+        ]
+        self._spellings = [spelling.function for spelling in plain] or [rule.pattern.function]
         self._traced: dict[Any, tuple[fx.GraphModule, fx.GraphModule] | None] = {}
         self.why_not = "`when` says no"
 
     def trials(self, variation: Variation) -> list[Trial]:
         spellings = self._spellings if variation.is_example else self._spellings[:1]
-        pairs = [self._pair(each, variation.args) for each in spellings]
-        return [Trial(*each, [arg for arg in variation.args if isinstance(arg, Tensor)]) for each in pairs if each]
+        pairs = [self._pair(spelling, variation.args) for spelling in spellings]
+        return [Trial(*pair, [arg for arg in variation.args if isinstance(arg, Tensor)]) for pair in pairs if pair]
 
     def _pair(self, spelling: Callable[..., Any], args: Sequence[Any]) -> tuple[fx.GraphModule, fx.GraphModule] | None:
         key = spelling, signature(tuple(args))
@@ -74,17 +85,17 @@ class _Sides:
     def _trace(self, spelling: Callable[..., Any], args: Sequence[Any]) -> tuple[fx.GraphModule, fx.GraphModule] | None:
         mode, rule = fakes.new_mode(), self._rule
         with fakes.running_fake(mode):
-            if rule.when is not None and not by_position(rule.when)(*(fakes.fresh(each, mode) for each in args)):
+            if rule.when is not None and not by_position(rule.when)(*(fakes.fresh(arg, mode) for arg in args)):
                 return None
         before, after = (
-            trace(by_position(function), [fakes.fresh(each, mode) for each in args], mode, DEFAULT)
+            trace(by_position(function), [fakes.fresh(arg, mode) for arg in args], mode, DEFAULT)
             for function in (spelling, rule.replacement)
         )
         return _with_writes(before, before.written), _with_writes(after, before.written)
 
 
 def _with_writes(traced: Trace, written: Sequence[int]) -> fx.GraphModule:
-    """From the tensors to the results and the arguments that the pattern writes. A site protects the others."""
+    """Return a module that gives the results and the arguments that the pattern mutates. A site protects others."""
     values = dict(zip(traced.inputs, traced.placeholders, strict=True))
     values.update(zip(traced.written, traced.outputs[traced.results :], strict=True))
     traced.module.graph.output_node().args = ((*traced.outputs[: traced.results], *(values[at] for at in written)),)
@@ -92,7 +103,7 @@ def _with_writes(traced: Trace, written: Sequence[int]) -> fx.GraphModule:
 
 
 def _overflows(trial: Trial) -> bool:
-    """Whether the pattern itself loses these values to its dtype's range, which a kernel need not copy."""
+    """Return whether the pattern itself loses these values to its dtype's range, which a kernel need not copy."""
     exact = trial.precise()
     if exact is None:
         return False

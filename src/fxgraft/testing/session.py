@@ -93,7 +93,7 @@ class CheckRun:
         return report
 
     def _check_shortcuts(self, dynamic: bool | None) -> None:
-        """The run so far traced every layer and used no cache, but `fg.compile` would."""
+        """Check what `fg.compile` would do, since the run so far traced every layer and used no cache."""
         self._progress("Checking layer reuse and the warm start")
         for finding in Oracle(self._workload, self._backend, dynamic, self._tolerance).faults():
             self._findings.add(finding)
@@ -131,14 +131,14 @@ class CheckRun:
             for at, (got, want) in enumerate(zip(self._actual, self._expected, strict=False))
             for measure in compare(self._workload, at, got, want, self._tolerance)
         ]
-        self._differences = [(at, each) for at, each in measures if each.fault]
-        report.error = worst([each for _, each in measures]) if measures else None
+        self._differences = [(at, measure) for at, measure in measures if measure.fault]
+        report.error = worst([measure for _, measure in measures]) if measures else None
         report.first_result_seconds = self._actual[0].seconds if self._actual else None
         if self._actual:
-            rest = sum(each.seconds for each in self._actual) - sum(report.stage_seconds.values())
+            rest = sum(seen.seconds for seen in self._actual) - sum(report.stage_seconds.values())
             report.stage_seconds = {"capture and run": max(rest, 0), **report.stage_seconds}
         report.stage_seconds["check sites"] = self._inspector.seconds
-        if self._workload.grad and not any(g is not None for each in self._expected for g in each.gradients.values()):
+        if self._workload.grad and not any(g is not None for seen in self._expected for g in seen.gradients.values()):
             self._problems.append("No gradient was compared: no output depends on anything that requires one")
 
     @contextlib.contextmanager
@@ -162,7 +162,7 @@ class CheckRun:
             self._problems.append(f"Compiled, {_call_name(len(self._actual))} raised {headline(error)}")
         if self._findings or not (self._differences or error):
             return
-        if any(may_communicate(each.record.final.graph) for each in self._recorder.built):
+        if any(may_communicate(built.record.final.graph) for built in self._recorder.built):
             report.notes.append("No stage is blamed, since that takes a second run in every process.")
             return
         self._progress("Looking for the cause")
@@ -182,20 +182,20 @@ class CheckRun:
     def _eager_repeats(self) -> bool:
         pairs = enumerate(zip(self._workload.eager(), self._expected, strict=True))
         measures = (compare(self._workload, at, *pair, self._tolerance) for at, pair in pairs)
-        return not any(each.fault for found in measures for each in found)
+        return not any(measure.fault for found in measures for measure in found)
 
     def _excuse_chance(self, report: Report) -> None:
-        """Every stage is right on equal random numbers, so the compiled code may have drawn them in another order."""
-        if not any(each.is_random for each in self._expected):
+        """Drop differences that another order of random draws explains, as every stage is right on equal ones."""
+        if not any(seen.is_random for seen in self._expected):
             return
         draws = [self._workload.eager(seed) for seed in SEEDS]
 
         def is_chance(at: int, measure: Measure) -> bool:
             path = measure.path.removesuffix(" afterwards")
-            values = [each.values.get(path) for each in (self._actual[at], *(draw[at] for draw in draws))]
+            values = [seen.values.get(path) for seen in (self._actual[at], *(draw[at] for draw in draws))]
             return within_chance(values[0], values[1:])
 
-        left = [each for each in self._differences if not is_chance(*each)]
+        left = [difference for difference in self._differences if not is_chance(*difference)]
         if len(left) < len(self._differences):
             report.notes.append("The compiled code draws other random numbers, so results were judged by their spread.")
             report.error = left[0][1] if left else None
@@ -208,7 +208,9 @@ class CheckRun:
                 "choice of experts does. Every site is right, and so is the whole graph in float64 or with the same "
                 "choices."
             )
-            self._differences = [each for each in self._differences if not 0 < each[1].error < math.inf]
+            self._differences = [
+                difference for difference in self._differences if not 0 < difference[1].error < math.inf
+            ]
 
     def _blame_by_elimination(self) -> None:
         if self._error is not None:

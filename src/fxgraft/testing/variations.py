@@ -25,19 +25,17 @@ class Variation:
 
 
 def variations(example: Sequence[Any], optional: Collection[int] = ()) -> Iterator[Variation]:
-    """Only floating tensors and numbers vary. Values come from torch's generator. `optional` ones are left out too."""
-    floats = [at for at, each in enumerate(example) if isinstance(each, Tensor) and each.is_floating_point()]
-    shapes = {at: tuple(each.shape) for at, each in enumerate(example) if isinstance(each, Tensor)}
+    """Yield arguments with other floats and numbers, from torch's RNG, and without each `optional` one."""
+    floats = [at for at, arg in enumerate(example) if isinstance(arg, Tensor) and arg.is_floating_point()]
+    shapes = {at: tuple(arg.shape) for at, arg in enumerate(example) if isinstance(arg, Tensor)}
     main = example[floats[0]].dtype if floats else torch.float32
-    yield Variation(
-        tuple(each.detach() if isinstance(each, Tensor) else each for each in example), " as in the example"
-    )
+    yield Variation(tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in example), " as in the example")
     for dtype in dict.fromkeys([main, *_DTYPES] if floats else [main]):
 
         def make(sizes: dict[int, Shape], dtype: torch.dtype = dtype) -> tuple[Any, ...]:
             return tuple(
-                _like(each, sizes[at], dtype if each.dtype == main else each.dtype) if at in sizes else each
-                for at, each in enumerate(example)
+                _like(arg, sizes[at], dtype if arg.dtype == main else arg.dtype) if at in sizes else arg
+                for at, arg in enumerate(example)
             )
 
         args = make(shapes)
@@ -47,7 +45,7 @@ def variations(example: Sequence[Any], optional: Collection[int] = ()) -> Iterat
         yield from _other_strides(args, list(shapes))
         yield from _edge_values(args, floats)
         if dtype in (main, torch.bfloat16):
-            yield from (Variation(make(each)) for each in _other_shapes(shapes))
+            yield from (Variation(make(sizes)) for sizes in _other_shapes(shapes))
 
 
 def _like(example: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -59,7 +57,7 @@ def _like(example: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
 
 
 def _other_shapes(shapes: dict[int, Shape]) -> Iterator[dict[int, Shape]]:
-    """Equal sizes stay equal, or the last is told from the others. What does not fit the pattern is left out later."""
+    """Yield shapes in which equal sizes stay equal, or the last stands apart. Misfits are left out later."""
     if not shapes:
         return
     top, first = max(map(len, shapes.values())), next(iter(shapes))
@@ -73,8 +71,8 @@ def _other_shapes(shapes: dict[int, Shape]) -> Iterator[dict[int, Shape]]:
         found.append(_resized(shapes, lambda _, size=size: size, lambda last: last))  # type: ignore[misc]
     for size in (1, 1100, 4200):
         found.append(_resized(shapes, lambda rows: rows, lambda _, size=size: size))  # type: ignore[misc]
-    distinct = {tuple(each.values()): each for each in found if each != shapes}
-    yield from (each for each in distinct.values() if max(map(math.prod, each.values())) <= _MOST_ELEMENTS)
+    distinct = {tuple(other.values()): other for other in found if other != shapes}
+    yield from (other for other in distinct.values() if max(map(math.prod, other.values())) <= _MOST_ELEMENTS)
 
 
 def _resized(shapes: dict[int, Shape], rows: Callable[[int], int], last: Callable[[int], int]) -> dict[int, Shape]:
@@ -101,7 +99,7 @@ def _other_strides(args: tuple[Any, ...], tensors: Sequence[int]) -> Iterator[Va
         return tensor.transpose(0, -1).contiguous().transpose(0, -1)
 
     for layout in (transposed, stepped, padded):
-        changed = tuple(layout(each) if at in tensors and each.dim() else each for at, each in enumerate(args))
+        changed = tuple(layout(arg) if at in tensors and arg.dim() else arg for at, arg in enumerate(args))
         yield Variation(changed, f" with {layout.__name__} strides")
 
 

@@ -32,7 +32,7 @@ class Job:
 
 @dataclass
 class Figures:
-    """Seconds and bytes, one entry a measurement."""
+    """The figures are seconds and bytes, with one entry for each measurement."""
 
     cold: list[float] = field(default_factory=list)
     warm: list[float] = field(default_factory=list)
@@ -43,7 +43,7 @@ class Figures:
 
 @dataclass
 class Gain:
-    """Seconds a call, with all of the backend and without one part of it, in alternating turns."""
+    """A gain holds the seconds a call, with all of the backend and without one part of it, in alternating turns."""
 
     name: str
     sites: int

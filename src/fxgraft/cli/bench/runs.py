@@ -19,7 +19,7 @@ from fxgraft.cli.errors import UsageError, require_recent_torch
 
 
 class _Worker(ProcessPoolExecutor):
-    """A new process whose compile caches are in `folder`. Calling it runs a function of `worker.py` there."""
+    """A worker is a new process with its compile caches in `folder`. Calling it runs a function of `worker.py`."""
 
     def __init__(self, name: str, folder: Path) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"), _use_caches_in, (folder,))

@@ -24,13 +24,13 @@ def render(result: Measurements) -> Iterator[RenderableType]:
 def _figures(result: Measurements) -> Table:
     tokens = result.tokens
     columns: dict[str, tuple[Callable[[Figures], Sequence[float]], Callable[[float], str]]] = {
-        "cold start": (lambda each: each.cold, _time),
-        "warm start": (lambda each: each.warm, _time),
+        "cold start": (lambda figures: figures.cold, _time),
+        "warm start": (lambda figures: figures.warm, _time),
         "generation" if tokens else "a call": (
-            lambda each: each.call,
+            lambda figures: figures.call,
             (lambda seconds: f"{tokens / seconds:.1f} tokens/s") if tokens else _time,
         ),
-        "peak memory": (lambda each: each.memory, lambda size: f"{size / 2**20:.0f} MiB"),
+        "peak memory": (lambda figures: figures.memory, lambda size: f"{size / 2**20:.0f} MiB"),
     }
     table = Table("", *columns, box=box.SIMPLE_HEAD)
     for name, own in result.figures.items():

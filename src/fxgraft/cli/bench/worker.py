@@ -31,7 +31,7 @@ _call: Callable[[], Any]
 
 
 def prepare(job: Job, names: Sequence[str]) -> tuple[str, int | None]:
-    """Refuses bad input, and pays Inductor's one-time probe of the toolchain. Gives the subject and tokens a call."""
+    """Refuse bad input, pay Inductor's one-time probe of the toolchain, and return the subject and tokens a call."""
     _backend(job)
     loaded = load_model(job.model, job.options)
     if job.new_tokens and not (hasattr(loaded.model, "generate") and "input_ids" in loaded.kwargs):
@@ -43,14 +43,14 @@ def prepare(job: Job, names: Sequence[str]) -> tuple[str, int | None]:
     if job.compiler is CompilerName.inductor or {Peer.stock, Peer.freezing} & set(names):
         require_cpp_compiler(job.options.device)
         torch.compile(lambda x: x + 1)(torch.ones(64, device=job.options.device or "cpu"))
-    tensors = [each for each in (*loaded.args, *loaded.kwargs.values()) if isinstance(each, torch.Tensor)]
-    shapes = ", ".join(" x ".join(map(str, each.shape)) for each in tensors)
+    tensors = [value for value in (*loaded.args, *loaded.kwargs.values()) if isinstance(value, torch.Tensor)]
+    shapes = ", ".join(" x ".join(map(str, tensor.shape)) for tensor in tensors)
     subject = f"{loaded.name}, inputs {shapes or 'none'}, torch {torch.__version__}, {torch.get_num_threads()} threads"
     return subject, job.new_tokens and job.new_tokens * len(loaded.kwargs["input_ids"])
 
 
 def start(job: Job, name: str) -> float:
-    """Seconds from the loaded model to its first result."""
+    """Return the seconds from the loaded model to its first result."""
     global _call
     loaded = load_model(job.model, job.options)
     if sys.platform == "linux":
@@ -85,7 +85,7 @@ def gains(job: Job, rounds: int) -> list[Gain]:
         gain = Gain(name, tally.sites[name])
         found.append(gain)
         if gain.sites or (name != _TUNING and not isinstance(backend.passes[name], fg.Rule)):
-            others = {each: kept for each, kept in backend.passes.items() if each != name}
+            others = {other: kept for other, kept in backend.passes.items() if other != name}
             without = caller(passes=others, tune=name != _TUNING, observer=_Tally())
             for _ in range(rounds):
                 gain.whole.append(_turn(whole))
@@ -141,7 +141,7 @@ def _caller(job: Job, loaded: LoadedModel, model: Any) -> Callable[[], Any]:
 
 
 def _turn(call: Callable[[], Any]) -> float:
-    """The median of the calls that fit in a turn. The first of several finds the CPU's caches as a rival left them."""
+    """Return the median time of a turn's calls, but for the first, which finds the caches as a rival left them."""
     times = [_seconds(call)]
     while sum(times) < _TURN_SECONDS:
         times.append(_seconds(call))

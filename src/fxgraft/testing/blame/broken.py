@@ -60,13 +60,13 @@ def _script(function: Pass, given: fx.GraphModule, error: type[BaseException] | 
 
 
 def users_line(error: BaseException) -> Where:
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not is_installed(each.filename)]
-    frames = [each for each in frames if not each.filename.startswith("<")]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_installed(frame.filename)]
+    frames = [frame for frame in frames if not frame.filename.startswith("<")]
     return Where("", frames[-1].filename, frames[-1].lineno or 0, frames[-1].line or "") if frames else Where()
 
 
 def stand_ins(module: fx.GraphModule) -> list[Any]:
-    """Real inputs for a graph that never ran."""
+    """Return real inputs for a graph that never ran."""
 
     def real(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -79,7 +79,7 @@ def stand_ins(module: fx.GraphModule) -> list[Any]:
 
 
 def flaws(before: fx.Graph, after: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
-    """Each with the node that shows it. Only the nodes that the pass touched are worked out again."""
+    """Yield each flaw with the node that shows it. Only the nodes that the pass touched are worked out again."""
     if len(ends := after.find_nodes(op="output")) != 1:
         yield next(iter(before.nodes)), f"it leaves the graph with {len(ends)} output nodes"
         return
@@ -95,13 +95,13 @@ def flaws(before: fx.Graph, after: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
 
 
 def definition(node: fx.Node) -> Any:
-    """Equal for a node and its frozen copy, until either is edited."""
-    return node.op, node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda each: f"%{each.name}"))
+    """Return a value that is equal for a node and its frozen copy, until either is edited."""
+    return node.op, node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda source: f"%{source.name}"))
 
 
 def _stale(node: fx.Node, mode: fakes.FakeTensorMode) -> str | None:
-    sources = [value_of(each) for each in (node, *node.all_input_nodes)]
-    unknown = any(each is None for each in sources) or fakes.depends_on_data(sources)
+    sources = [value_of(source) for source in (node, *node.all_input_nodes)]
+    unknown = any(source is None for source in sources) or fakes.depends_on_data(sources)
     if unknown or isinstance(node.target, HigherOrderOperator) or node.is_impure():
         return None
     try:
@@ -116,7 +116,10 @@ def _stale(node: fx.Node, mode: fakes.FakeTensorMode) -> str | None:
 
 
 def _changed_ends(before: fx.Graph, after: fx.Graph) -> Iterator[tuple[fx.Node, str]]:
-    inputs, outputs = [each.find_nodes(op="placeholder") for each in (before, after)], map(outputs_of, (before, after))
+    inputs, outputs = (
+        [graph.find_nodes(op="placeholder") for graph in (before, after)],
+        map(outputs_of, (before, after)),
+    )
     for kind, (old, new) in (("input", inputs), ("output", outputs)):
         if len(old) != len(new):
             yield after.output_node(), f"it leaves the graph with {len(new)} {kind}s, not {len(old)}"

@@ -30,7 +30,7 @@ class Finding:
 
 
 class Findings:
-    """Each step of the compile takes a `number`, in order. Values are kept only for the earliest that is wrong."""
+    """Findings are ordered by the `number` that each step of the compile takes. Only the earliest keeps its values."""
 
     def __init__(self) -> None:
         self.number = itertools.count().__next__
@@ -46,9 +46,12 @@ class Findings:
         self._found = {at: found if at == first else replace(found, script=None) for at, found in self._found.items()}
 
     def sentences(self) -> list[str]:
-        """One for each culprit."""
+        """Return a sentence for each culprit."""
         found = [self._found[number] for number in sorted(self._found)]
-        counts, first = Counter(each.name for each in found), {each.name: each for each in reversed(found)}
+        counts, first = (
+            Counter(finding.name for finding in found),
+            {finding.name: finding for finding in reversed(found)},
+        )
         return [
             f"{first[name]}{f' (and in {count - 1} more places)' if count > 1 else ''}"
             for name, count in counts.items()

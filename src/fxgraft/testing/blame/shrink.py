@@ -18,7 +18,7 @@ _SECONDS = 60
 
 
 def narrow(graph: fx.Graph, fails: Callable[[Sequence[fx.Node]], bool]) -> list[fx.Node]:
-    """A short run of the graph's calls for which `fails` holds, as it does for all of them. Found by bisection."""
+    """Bisect for a short run of the graph's calls for which `fails` holds, as it does for all of them."""
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
     deadline = time.monotonic() + _SECONDS
 
@@ -36,12 +36,12 @@ def narrow(graph: fx.Graph, fails: Callable[[Sequence[fx.Node]], bool]) -> list[
 
 
 def _whole_tuples(nodes: Sequence[fx.Node]) -> list[fx.Node]:
-    """Only tensors and numbers may cross a cut."""
+    """Extend the nodes until only tensors and numbers cross the cut."""
     found = list(nodes)
     for node in found:
-        more = [each for each in node.all_input_nodes if _is_tuple(each) or each.op == "get_attr"]
+        more = [source for source in node.all_input_nodes if _is_tuple(source) or source.op == "get_attr"]
         more += list(node.users) if _is_tuple(node) else []
-        found.extend(each for each in more if each not in found and each.op not in ("placeholder", "output"))
+        found.extend(other for other in more if other not in found and other.op not in ("placeholder", "output"))
     return sorted(found)
 
 
@@ -50,7 +50,7 @@ def _is_tuple(node: fx.Node) -> bool:
 
 
 def cut_out(nodes: Sequence[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node]]:
-    """The nodes as a module, and the nodes that feed it."""
+    """Return the nodes as a module, and the nodes that feed it."""
     inputs, outputs = edit.boundary(nodes)
     return edit.extract(nodes, inputs, [node for node in outputs if node.op != "get_attr"]), inputs
 

@@ -24,7 +24,7 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 class Globals:
-    """The variables of a module that one function may name, given all that it names."""
+    """These are the variables of a module that one function may name, given all that it names."""
 
     def __init__(self, scope: dict[str, Any], named: Sequence[str], above: tuple[int, ...] = ()) -> None:
         self.scope, self.names = scope, [name for name in named if name in scope]
@@ -40,7 +40,7 @@ class Globals:
 
 
 def reach(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each object under `roots` with its shortest path. Plain values come once for each path."""
+    """Yield each object under `roots` with its shortest path. Plain values come once for each path."""
     seen: dict[int, Any] = {}
     queue = deque(roots.items())
     while queue:
@@ -54,7 +54,7 @@ def reach(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def has_own_attributes(value: Any) -> bool:
-    """Whether an object's attributes are the program's state, rather than a library's."""
+    """Return whether an object's attributes are the program's state, rather than a library's."""
     if isinstance(value, (nn.Module, torch.optim.Optimizer, SimpleNamespace, Namespace, UserDict, UserList, ChainMap)):
         return True
     if isinstance(value, torch.Tensor):

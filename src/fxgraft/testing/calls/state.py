@@ -24,7 +24,7 @@ from fxgraft.testing.values.randomness import RandomState
 
 
 class State:
-    """A copy of all that `roots` reach: tensors, attributes, containers, closures, globals and generators.
+    """A state copies all that `roots` reach: tensors, attributes, containers, closures, globals and generators.
 
     The tensors' bytes are kept on the host, so that a model needs no more of its device than it does to run.
     """
@@ -51,8 +51,8 @@ class State:
             if not tensors.same_bytes(live, saved):
                 with torch.inference_mode(live.is_inference()):
                     live.copy_(saved)
-        for each in self._kept.values():
-            each.restore()
+        for kept in self._kept.values():
+            kept.restore()
 
     def widen(self, parameters: bool) -> None:
         """Turn inputs and buffers into float64, until `restore`, and with `parameters` those of modules too.
@@ -70,7 +70,7 @@ class State:
             if id(own) not in lent:
                 lent[id(own)] = nn.Parameter(own.detach().double(), own.requires_grad)
             module.register_parameter(name, lent[id(own)])
-        self._lent = {id(each) for each in lent.values()}
+        self._lent = {id(parameter) for parameter in lent.values()}
         wide: dict[Any, Tensor] = {}
         left = {id(own) for _, _, own in owned}
         for tensor in self.tensors.values():
@@ -82,7 +82,7 @@ class State:
                     tensor.data = tensors.laid_over(wide[key, tensor.dtype], tensor, torch.float64)
 
     def frozen(self, tensor: Tensor) -> Tensor:
-        """A tensor's present value, safe from later writes. For one that is unchanged, always the same object."""
+        """Return a tensor's present value, safe from mutation. An unchanged tensor always gives the same object."""
         if id(tensor) in self._lent:
             return tensor.detach()
         kept, key = self._kept.get(id(tensor)), tensors.storage_key(tensor)
@@ -105,7 +105,7 @@ class State:
 
 
 class _KeptTensor:
-    """All of a tensor but the bytes in its storage."""
+    """This keeps all of a tensor but the bytes in its storage."""
 
     def __init__(self, tensor: Tensor, value: Tensor) -> None:
         self.value = value
@@ -189,8 +189,8 @@ def _undo_contents(container: Any) -> Callable[[], None]:
             return
         container.clear()
         if isinstance(container, dict):
-            for key, each in zip(saved[: len(saved) // 2], saved[len(saved) // 2 :], strict=True):
-                container[key] = each
+            for key, value in zip(saved[: len(saved) // 2], saved[len(saved) // 2 :], strict=True):
+                container[key] = value
         else:
             (container.update if isinstance(container, set) else container.extend)(saved)
 

@@ -33,7 +33,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 @dataclass
 class Observation:
-    """One call. Values are held by path, and nothing later changes them."""
+    """An observation holds the values of one call by path. Nothing later changes them."""
 
     output: dict[str, Any]
     state: dict[str, Any]
@@ -52,7 +52,7 @@ class Observation:
 
 
 class Workload:
-    """A function with its calls. Every run starts from the state of now, and puts it back."""
+    """A workload is a function with its calls. Every run starts from the state of now, and puts it back."""
 
     def __init__(self, function: Callable[..., Any], calls: Sequence[Call], grad: bool) -> None:
         self.function, self.grad = isolation.uncompiled(function), grad
@@ -83,7 +83,7 @@ class Workload:
 
     @functools.cached_property
     def precise(self) -> list[Observation] | None:
-        """The eager run in float64, if the program can run so.
+        """Return the eager run in float64, if the program can run so.
 
         Widening each weight for one op takes the least memory, but autograd and a few ops want all of them wide.
         """
@@ -97,7 +97,7 @@ class Workload:
         return None
 
     def seconds_a_call(self, compiled: Callable[..., Any]) -> tuple[float, float]:
-        """The median time of the first call, compiled and eager. The two take turns, each from the same state."""
+        """Return the median time of the first call, compiled and eager. They take turns, from the same state."""
         times: tuple[list[float], list[float]] = [], []
         end = time.perf_counter() + _TIMING_SECONDS
         while len(times[0]) < 3 or (len(times[0]) < 100 and time.perf_counter() < end):
@@ -113,8 +113,8 @@ class Workload:
         return torch.enable_grad() if self.grad else nullcontext()
 
     def _with_fresh_history(self) -> list[Call]:
-        """The calls, with copies of the inputs whose autograd history a run could change for good."""
-        needs_source = self.grad and not any(each.requires_grad for each in self._state.tensors.values())
+        """Return the calls, with copies of the inputs whose autograd history a run could change for good."""
+        needs_source = self.grad and not any(tensor.requires_grad for tensor in self._state.tensors.values())
 
         @functools.cache
         def fresh(tensor: Tensor) -> Tensor:
@@ -124,11 +124,11 @@ class Workload:
             return _Source.apply(copy, torch.ones((), requires_grad=True))
 
         def refreshed(value: Any) -> Any:
-            leaves = [each for each in fakes.tree_leaves(value) if isinstance(each, Tensor)]
-            return value if all(fresh(each) is each for each in leaves) else fakes.tree_map_only(Tensor, fresh, value)
+            leaves = [leaf for leaf in fakes.tree_leaves(value) if isinstance(leaf, Tensor)]
+            return value if all(fresh(leaf) is leaf for leaf in leaves) else fakes.tree_map_only(Tensor, fresh, value)
 
         return [
-            (tuple(map(refreshed, args)), {name: refreshed(each) for name, each in kwargs.items()})
+            (tuple(map(refreshed, args)), {name: refreshed(value) for name, value in kwargs.items()})
             for args, kwargs in self.calls
         ]
 
@@ -137,20 +137,20 @@ class Workload:
         named: dict[str, Any] = {}
         for index, (args, kwargs) in enumerate(calls):
             prefix = f"then[{index - 1}]." if index else ""
-            named |= {f"{prefix}args[{position}]": each for position, each in enumerate(args)}
-            named |= {f"{prefix}kwargs[{name!r}]": each for name, each in kwargs.items()}
+            named |= {f"{prefix}args[{position}]": value for position, value in enumerate(args)}
+            named |= {f"{prefix}kwargs[{name!r}]": value for name, value in kwargs.items()}
         return named
 
     def _observe(self, function: Callable[..., Any], call: Call, around: Callable[[], Any]) -> Observation:
         roots = self._arguments([call]) | {self._name: self.function}
-        sources = {path: each for path, each in reach(roots) if _is_tracked(each)} if self.grad else {}
-        edges = {path: torch.autograd.graph.get_gradient_edge(each) for path, each in sources.items()}
+        sources = {path: value for path, value in reach(roots) if _is_tracked(value)} if self.grad else {}
+        edges = {path: torch.autograd.graph.get_gradient_edge(tensor) for path, tensor in sources.items()}
         generators = RandomState()
         with around():
             result, seconds = _timed(function, call)
         output = flatten(result, "output", any_object=True)
-        state = {path: each for path, each in reach(roots) if isinstance(each, (Tensor, int, float))}
-        tracked = {path for path, each in output.items() if _is_tracked(each)}
+        state = {path: value for path, value in reach(roots) if isinstance(value, (Tensor, int, float))}
+        tracked = {path for path, value in output.items() if _is_tracked(value)}
         frozen = self._frozen(output), self._frozen(state)
         aliases = tensors.aliases([*state.items(), *output.items()])
         observation = Observation(*frozen, aliases, tracked, seconds, not generators.is_current())
@@ -165,11 +165,11 @@ class Workload:
                 return self._state.frozen(value)
             return value.copy() if isinstance(value, numpy.ndarray) else value
 
-        return {path: freeze(each) for path, each in values.items()}
+        return {path: freeze(value) for path, value in values.items()}
 
 
 class _Source(torch.autograd.Function):
-    """Gives a tensor a history of its own, so that it takes a gradient and may still be written."""
+    """This gives a tensor a history of its own, so that it takes a gradient and may still be mutated."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
@@ -193,14 +193,14 @@ def _is_tracked(value: Any) -> bool:
 
 
 def _gradients(outputs: Sequence[Tensor], edges: Mapping[str, Any]) -> dict[str, Tensor | None]:
-    """Outputs are weighted at random, since a plain sum has no gradient through a softmax or a norm."""
+    """Return the gradients of a randomly weighted sum, since a plain one has none through a softmax or a norm."""
     generator = torch.Generator().manual_seed(0)
     # Sixteenths are exact in every dtype.
     weights = [
-        (torch.randint(-32, 33, each.shape, generator=generator, device="cpu") / 16).to(each) for each in outputs
+        (torch.randint(-32, 33, output.shape, generator=generator, device="cpu") / 16).to(output) for output in outputs
     ]
     found = torch.autograd.grad(outputs, list(edges.values()), weights, allow_unused=True, retain_graph=True)
-    return {f"the gradient of {path}": each for path, each in zip(edges, found, strict=True)}
+    return {f"the gradient of {path}": gradient for path, gradient in zip(edges, found, strict=True)}
 
 
 def compare(

@@ -36,7 +36,7 @@ class NoSource(Exception):
 
 
 class Sources:
-    """Collects the statements that a script needs before it can name some values."""
+    """This collects the statements that a script needs before it can name some values."""
 
     def __init__(self) -> None:
         self.imports: dict[str, None] = {}
@@ -44,7 +44,7 @@ class Sources:
         self._names: dict[int, tuple[str, Any]] = {id(torch): ("torch", torch)}
 
     def expression(self, value: Any, hint: str = "value") -> str:
-        """Source for a value. Raises `NoSource` for one that has none."""
+        """Return source for a value, or raise `NoSource`."""
         if id(value) in self._names:
             return self._names[id(value)][0]
         if type(value) in (list, tuple, set) and not (isinstance(value, set) and not value):
@@ -66,7 +66,7 @@ class Sources:
         name, file = module.__name__, getattr(module, "__file__", None)
         if name.startswith("torch.ops"):
             return name
-        if name == "__main__" or not all(each.isidentifier() for each in name.split(".")):
+        if name == "__main__" or not all(part.isidentifier() for part in name.split(".")):
             raise NoSource(name)
         if file and not is_installed(file):
             root = Path(file).parents[name.count(".") + (Path(file).stem == "__init__")]
@@ -89,7 +89,7 @@ class Sources:
             return "fg.Rule({}, {}, when={}, name={!r})".format(*parts, value.name)
         if getattr(patterns, value.name, None) is value:
             return f"fg.patterns.{value.name}"
-        spellings = ", ".join(source(each.function, "pattern") for each in value.spellings)
+        spellings = ", ".join(source(spelling.function, "pattern") for spelling in value.spellings)
         return f"fg.Pattern({spellings}, example={source(value.example)})"
 
     def _function(self, function: FunctionType, hint: str) -> str:
@@ -97,7 +97,9 @@ class Sources:
         name = self._claim(stem, function)
         tree = _definition_of(function)
         named = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & {*names_in(function.__code__)}
-        scope = {each: function.__globals__[each] for each in sorted(named) if each in function.__globals__}
+        scope = {
+            variable: function.__globals__[variable] for variable in sorted(named) if variable in function.__globals__
+        }
         renamed = {variable: self._bind(variable, value) for variable, value in (scope | closure(function)).items()}
         for node in ast.walk(tree):
             if isinstance(node, ast.Name):
@@ -118,7 +120,7 @@ class Sources:
         return ast.parse(self.expression(value), mode="eval").body
 
     def _bind(self, name: str, value: Any) -> str:
-        """The script's name for one of a function's variables."""
+        """Return the script's name for one of a function's variables."""
         expression = self.expression(value, name)
         if id(value) in self._names or (expression == name and isinstance(value, ModuleType)):
             return expression
@@ -179,7 +181,7 @@ def _definition_of(function: FunctionType) -> ast.FunctionDef | ast.Lambda:
         for node in ast.walk(tree)
         if isinstance(node, (ast.FunctionDef, ast.Lambda))
         and getattr(node, "name", "<lambda>") == code.co_name
-        and min(each.lineno for each in (node, *getattr(node, "decorator_list", ()))) == code.co_firstlineno
+        and min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) == code.co_firstlineno
     ]
     if len(found) > 1 and sys.version_info >= (3, 11):  # Several lambdas on one line.
         columns = [column for _, _, column, end in code.co_positions() if column and end]

@@ -59,7 +59,7 @@ class Fault:
 
 
 def unlike_fake(real: Tensor, fake: Any, strides_count: bool = True) -> tuple[str, Any, Any] | None:
-    """The first property that a fake gets wrong, with its real and its fake value. A symbolic size fits any."""
+    """Return the first property that a fake gets wrong, with its real and its fake value. A symbolic size fits any."""
     if not isinstance(fake, Tensor):
         return "type", "Tensor", type(fake).__name__
     for name in ("dtype", "device", "layout"):

@@ -33,7 +33,7 @@ Operand = tuple[str, int]
 
 
 def agrees_given_choices(trial: Trial, fault: Fault, tolerance: Tolerance, build: Build | None = None) -> bool:
-    """Whether flipped choices explain the fault. `build` makes compiled code like `trial.after` from a graph."""
+    """Return whether flipped choices explain the fault. `build` makes compiled code like `trial.after` from a graph."""
     other = trial.after if build is None else trial.before
     assert isinstance(other, fx.GraphModule)
     operands = sorted(_operands(trial.before.graph).items() & _operands(other.graph).items(), key=str)
@@ -57,7 +57,7 @@ def agrees_given_choices(trial: Trial, fault: Fault, tolerance: Tolerance, build
 
 
 def _operands(graph: fx.Graph) -> dict[Operand, Any]:
-    """The computed floats that a call turns into integers, truth values or steps, each with that call's op."""
+    """Return the computed floats that a call turns into integers, truth values or steps, each with that call's op."""
     return {
         (node.name, position): node.target
         for node in filter(_is_choice, graph.nodes)
@@ -78,7 +78,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _showing(module: fx.GraphModule, operands: Sequence[Operand]) -> fx.GraphModule:
-    """A copy of the graph that returns the operands too."""
+    """Return a copy of the graph that returns the operands too."""
     module = freeze(module.graph)
     graph, shown = module.graph, []
     by_name = {node.name: node for node in graph.nodes}

@@ -63,23 +63,23 @@ class Auditor:
 def evaluate(
     graph: fx.Graph, inputs: Sequence[Any], wanted: Sequence[fx.Node] | None = None, caller: Caller | None = None
 ) -> list[Any]:
-    """The graph's outputs or, running only what leads to them, the values of `wanted`. It may write `inputs`."""
+    """Return the graph's outputs or, running only what leads to them, those of `wanted`. It may mutate `inputs`."""
     caller = caller or Auditor()
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=False))
     results = outputs_of(graph) if wanted is None else list(wanted)
     needed = graph.nodes if wanted is None else sorted(ancestors(wanted))
     nodes = [node for node in needed if node.op not in ("placeholder", "output")]
-    last_use: dict[fx.Node, fx.Node | None] = {each: node for node in nodes for each in (node, *node.all_input_nodes)}
-    last_use.update({each: None for each in results if isinstance(each, fx.Node)})
+    last_use: dict[fx.Node, fx.Node | None] = {read: node for node in nodes for read in (node, *node.all_input_nodes)}
+    last_use.update({result: None for result in results if isinstance(result, fx.Node)})
     with fakes.as_lowered():
         for node in nodes:
             if node.op == "get_attr":
                 values[node] = attribute(node)
             else:
                 values[node] = caller(node, *fx.node.map_arg((node.args, node.kwargs), values.__getitem__))
-            for each in (node, *node.all_input_nodes):
-                if last_use[each] is node:
-                    del values[each]
+            for read in (node, *node.all_input_nodes):
+                if last_use[read] is node:
+                    del values[read]
     return list(fx.node.map_arg(results, values.__getitem__))
 
 
@@ -88,17 +88,17 @@ def outputs_of(graph: fx.Graph) -> list[Any]:
 
 
 def ancestors(nodes: Iterable[fx.Node], stop: Collection[fx.Node] = ()) -> set[fx.Node]:
-    """The nodes and all that they read, up to but without `stop`."""
+    """Return the nodes and all that they read, up to but without `stop`."""
     found, pending = set(), list(nodes)
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending.extend(each for each in node.all_input_nodes if each not in stop)
+            pending.extend(source for source in node.all_input_nodes if source not in stop)
     return found
 
 
 def safe_to_write(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
-    """`inputs`, with copies of those that the graph writes, and of all that share their storage."""
+    """Return `inputs`, with copies of those that the graph mutates, and of their aliases."""
     if any("example_value" in node.meta for node in graph.nodes):  # A captured graph does not show its writes.
         return copies(inputs)
     written = effects.written_roots(graph)
@@ -110,7 +110,7 @@ def safe_to_write(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any]:
 
 
 def with_tangents(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any] | None:
-    """The inputs of a forward graph, then random gradients for those of the joint graph; None if no size is known."""
+    """Return a forward graph's inputs, then random tangents for the joint graph; None if a size is not known."""
     wanted = [value_of(node) for node in graph.find_nodes(op="placeholder")]
     known: dict[Any, int] = {}
     for fake, real in zip(wanted, inputs, strict=False):
@@ -118,8 +118,8 @@ def with_tangents(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any] | None:
         known.update({fakes.to_sympy(symbol): size for symbol, size in pairs if isinstance(symbol, torch.SymInt)})
     values, generator = list(inputs), torch.Generator().manual_seed(0)
     for fake in wanted[len(inputs) :]:
-        sizes = [sympy.sympify(fakes.to_sympy(each)).xreplace(known) for each in (*fake.shape, *fake.stride())]
-        if any(sympy.sympify(each).free_symbols for each in sizes):
+        sizes = [sympy.sympify(fakes.to_sympy(size)).xreplace(known) for size in (*fake.shape, *fake.stride())]
+        if any(sympy.sympify(size).free_symbols for size in sizes):
             return None
         shape, strides = list(map(int, sizes[: fake.dim()])), list(map(int, sizes[fake.dim() :]))
         tangent = torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)
@@ -128,7 +128,7 @@ def with_tangents(graph: fx.Graph, inputs: Sequence[Any]) -> list[Any] | None:
 
 
 def may_communicate(graph: fx.Graph) -> bool:
-    """Whether running the graph may need other processes to run it too."""
+    """Return whether running the graph may need other processes to run it too."""
     return effects.has_other_ranks() and any(
         effects.is_ordered(node) or effects.is_custom(node) for node in all_nodes(graph)
     )

@@ -38,7 +38,7 @@ class Trial:
     """Whether the outputs must also share storage as before."""
 
     def fault(self, tolerance: Tolerance) -> Fault | None:
-        """What `after` gets wrong. Inputs on which `before` cannot run prove nothing."""
+        """Return what `after` gets wrong. Inputs on which `before` cannot run prove nothing."""
         expected = None
         with if_possible():
             expected = self.run(self.before)
@@ -54,12 +54,12 @@ class Trial:
         if auditor.fault is not None:
             return auditor.fault
         if len(actual) != len(expected):
-            counts = (len(each) - len(self.inputs) for each in (actual, expected))
+            counts = (len(values) - len(self.inputs) for values in (actual, expected))
             return Fault("it has {} results, not {}".format(*counts), Measure("the results"))
         return self._difference(actual, expected, tolerance) or self._new_alias(actual, expected)
 
     def run(self, subject: Subject, auditor: Auditor | None = None, seed: int = 0) -> list[Any]:
-        """The outputs, followed by the inputs as they are afterwards."""
+        """Return the outputs, followed by the inputs as they are afterwards."""
         with seeded(seed):
             if isinstance(subject, fx.GraphModule):
                 inputs = safe_to_write(subject.graph, self.inputs)
@@ -84,7 +84,7 @@ class Trial:
         return [*outputs, *map(afterwards, inputs, self.inputs)]
 
     def results(self, subject: Subject, inputs: Sequence[Any]) -> dict[str, Any]:
-        """The outputs on other inputs, and those of the inputs that were written, by name."""
+        """Return the outputs on other inputs, and those of the inputs that were written, by name."""
         values = self.on(inputs).run(subject)
         outputs = len(values) - len(inputs)
         given = [None] * outputs + list(inputs)
@@ -114,7 +114,7 @@ class Trial:
         return Fault("its results share memory with one another or with its inputs, unlike before", aliased=True)
 
     def precise(self) -> list[Any] | None:
-        """What `run` gives for `before` in float64, if it runs so."""
+        """Return what `run` gives for `before` in float64, if it runs so."""
         with if_possible(), seeded(0):
             inputs = safe_to_write(self.before.graph, self.inputs)
             with Widened():
@@ -123,19 +123,19 @@ class Trial:
         return None
 
     def agrees_in_float64(self, tolerance: Tolerance) -> bool | None:
-        """Whether two graphs mean the same, their rounding and their kernels aside. None if that cannot be told."""
+        """Return whether two graphs mean the same, rounding and kernels aside; None if that cannot be told."""
         assert isinstance(self.after, fx.GraphModule)
         expected, actual = self.precise(), replace(self, before=self.after).precise()
         if expected is None or actual is None or len(expected) != len(actual) or self._draws_otherwise():
             return None
         for got, want, like in zip(actual, expected, self.run(self.before), strict=True):
-            pair = [each.to(like.dtype) if isinstance(each, Tensor) else each for each in (got, want)]
+            pair = [value.to(like.dtype) if isinstance(value, Tensor) else value for value in (got, want)]
             if got is not want and tolerance.judge("", pair[0], pair[1], lambda want=want: want).fault:  # type: ignore[misc]
                 return False
         return True
 
     def _draws_otherwise(self) -> bool:
-        """Whether the two may use the same random numbers in different places."""
+        """Return whether the two may use the same random numbers in different places."""
         own = _random_ops(self.before)
         is_same = isinstance(self.after, fx.GraphModule) and _random_ops(self.after) == own
         return bool(own) and not is_same and not may_communicate(self.before.graph)
@@ -148,7 +148,7 @@ def _path(at: int, outputs: int) -> str:
 
 
 def _call_wide(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A composite op is opened before its weights are widened, and may print a warning about their dtype."""
+    """Widen a composite op's weights first, as it is opened before and may print a warning about their dtype."""
     is_composite = isinstance(node.target, OpOverload) and can_stay_whole(node.target)
     return call(node, fakes.tree_map(widen, args) if is_composite else args, kwargs)
 

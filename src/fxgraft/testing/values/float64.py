@@ -41,7 +41,7 @@ def if_possible() -> Iterator[None]:
 
 def _reference(overload: OpOverload) -> Callable[..., Any] | None:
     op = lookup(overload)
-    if op is None or any(each.function is op.reference for each in op.kernels):
+    if op is None or any(kernel.function is op.reference for kernel in op.kernels):
         return None
     return lambda *args, **kwargs: op.schema.call(op.reference, op.schema.values(args, kwargs))
 
@@ -81,7 +81,7 @@ class Widened(replay.TorchDispatchMode):
             return op(*args, **kwargs)
         if operators.schema_of(op).is_mutable:
             return _mutate(op, args, kwargs)
-        if rng.is_random(op) and not any(isinstance(each, torch.Tensor) for each in args):
+        if rng.is_random(op) and not any(isinstance(arg, torch.Tensor) for arg in args):
             return widen(op(*args, **kwargs))  # Another dtype would draw other numbers.
         args, kwargs = fakes.tree_map(widen, (args, kwargs))
         try:

@@ -23,14 +23,14 @@ PLAIN = (type(None), numbers.Number, numpy.generic, str, bytes, enum.Enum, torch
 
 @dataclass(frozen=True)
 class Container:
-    """A container without its contents."""
+    """This stands for a container without its contents."""
 
     type: type
     keys: tuple[str, ...]
 
 
 def flatten(value: Any, path: str, any_object: bool = False) -> dict[str, Any]:
-    """Each container and leaf by its path, outermost first. With `any_object`, attributes are contents too."""
+    """Return each container and leaf by path, outermost first. With `any_object`, attributes are contents too."""
     return dict(_walk(value, path, any_object, ()))
 
 
@@ -38,7 +38,7 @@ def _walk(value: Any, path: str, any_object: bool, above: tuple[int, ...]) -> It
     if isinstance(value, (torch.Tensor, numpy.ndarray, type, FunctionType, slice, range, *PLAIN)):
         yield path, value
         return
-    if any_object and isinstance(value, (set, frozenset)) and all(isinstance(each, PLAIN) for each in value):
+    if any_object and isinstance(value, (set, frozenset)) and all(isinstance(item, PLAIN) for item in value):
         yield path, frozenset(value)
         return
     inside = _contents(value, any_object)
@@ -46,24 +46,24 @@ def _walk(value: Any, path: str, any_object: bool, above: tuple[int, ...]) -> It
         raise TypeError(f"{path} is a {type(value).__name__}, which cannot be compared")
     yield path, Container(type(value), tuple(inside))
     if id(value) not in above:
-        for key, each in inside.items():
-            yield from _walk(each, path + key, any_object, (*above, id(value)))
+        for key, item in inside.items():
+            yield from _walk(item, path + key, any_object, (*above, id(value)))
 
 
 def _contents(value: Any, any_object: bool) -> dict[str, Any] | None:
     if isinstance(value, Mapping):
-        return {f"[{key!r}]": each for key, each in value.items()}
+        return {f"[{key!r}]": item for key, item in value.items()}
     if isinstance(value, tuple) and (names := getattr(value, "_fields", getattr(value, "__match_args__", None))):
-        return {f".{name}": each for name, each in zip(names, value, strict=False)}
+        return {f".{name}": item for name, item in zip(names, value, strict=False)}
     if dataclasses.is_dataclass(value):
-        return {f".{each.name}": getattr(value, each.name, None) for each in dataclasses.fields(value)}
-    is_cache = any(each.__module__.startswith("transformers.cache_utils") for each in type(value).__mro__)
+        return {f".{field.name}": getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    is_cache = any(base.__module__.startswith("transformers.cache_utils") for base in type(value).__mro__)
     is_known = is_cache or isinstance(value, (tuple, list, deque, SimpleNamespace))
     return parts(value) if is_known or (any_object and hasattr(value, "__dict__")) else None
 
 
 def structure_difference(actual: Mapping[str, Any], expected: Mapping[str, Any], leaf_types: bool) -> str | None:
-    """The first way in which two flattened values are laid out differently."""
+    """Return the first way in which two flattened values are laid out differently."""
     for path, want in expected.items():
         got = actual[path]
         either_holds = isinstance(got, Container) or isinstance(want, Container)
@@ -85,10 +85,14 @@ def _type_of(entry: Any) -> type:
 
 
 def assert_same_structure(actual: Any, expected: Any, leaf_types: bool = True) -> None:
-    """Raise an `AssertionError`, with the path to the first difference, unless the containers agree.
+    """Raise an `AssertionError`, with the path to the first difference, unless types, lengths and keys agree.
 
-    That is their types, lengths and keys, and with `leaf_types` the types of what they hold. A value that cannot be
-    compared, such as a set, raises a `TypeError`.
+    Args:
+        actual, expected: Nested values. One that cannot be compared, such as a set, raises a `TypeError`.
+        leaf_types: Also compare the types of what the containers hold.
+
+    Example:
+        >>> assert_same_structure((1, [None]), (torch.ones(2), [2.0]), leaf_types=False)
     """
     __tracebackhide__ = True
     if difference := structure_difference(flatten(actual, "value"), flatten(expected, "value"), leaf_types):
@@ -96,7 +100,15 @@ def assert_same_structure(actual: Any, expected: Any, leaf_types: bool = True) -
 
 
 def assert_same(actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None) -> None:
-    """`assert_same_structure`, and then dtypes, shapes, devices and values. The default tolerance goes by dtype."""
+    """Raise an `AssertionError` unless two nested values agree in structure, dtypes, shapes, devices and values.
+
+    Args:
+        actual, expected: Tensors and plain values in tuples, lists, dicts, dataclasses or transformers' outputs.
+        rtol, atol: As in `torch.allclose`. With neither, the tolerance goes by dtype.
+
+    Example:
+        >>> assert_same({"logits": torch.ones(2) + 1e-7}, {"logits": torch.ones(2)})
+    """
     __tracebackhide__ = True
     assert_same_structure(actual, expected)
     tolerance, got = Tolerance(rtol, atol), flatten(actual, "value")

@@ -19,7 +19,7 @@ SEEDS = range(1, 13)
 
 
 class RandomState:
-    """The generators of torch, Python and NumPy as they are now."""
+    """This holds the RNG states of torch, Python and NumPy as they are now."""
 
     def __init__(self) -> None:
         self._cpu = torch.get_rng_state()
@@ -33,7 +33,7 @@ class RandomState:
         numpy.random.set_state(self._numpy)
 
     def is_current(self) -> bool:
-        """Whether torch and NumPy have drawn nothing since. Dynamo has torch draw in NumPy's place."""
+        """Return whether torch and NumPy have drawn nothing since. Dynamo has torch draw in NumPy's place."""
         now = RandomState()
         same = all(map(numpy.array_equal, self._numpy, now._numpy))
         return same and all(map(torch.equal, [self._cpu, *self._cuda], [now._cpu, *now._cuda]))
@@ -41,7 +41,7 @@ class RandomState:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """A block with its own stream of random numbers."""
+    """Give a block its own stream of random numbers."""
     before = RandomState()
     torch.default_generator.manual_seed(FIRST_SEED + seed)
     numpy.random.seed(FIRST_SEED + seed)
@@ -54,13 +54,13 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def within_chance(actual: Any, draws: Sequence[Any]) -> bool:
-    """Whether `actual` differs from the `draws`, each made with another seed, as they differ among themselves."""
-    if not all(isinstance(each, (Tensor, float, int)) for each in (actual, *draws)):
+    """Return whether `actual` differs from the `draws`, made with other seeds, as they differ among themselves."""
+    if not all(isinstance(value, (Tensor, float, int)) for value in (actual, *draws)):
         return False
-    got, *others = (dense(each) for each in (actual, *draws))
+    got, *others = (dense(value) for value in (actual, *draws))
     if got.dtype != others[0].dtype:
         return False
-    if any(each.shape != others[0].shape for each in others):
+    if any(other.shape != others[0].shape for other in others):
         return True  # The size is itself random.
     if got.shape != others[0].shape:
         return False
@@ -69,11 +69,11 @@ def within_chance(actual: Any, draws: Sequence[Any]) -> bool:
     value, sample = got.double().flatten()[finite], sample[:, finite]
     if (sample == sample[0]).all():
         return False
-    own = torch.stack([_place(each, (sample.sum(0) - each) / (len(sample) - 1)) for each in sample])
+    own = torch.stack([_place(draw, (sample.sum(0) - draw) / (len(sample) - 1)) for draw in sample])
     gap = (_place(value, sample[1:].mean(0)) - own.mean(0)).abs()
     return bool((gap <= 7 * own.std(0) + 0.02 * own.abs().mean(0)).all())
 
 
 def _place(value: Tensor, centre: Tensor) -> Tensor:
-    """How far a value is from the centre of the others, how far along it, and its mean."""
+    """Return how far a value is from the centre of the others, how far along it, and its mean."""
     return torch.stack([(value - centre).norm(), value @ centre, value.mean()])

@@ -16,7 +16,7 @@ Key = TypeVar("Key")
 
 
 def has_storage(value: Any) -> bool:
-    """Whether a value is a tensor that is nothing but a view of some bytes."""
+    """Return whether a value is a tensor that is nothing but a view of some bytes."""
     return (
         isinstance(value, Tensor)
         and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -26,18 +26,18 @@ def has_storage(value: Any) -> bool:
 
 
 def storage_key(value: Any) -> int | None:
-    """Equal for live tensors that share storage. None for anything else, and for a tensor with no elements."""
+    """Return a key that live aliases share, or None for a tensor with no elements and for anything else."""
     storage = fakes.storage_of(value) if has_storage(value) and value.numel() else None
     return None if storage is None else storage.cdata
 
 
 def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """All of a tensor's storage, as a vector."""
+    """Return all of a tensor's storage, as a vector."""
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def laid_over(data: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A tensor with the layout of `like`, in the storage of `data`."""
+    """Return a tensor with the layout of `like`, in the storage of `data`."""
     empty = torch.empty(0, dtype=dtype or like.dtype, device=data.device)
     tensor = empty.set_(data.untyped_storage(), like.storage_offset(), like.shape, like.stride())
     return tensor.conj() if like.is_conj() else tensor
@@ -54,7 +54,7 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
 
 
 def copies(values: Sequence[Any]) -> list[Any]:
-    """The values, with a copy of each tensor. Those that share storage still do."""
+    """Return the values, with a copy of each tensor. Those that share storage still do."""
     storages: dict[Any, Tensor] = {}
 
     def copy(tensor: Tensor) -> Tensor:
@@ -69,12 +69,12 @@ def copies(values: Sequence[Any]) -> list[Any]:
 
 
 def dense(value: Any) -> Tensor:
-    """An array or any kind of tensor as a plain one."""
+    """Return an array or any kind of tensor as a plain one."""
     tensor = value.detach() if isinstance(value, Tensor) else torch.as_tensor(numpy.array(value))
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()
     if tensor.is_nested:
-        return torch.cat([each.flatten() for each in tensor.unbind()])
+        return torch.cat([row.flatten() for row in tensor.unbind()])
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 

@@ -28,7 +28,7 @@ _ORDINARY = 2.0**-4
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`rtol` and `atol` as in `torch.allclose`. With neither, the tolerance comes from eager's own error."""
+    """A tolerance has `rtol` and `atol` as in `torch.allclose` or, with neither, comes from eager's own error."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -67,7 +67,7 @@ class Tolerance:
     def _judge(self, path: str, actual: Any, expected: Any, precise: Precise) -> Measure:
         if actual is expected:
             return Measure(path)
-        if not all(isinstance(each, (Tensor, numpy.ndarray)) for each in (actual, expected)):
+        if not all(isinstance(value, (Tensor, numpy.ndarray)) for value in (actual, expected)):
             return self._plain(path, actual, expected, precise)
         actual, expected = dense(actual), dense(expected)
         if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
@@ -82,12 +82,12 @@ class Tolerance:
     def _plain(self, path: str, actual: Any, expected: Any, precise: Precise) -> Measure:
         if type(actual) is type(expected) and isinstance(expected, (float, complex, numpy.inexact)):
             # A Python float was most likely read from a float32 tensor.
-            values = [torch.as_tensor(numpy.asarray(each)) for each in (actual, expected)]
+            values = [torch.as_tensor(numpy.asarray(value)) for value in (actual, expected)]
             measure = self._floats(path, *values, precise, torch.float32)  # type: ignore[call-arg, arg-type]
             return Measure(path, measure.error, measure.tolerance, measure.fault and f"is {actual}, not {expected}")
         if isinstance(actual, Tensor) == isinstance(expected, Tensor) and actual == expected:
             return Measure(path)
-        shown = [describe(each) if isinstance(each, Tensor) else repr(each) for each in (actual, expected)]
+        shown = [describe(value) if isinstance(value, Tensor) else repr(value) for value in (actual, expected)]
         return Measure(path, fault=f"is {shown[0]}, not {shown[1]}")
 
     def _integers(self, path: str, actual: Tensor, expected: Tensor, precise: Precise) -> Measure:
@@ -141,13 +141,13 @@ class Tolerance:
 
 
 def worst(measures: list[Measure]) -> Measure:
-    """The first fault, or else the error that came nearest to its tolerance."""
-    faults = [each for each in measures if each.fault]
-    return faults[0] if faults else max(measures, key=lambda each: (each.share, each.tolerance))
+    """Return the first fault, or else the error that came nearest to its tolerance."""
+    faults = [measure for measure in measures if measure.fault]
+    return faults[0] if faults else max(measures, key=lambda measure: (measure.share, measure.tolerance))
 
 
 def _first_outlier(values: Tensor, dtype: torch.dtype) -> float:
-    """A bound below the large numbers that stand far from all others.
+    """Return a bound below the large numbers that stand far from all others.
 
     Less far will do in half precision, and for a mask such as -1e4.
     """
@@ -189,7 +189,7 @@ def _special_values_differ(got: Tensor, want: Tensor) -> str | None:
 
 
 def _noise(want: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """Eager's own error. None if it is so large that the float64 run must have computed something else."""
+    """Return eager's own error, or None if it is so large that the float64 run must have computed something else."""
     noise = torch.where(exact.abs() <= torch.finfo(dtype).max, want - exact, 0).abs()
     cancels = _rms(exact) < 0.1 * _rms(want)  # A true zero, of which eager has only the rounding.
     most = 0.5 if torch.finfo(dtype).bits <= 16 else 0.25
@@ -210,7 +210,7 @@ def _within_rounding(
 
 @dataclass(frozen=True)
 class _Bounds:
-    """Limits on the largest error, on its root mean square, and on the part of it that scales the whole result."""
+    """Bounds limit the largest error, its root mean square, and the part of it that scales the whole result."""
 
     largest: float
     typical: float
@@ -218,7 +218,7 @@ class _Bounds:
 
     @staticmethod
     def of_rounding(want: Tensor, dtype: torch.dtype) -> _Bounds:
-        """What passes whatever eager's error is: an ulp or so in half precision, some more in the wider dtypes."""
+        """Return what passes whatever eager's error is: an ulp or so in half precision, more in wider dtypes."""
         info = torch.finfo(dtype)
         half = info.bits <= 16
         ulps, least = (0.5 if half else 16) * info.eps, info.smallest_normal * (info.eps if half else 1)
@@ -267,7 +267,7 @@ def _rms(values: Tensor) -> float:
 
 
 def _samples(values: Tensor) -> float:
-    """How many elements matter to the root mean square."""
+    """Return how many elements matter to the root mean square."""
     if not values.any():
         return values.numel()
     squares = (values / values.abs().max()).square()

@@ -16,7 +16,7 @@ from fxgraft.testing.values.tolerance import Precise, Tolerance
 
 
 class Uninitialized:
-    """Finds such elements by what `run` gives when `torch.empty` is filled one way and another.
+    """This finds such elements by what `run` gives when `torch.empty` is filled one way and another.
 
     `run` gives the expected values in a list or dict. It is called only once a value differs.
     """
@@ -40,7 +40,7 @@ class Uninitialized:
         return self._tolerance.judge(path, cleared(actual), cleared(expected), lambda: cleared(precise()))
 
     def _undefined(self, key: Any, like: Tensor) -> Tensor | None:
-        """The first fill is run twice, so that a value which changes from run to run anyway is not left out."""
+        """Return where the value follows the fill, and does not change from run to run anyway."""
         values: list[Any] = [run.get(key) if isinstance(run, dict) else run[key] for run in self._filled_runs]
         if not values or not all(has_storage(value) and value.shape == like.shape for value in values):
             return None

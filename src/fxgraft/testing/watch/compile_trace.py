@@ -15,7 +15,7 @@ from fxgraft.testing.watch.shadow import Shadow
 
 @dataclass
 class PassRun:
-    """One run of a pass that changed the graph."""
+    """This is one run of a pass that changed the graph."""
 
     number: int
     name: str
@@ -29,7 +29,7 @@ class PassRun:
 
 @dataclass
 class Rewrites:
-    """What the passes did to one graph."""
+    """This records what the passes did to one graph."""
 
     steps: list[PassRun] = field(default_factory=list)
     shadows: list[Shadow] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Rewrites:
 
 @dataclass
 class Built:
-    """An inference, forward or backward graph, from the last pass on."""
+    """This follows an inference, forward or backward graph from the last pass on."""
 
     role: Role
     record: GraphRecord

@@ -14,19 +14,19 @@ from fxgraft.offload import Offload
 
 
 class DelegateHook:
-    """While `listener` is set, it is called with the code and the inputs of each block that is about to run."""
+    """The hook calls `listener`, while it is set, with the code and the inputs of each block that is about to run."""
 
     def __init__(self) -> None:
         self.listener: Callable[[Code, Sequence[Any]], None] | None = None
 
     def installed_in(self, offload: Offload) -> Offload:
         watched = copy.copy(offload)
-        watched.delegates = tuple(_HookedDelegate(each, self) for each in offload.delegates)
+        watched.delegates = tuple(_HookedDelegate(delegate, self) for delegate in offload.delegates)
         return watched
 
 
 def as_given(block: Block) -> Block:
-    """The block, with the user's own delegate."""
+    """Return the block, with the user's own delegate."""
     return replace(block, delegate=block.delegate.delegate) if isinstance(block.delegate, _HookedDelegate) else block
 
 

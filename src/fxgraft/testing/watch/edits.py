@@ -32,7 +32,7 @@ class _Edit:
 
 
 def wrong_edit(whole: Trial, tolerance: Tolerance, is_known_wrong: bool) -> Wrong | None:
-    """The first edit that gives another result on the values that reach it.
+    """Return the first edit that gives another result on the values that reach it.
 
     The rounding of a deep model can hide such an edit, but a pass may also make up for one further on. Float64 tells
     the two apart: an edit that is right in it has a bad kernel, and one that is made up for leaves the outputs alone.
@@ -64,17 +64,17 @@ def wrong_edit(whole: Trial, tolerance: Tolerance, is_known_wrong: bool) -> Wron
 
 
 def _edits(*graphs: fx.Graph) -> Iterator[_Edit]:
-    """Nodes that both versions have, by name, are the edges of an edit."""
+    """Yield the edits between two versions of a graph. Nodes that both have, by name, are an edit's edges."""
     old, new = map(_live, graphs)
     shared = {name for name, node in old.items() if name in new and _is_edge(node)}
     edge = {side[name] for name in shared for side in (old, new)}
 
     def between(ends: Sequence[Sequence[fx.Node]], inside: bool, has_results: bool = True) -> _Edit:
-        cones = [ancestors([each for each in end if inside or each not in edge], edge) for end in ends]
-        read = {each.name for cone, end in zip(cones, ends, strict=True) for each in _read_by(cone, end)}
+        cones = [ancestors([node for node in end if inside or node not in edge], edge) for end in ends]
+        read = {node.name for cone, end in zip(cones, ends, strict=True) for node in _read_by(cone, end)}
         inputs = sorted(old[name] for name in read)
         before, after = (
-            edit.extract(sorted(cone), [side[each.name] for each in inputs], end if has_results else [])
+            edit.extract(sorted(cone), [side[node.name] for node in inputs], end if has_results else [])
             for cone, side, end in zip(cones, (old, new), ends, strict=True)
         )
         gone = [node for node in sorted(cones[0]) if node.name not in new]
@@ -103,4 +103,4 @@ def _is_edge(node: fx.Node) -> bool:
 
 
 def _read_by(cone: set[fx.Node], ends: Sequence[fx.Node]) -> list[fx.Node]:
-    return [each for each in (*ends, *(e for node in cone for e in node.all_input_nodes)) if each not in cone]
+    return [source for source in (*ends, *(e for node in cone for e in node.all_input_nodes)) if source not in cone]

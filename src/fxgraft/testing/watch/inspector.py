@@ -43,7 +43,7 @@ class Inspector:
         """The stages whose results differ, though they agree in float64 or given the same discrete choices."""
 
     def probe(self, site: SiteRecord) -> Callable[..., None]:
-        """A function that checks the site, given its inputs."""
+        """Return a function that checks the site, given its inputs."""
         number = self.findings.number()
 
         def probe(*inputs: Any) -> None:
@@ -94,7 +94,7 @@ class Inspector:
         start = time.perf_counter()
         self._rewrites(built.rewrites, inputs)
         self._stress_own_ops(built.record.final.graph, inputs)
-        if any(each.steps for each in built.post_grad.values()):
+        if any(rewrites.steps for rewrites in built.post_grad.values()):
             visit_pieces(built, inputs, lambda at, args: self._rewrites(built.post_grad.get(at, Rewrites()), args))
         self.seconds += time.perf_counter() - start
 
@@ -119,7 +119,7 @@ class Inspector:
         self.findings.add(finding, step.number)
 
     def _is_rounding(self, step: PassRun, whole: Trial, fault: Fault) -> bool:
-        """A float64 run has references in the place of kernels, so it speaks only for a step that adds none."""
+        """Return whether rounding explains a fault. Float64 runs no kernels, so it serves only if none is added."""
         if fault.measure is None or may_communicate(step.before.graph):
             return False
         if not _custom_calls(step.after) - _custom_calls(step.before) and whole.agrees_in_float64(self.tolerance):
@@ -157,9 +157,9 @@ def _custom_calls(module: fx.GraphModule) -> Counter[Any]:
 
 
 def _rivals(module: fx.GraphModule) -> Iterator[tuple[str, fx.GraphModule]]:
-    """For each kernel but the latest of each op in the graph: its name, and a copy that runs it wherever it applies."""
+    """Yield the name of each op's earlier kernels, each with a copy of the graph that runs it where it applies."""
     called = dict.fromkeys(called_op(node) for node in module.graph.nodes if node.op == "call_function")
-    for op in filter(None, (lookup(each) for each in called if isinstance(each, OpOverload))):
+    for op in filter(None, (lookup(target) for target in called if isinstance(target, OpOverload))):
         for kernel in op.kernels[:-1]:
             rival = freeze(module.graph)
             for node in rival.graph.nodes:

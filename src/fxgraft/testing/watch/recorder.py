@@ -26,7 +26,7 @@ from fxgraft.testing.watch.shadow import Shadow
 
 
 class Recorder(Observer):
-    """Keeps a `CompileTrace` for each graph. `before_run` is shown the inputs of every run of a compiled graph."""
+    """The recorder keeps a `CompileTrace` for each graph, and shows `before_run` the inputs of every compiled run."""
 
     def __init__(self, passes: Mapping[str, Pass], inspector: Inspector, on_stage: Callable[[Stage], object]) -> None:
         self.passes, self.inspector, self.on_stage = passes, inspector, on_stage
@@ -41,17 +41,17 @@ class Recorder(Observer):
 
     def captured(self, graph_module: fx.GraphModule) -> Observer:
         # A graph that was never built is one that Dynamo dropped, to capture its frame again.
-        self.traces = [each for each in self.traces if each.built]
+        self.traces = [trace for trace in self.traces if trace.built]
         self.traces.append(CompileTrace(aot.working_copy(graph_module), isolation.recompile_reason()))
         return _Watcher(self, self.traces[-1])
 
     @property
     def built(self) -> list[Built]:
-        return [each for trace in self.traces for each in trace.built]
+        return [built for trace in self.traces for built in trace.built]
 
 
 class _Watcher(Observer):
-    """Follows one captured graph."""
+    """A watcher follows one captured graph."""
 
     def __init__(self, recorder: Recorder, trace: CompileTrace) -> None:
         self._recorder, self._trace = recorder, trace
@@ -93,7 +93,7 @@ class _Watcher(Observer):
         if self._is_repeat:
             return
         modules = site.before(), site.after()
-        modules = self._distinct.setdefault((name, *(identify(each).key for each in modules)), modules)
+        modules = self._distinct.setdefault((name, *(identify(module).key for module in modules)), modules)
         self._trace.sites.append(SiteRecord(name, site.where, *modules))
         if self._shadow is None:
             self._shadow = Shadow(self._graph)

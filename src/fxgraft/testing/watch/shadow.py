@@ -20,7 +20,7 @@ _UNKNOWN = object()
 
 
 class Shadow:
-    """A copy of a graph in which no rule fires. Each site gets a probe, which is called with the site's inputs."""
+    """A shadow is a copy of a graph in which no rule fires. Each site gets a probe, which is called with its inputs."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.module = freeze(graph)
@@ -29,14 +29,14 @@ class Shadow:
         self._probes: list[fx.Node] = []
 
     def add(self, live: fx.Graph, inputs: Sequence[fx.Node], probe: Callable[..., None]) -> None:
-        """`live` is the original graph, or a branch in it. `inputs` may come from earlier replacements."""
+        """Add a probe. `live` is the original graph or a branch in it; `inputs` may come from earlier replacements."""
         graph, args = self._graphs[live], tuple(map(self._copy, inputs))
         with _after(graph, args):
             self._probes.append(graph.call_function(probe, args))
 
     def run(self, inputs: Sequence[Any]) -> None:
         graph = self.module.graph
-        wanted = [each for each in self._probes if each.graph is graph]
+        wanted = [probe for probe in self._probes if probe.graph is graph]
         if len(wanted) < len(self._probes):
             wanted += [user for node in graph.find_nodes(op="get_attr") for user in node.users]
             for module in inner_modules(graph):
@@ -48,7 +48,7 @@ class Shadow:
     def _copy(self, node: fx.Node) -> fx.Node:
         if node not in self._copies:
             graph = self._graphs[node.graph]
-            with _after(graph, [self._copy(each) for each in node.all_input_nodes]):
+            with _after(graph, [self._copy(source) for source in node.all_input_nodes]):
                 self._copies[node] = edit.copy_node(node, graph, graph.owning_module, self._copies.__getitem__)
         return self._copies[node]
 
@@ -59,8 +59,8 @@ def _after(graph: fx.Graph, nodes: Sequence[fx.Node]) -> Any:
 
 
 def _call_if_possible(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A replacement that raises must not keep the other sites, or its own, from being checked."""
-    if any(each is _UNKNOWN for each in fakes.tree_leaves((args, kwargs))):
+    """Run a call if it can run: a replacement that raises must not keep any site from being checked."""
+    if any(leaf is _UNKNOWN for leaf in fakes.tree_leaves((args, kwargs))):
         return _UNKNOWN
     try:
         return Auditor()(node, args, kwargs)
