@@ -1,5 +1,6 @@
 """Rules, kernels, passes, compilers and delegates broken on purpose. Each must be caught, named and reproduced."""
 
+import ctypes
 import runpy
 import subprocess
 import sys
@@ -136,6 +137,18 @@ class Scaled:
         return rms_norm(x, weight, eps) * 1.01
 
 
+class Opaque:
+    """Like a kernel in C++, it has no source and works on memory that no op is seen to touch."""
+
+    def __init__(self, scribbles):
+        self.scribbles = scribbles
+
+    def __call__(self, x, weight, eps):
+        y = rms_norm(x, weight, eps)
+        ctypes.memset((x if self.scribbles else y).data_ptr(), 0, 64)
+        return y
+
+
 KERNELS = {
     "wrong only in bfloat16": (only_in_bfloat16, {"dtype": BF16}, "off by"),
     "wrong only past some size": (only_64_rows, {"rows": 33}, "off by"),
@@ -149,6 +162,8 @@ KERNELS = {
     "raises": (raises, {}, "raised RuntimeError: no such block size"),
     "written in NumPy": (in_numpy, {}, "off by"),
     "an object with no source": (Scaled(), {}, "off by"),
+    "a result that no op shows": (Opaque(scribbles=False), {}, "off by"),
+    "a write that no op shows": (Opaque(scribbles=True), {}, "does not declare"),
 }
 
 

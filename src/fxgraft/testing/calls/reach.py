@@ -20,7 +20,6 @@ from fxgraft.cache.source_files import is_installed
 from fxgraft.testing.values.nested import PLAIN
 
 _TEST_RUNNER = ("pytest", "_pytest", "pluggy")
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 class Globals:
@@ -85,10 +84,11 @@ def _inside(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             members = {name: member for name, member in vars(value).items() if name == "__call__" or name[:2] != "__"}
             yield from ((f"{value.__name__}.{name}", member) for name, member in members.items())
             yield from ((base.__name__, base) for base in value.__bases__)
-    elif isinstance(value, dict) and path.endswith(_MODULE_TABLES):
-        yield from ((f"{path.rpartition('.')[0]}.{name}", member) for name, member in value.items())
     else:
-        if isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
+        if isinstance(value, nn.Module):  # First, so that its members go by their usual names.
+            named = *value.named_parameters(recurse=False), *value.named_buffers(recurse=False), *value.named_children()
+            yield from ((f"{path}.{name}", member) for name, member in named)
+        elif isinstance(value, torch.Tensor) and value.is_leaf and value.grad is not None:
             yield f"{path}.grad", value.grad
         is_own = has_own_attributes(value)
         if is_own or isinstance(value, (dict, list, tuple, deque, functools.partial)) or slots_of(value):

@@ -53,7 +53,7 @@ def for_trial(trial: Trial, fault: Fault, tolerance: Tolerance, title: str, comp
         trial = Trial(module, module, breach.inputs)
     # An input that only `after` reads may stand for another, which random values would not.
     are_related = any(not node.users for node in trial.before.graph.find_nodes(op="placeholder"))
-    raised = fault.measure is None and breach is None and not fault.aliased
+    wanted = AssertionError if fault.measure or breach or fault.aliased else Exception
     for similar in [False] if are_related else [True, False]:
         maker = _inputs(trial.inputs, similar)
         made = iter(_execute(_assemble("", Sources(), maker))[0]["inputs"]())
@@ -66,7 +66,7 @@ def for_trial(trial: Trial, fault: Fault, tolerance: Tolerance, title: str, comp
                 sources = Sources()
                 parts = _draft(tried, found, tolerance, way, sources, compiler)
                 scope, error = _execute(script := _assemble(title, sources, maker, *parts))
-                if _shows(error, Exception if raised else AssertionError) and (way == "compiler" or _has(scope, found)):
+                if _shows(error, wanted) and (way == "compiler" or _has_values_of(scope, found)):
                     return script
     return for_values(fault, tolerance, title)
 
@@ -112,7 +112,7 @@ def _draft(trial: Trial, fault: Fault, tolerance: Tolerance, way: str, sources: 
         results = trial.run(trial.before)
         numbers = results[len(results) - len(trial.inputs) : fault.index]  # A script's inputs are only the tensors.
         at = fault.index - sum(not isinstance(value, Tensor) for value in numbers)
-        actual = f"run(after)[{at}]" if after else f"{literal(fault.values[0])}  # As the kernel gave it."
+        actual = f"run(after)[{at}]" if after else f"{literal(fault.values[0])}  # As it was recorded."
         test = f"expected = run(before)[{at}]\nactual = {actual}\n"
         test += _assertion(fault.measure, tolerance, results[fault.index])
     return [transcribe("before", trial.before, trial.inputs, kernels), *after, _RUN, test]
@@ -122,11 +122,11 @@ def _shows(error: Exception | None, wanted: type[Exception]) -> bool:
     return isinstance(error, wanted) and not isinstance(error, (NameError, ImportError, SyntaxError))
 
 
-def _has(scope: dict[str, Any], fault: Fault) -> bool:
+def _has_values_of(scope: dict[str, Any], fault: Fault) -> bool:
     """Return whether a script compared the fault's own two values, and so failed for the same reason."""
     pairs = zip((scope.get("actual"), scope.get("expected")), fault.values, strict=True)
-    compared = [pair for pair in pairs if fault.measure is not None and pair[1] is not None]
-    return not any(Tolerance(0, 0).judge("", *pair).fault for pair in compared)
+    known = [pair for pair in pairs if fault.measure is not None and pair[1] is not None]
+    return not any(Tolerance(0, 0).judge("", *pair).fault for pair in known)
 
 
 def _assertion(measure: Measure, tolerance: Tolerance, expected: Any) -> str:

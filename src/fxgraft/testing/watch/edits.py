@@ -102,5 +102,5 @@ def _is_edge(node: fx.Node) -> bool:
     return node.op != "get_attr" and not isinstance(value_of(node), (tuple, list))
 
 
-def _read_by(cone: set[fx.Node], ends: Sequence[fx.Node]) -> list[fx.Node]:
-    return [source for source in (*ends, *(e for node in cone for e in node.all_input_nodes)) if source not in cone]
+def _read_by(cone: set[fx.Node], ends: Sequence[fx.Node]) -> set[fx.Node]:
+    return {*ends, *(source for node in cone for source in node.all_input_nodes)} - cone
