@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fxgraft.cli.options import Compiler, ModelOptions
+from fxgraft.cli.options import CompilerName, ModelOptions
 
 OURS = "fxgraft"
 
@@ -25,14 +25,14 @@ class Job:
     model: str | None
     options: ModelOptions
     rules: Path | None
-    compiler: Compiler
+    compiler: CompilerName
     new_tokens: int | None
     """Set if a call is one of `generate`."""
 
 
 @dataclass
 class Figures:
-    """Seconds and bytes, one entry a measurement."""
+    """The figures are seconds and bytes, with one entry for each measurement."""
 
     cold: list[float] = field(default_factory=list)
     warm: list[float] = field(default_factory=list)
@@ -43,7 +43,7 @@ class Figures:
 
 @dataclass
 class Gain:
-    """Seconds a call, with all of the backend and without one part of it, in alternating turns."""
+    """A gain holds the seconds a call, with all of the backend and without one part of it, in alternating turns."""
 
     name: str
     sites: int
@@ -52,7 +52,7 @@ class Gain:
 
 
 @dataclass
-class Result:
+class Measurements:
     subject: str
     tokens: int | None
     """Those that one call generates, over the batch."""

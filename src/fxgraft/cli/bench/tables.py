@@ -10,10 +10,10 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fxgraft.cli.bench.job import OURS, Figures, Gain, Peer, Result
+from fxgraft.cli.bench.job import OURS, Figures, Gain, Measurements, Peer
 
 
-def render(result: Result) -> Iterator[RenderableType]:
+def render(result: Measurements) -> Iterator[RenderableType]:
     yield Text(result.subject)
     yield _figures(result)
     if result.gains:
@@ -21,16 +21,16 @@ def render(result: Result) -> Iterator[RenderableType]:
     yield Text("Medians ± half the range of the middle half. Ratios above 1 are in fxgraft's favour.")
 
 
-def _figures(result: Result) -> Table:
+def _figures(result: Measurements) -> Table:
     tokens = result.tokens
     columns: dict[str, tuple[Callable[[Figures], Sequence[float]], Callable[[float], str]]] = {
-        "cold start": (lambda each: each.cold, _time),
-        "warm start": (lambda each: each.warm, _time),
+        "cold start": (lambda figures: figures.cold, _time),
+        "warm start": (lambda figures: figures.warm, _time),
         "generation" if tokens else "a call": (
-            lambda each: each.call,
+            lambda figures: figures.call,
             (lambda seconds: f"{tokens / seconds:.1f} tokens/s") if tokens else _time,
         ),
-        "peak memory": (lambda each: each.memory, lambda size: f"{size / 2**20:.0f} MiB"),
+        "peak memory": (lambda figures: figures.memory, lambda size: f"{size / 2**20:.0f} MiB"),
     }
     table = Table("", *columns, box=box.SIMPLE_HEAD)
     for name, own in result.figures.items():
