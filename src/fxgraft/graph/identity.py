@@ -12,10 +12,8 @@ from torch import fx
 
 from fxgraft._torch import fakes, operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload
+from fxgraft.graph.meta import FROM_BASE
 from fxgraft.graph.values import attribute, mode_of, value_of
-
-FROM_BASE = "fxgraft_from_base"
-"""The entry of `node.meta` that marks an offset in a storage as counted from where a view's base begins."""
 
 
 class Identity(NamedTuple):
@@ -26,25 +24,25 @@ class Identity(NamedTuple):
 
 
 def identify(module: fx.GraphModule) -> Identity:
-    """A digest of a graph's ops, constants, wiring, dtypes, devices, sizes, strides and the ranges of its symbols."""
+    """Return a digest of a graph's ops, constants, wiring, dtypes, devices, sizes, strides and symbols' ranges."""
     writer = _Writer()
     writer.module(module)
-    mode = mode_of(module.graph)
-    writer.text.extend(fakes.symbol_range(mode, symbol) for symbol in writer.symbols)
+    env: Any = mode_of(module.graph).shape_env
+    writer.text.extend(str(env.var_to_range.get(symbol)) for symbol in writer.symbols)
     return Identity(hashlib.sha256("\0".join(writer.text).encode()).hexdigest(), tuple(writer.symbols))
 
 
 def reads_offsets(module: fx.GraphModule) -> bool:
-    """Whether the graph can tell where in their storage its inputs begin."""
+    """Return whether the graph can tell where in their storage its inputs begin."""
     return any(
-        not any(FROM_BASE in each.meta for each in (node, *node.all_input_nodes))
+        not any(FROM_BASE in source.meta for source in (node, *node.all_input_nodes))
         for node in module.graph.nodes
         if "as_strided" in str(node.target) or "storage_offset" in str(node.target)
     )
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
-    """A digest of a real tensor's values."""
+    """Return a digest of a real tensor's values."""
     if tensor.is_meta:
         return ""
     with fakes.real_tensors():
@@ -86,8 +84,8 @@ class _Writer:
             self.text.append(f"%{positions[value]}")
         elif isinstance(value, (list, tuple, dict, slice)):
             self.text.append(f"{type(value).__name__.removeprefix('immutable_')}(")
-            for each in _parts(value):
-                self._write(each, positions)
+            for part in _parts(value):
+                self._write(part, positions)
             self.text.append(")")
         elif isinstance(value, torch.Tensor):
             numbers = (*value.shape, "/", *(value.stride() if value.layout == torch.strided else [value.layout]))
@@ -116,7 +114,7 @@ def _parts(value: Any) -> Any:
 
 
 def constant_name(value: Any) -> str:
-    """A name that only equal values share, and that is the same in every process where that is possible."""
+    """Return a name that only equal values share, and that is the same in every process where that is possible."""
     if isinstance(value, OpOverload):
         return f"{operators.schema_of(value)} {value.tags}"
     if isinstance(value, HigherOrderOperator):

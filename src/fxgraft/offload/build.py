@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes
-from fxgraft._torch.untraced import untraced
+from fxgraft._torch import fakes
+from fxgraft._torch.fakes import untraced
 from fxgraft.cache.store import Cache
+from fxgraft.graph import edit
 from fxgraft.graph.identity import identify
 from fxgraft.graph.values import mode_of, value_of
 from fxgraft.offload.block import CACHE, WEIGHT
@@ -41,7 +42,7 @@ class Builder:
         return earlier[-1][1]
 
     def _compile(self, cutout: Cutout, weights: Sequence[bool]) -> Code | Exception:
-        copy = aot.working_copy(cutout.block.graph)
+        copy = edit.working_copy(cutout.block.graph)
         module = fx.GraphModule(copy, copy.graph)
         module.meta[CACHE] = self._cache
         placeholders = module.graph.find_nodes(op="placeholder")

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
-from fxgraft._torch import aot
-from fxgraft._torch.decompositions import EXPORT_GUARDS
-from fxgraft.graph.identity import FROM_BASE
-from fxgraft.graph.sizes import SIZE_QUERIES, Sizes
+from fxgraft._torch.graph_modules import EXPORT_GUARDS
+from fxgraft.graph import edit
+from fxgraft.graph.meta import FROM_BASE
+from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.split_marks import is_outside
+from fxgraft.graph.traits import SIZE_QUERIES
 from fxgraft.graph.values import value_of
 from fxgraft.lower.constants import fold_constants
 from fxgraft.lower.tidy import drop_idle
@@ -46,7 +47,7 @@ class Planner:
     """Works on a tidied copy of the graph, `module`."""
 
     def __init__(self, module: fx.GraphModule, options: Offload) -> None:
-        self.module = aot.working_copy(module)
+        self.module = edit.working_copy(module)
         graph = self.module.graph
         self._options, self._kept = options, Kept(options.keep_in_torch)
         for guards in graph.find_nodes(op="call_module", target=EXPORT_GUARDS):

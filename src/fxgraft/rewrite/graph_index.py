@@ -12,26 +12,25 @@ from torch import fx
 
 from fxgraft._torch.operators import OpOverload, schema_of
 from fxgraft.graph import called_op, effects
+from fxgraft.graph.meta import BACKWARD
 from fxgraft.graph.values import value_of
-from fxgraft.lower.training import BACKWARD
 from fxgraft.rewrite.forms import MATMUL, forms_of, kinds_of
 from fxgraft.rewrite.terms import Form, Ref, Term, looks_at, seen_through
 
 
 class GraphIndex:
-    """`given` has some nodes stand for values of another scene: a pattern's parameters for a site's inputs."""
+    """An index finds a graph's terms. `given` has a pattern's parameters stand for values of another graph."""
 
     def __init__(self, graph: fx.Graph, given: Mapping[fx.Node, Ref] | None = None) -> None:
         self.graph = graph
         self._refs: dict[fx.Node, Ref] = dict(given or {})
-        self._index: dict[Any, list[fx.Node]] | None = None
+        self._nodes_by_op: dict[Any, list[fx.Node]] | None = None
         self._writers: list[fx.Node] | None = None
         self._readers: dict[str, defaultdict[str, set[fx.Node]]] = {}
         self._unlisted: set[fx.Node] = set()
 
     def ref(self, node: fx.Node) -> Ref:
-        found = self._refs.get(node)
-        if found is None:
+        if (found := self._refs.get(node)) is None:
             source = seen_through(node)
             parent = None if source is None else self.ref(source)
             found = self._refs[node] = Ref(node, parent.term if parent else Term(node), value_of(node), parent)
@@ -42,13 +41,17 @@ class GraphIndex:
             term.forms = forms_of(term.node, self.ref)
         return term.forms
 
+    def operands(self, term: Term) -> tuple[Any, ...]:
+        """Return the operands of a term in its first form. An input has none."""
+        return next((form.operands for form in self.forms(term)), ())
+
     def nodes(self, kind: str | None = None) -> list[fx.Node]:
-        """The forward nodes that may be read as `kind`, in order."""
+        """Return the forward nodes that may be read as `kind`, in order."""
         lists = [nodes for op, nodes in self._by_op().items() if kind is None or kind in kinds_of(op)]
         return sorted(node for nodes in lists for node in nodes if _is_forward(node))
 
     def readers(self, kind: str, operands: Collection[str]) -> list[fx.Node]:
-        """Those of `nodes(kind)` that may have an operand of each of these kinds."""
+        """Return those of `nodes(kind)` that may have an operand of each of these kinds."""
         if not operands:
             return self.nodes(kind)
         if kind not in self._readers:
@@ -56,10 +59,10 @@ class GraphIndex:
             self._unlisted.update(self.nodes(kind))
         while self._unlisted:
             self._list_as_reader(self._unlisted.pop())
-        return sorted(filter(_is_forward, set.intersection(*(self._readers[kind][each] for each in operands))))
+        return sorted(filter(_is_forward, set.intersection(*(self._readers[kind][operand] for operand in operands))))
 
     def writers(self, after: fx.Node, before: fx.Node) -> list[fx.Node]:
-        """The nodes between two others that write in place."""
+        """Return the nodes between two others that write in place."""
         if self._writers is None:
             lists = self._by_op().items()
             mutable = [nodes for op, nodes in lists if isinstance(op, OpOverload) and schema_of(op).is_mutable]
@@ -68,7 +71,7 @@ class GraphIndex:
         return list(filter(is_live, between))
 
     def added(self, nodes: Iterable[fx.Node]) -> None:
-        for node in nodes if self._index is not None else ():
+        for node in nodes if self._nodes_by_op is not None else ():
             if node.op == "call_function" and BACKWARD not in node.meta:
                 self._by_op().setdefault(called_op(node), []).append(node)
                 if self._readers:
@@ -90,17 +93,17 @@ class GraphIndex:
             self.changed(view)
 
     def _by_op(self) -> dict[Any, list[fx.Node]]:
-        if self._index is None:
-            self._index = {}
+        if self._nodes_by_op is None:
+            self._nodes_by_op = {}
             self.added(self.graph.nodes)
-        return self._index
+        return self._nodes_by_op
 
     def _list_as_reader(self, node: fx.Node) -> None:
         own = kinds_of(called_op(node)) if node.op == "call_function" and BACKWARD not in node.meta else frozenset()
         if own.isdisjoint(self._readers) or not is_live(node):
             return
-        sources = [self.ref(each).term.node for each in node.all_input_nodes]
-        read = {kind for each in sources if each.op == "call_function" for kind in kinds_of(called_op(each))}
+        sources = [self.ref(source).term.node for source in node.all_input_nodes]
+        read = {kind for source in sources if source.op == "call_function" for kind in kinds_of(called_op(source))}
         if MATMUL in own:  # The parts of an `addmm` read one another.
             read |= own
         for kind, operand in itertools.product(own.intersection(self._readers), read):
@@ -108,7 +111,7 @@ class GraphIndex:
 
 
 def is_live(node: fx.Node) -> bool:
-    """Whether the node is still in its graph."""
+    """Return whether the node is still in its graph."""
     return node.prev.next is node
 
 

@@ -4,90 +4,83 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.new_guards import GuardNeeded, guards_forbidden
-from fxgraft._torch.tracing import Dialect, Trace, trace
 from fxgraft.errors import headline
 from fxgraft.graph import effects, layout, op_name, output
+from fxgraft.graph.symbols import GuardNeeded, guards_forbidden
 from fxgraft.graph.values import describe, dtype_name, mode_of, signature, value_of
+from fxgraft.lower.tracing import Dialect, Trace, trace
 from fxgraft.rewrite import bindings, fitting, soundness
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.forms import ITEM
 from fxgraft.rewrite.graph_index import GraphIndex
+from fxgraft.rewrite.pattern import RuleParts, Spelling, by_position
 from fxgraft.rewrite.precision import Precision, check_real
 from fxgraft.rewrite.search import Candidate
-from fxgraft.rewrite.signatures import by_position
-from fxgraft.rewrite.site import Result, Site
+from fxgraft.rewrite.site import Site, SiteOutput
 from fxgraft.rewrite.skeleton import Skeleton, producer, trace_pattern
 from fxgraft.rewrite.terms import Ref, Term
 
-if TYPE_CHECKING:
-    from fxgraft.rewrite.pattern import Spelling
-    from fxgraft.rewrite.rule import Rule
-
 
 class Tracer:
-    """Traces a function once for each distinct set of arguments in one graph."""
+    """A tracer traces a function once for each distinct set of arguments in one graph."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.mode = mode_of(graph)
         self._known: dict[Hashable, Any] = {}
 
-    def once(self, key: Hashable, args: Sequence[Any], work: Callable[[], Any]) -> Any:
-        """What `work` returns or raises."""
-        key = key, signature(args)
-        if key not in self._known:
-            try:
-                self._known[key] = work()
-            except Exception as error:
-                self._known[key] = error
-        return self._known[key]
-
     def pattern(self, function: Callable[..., Any], args: Sequence[Any], dialect: Dialect) -> Trace | Exception:
-        """The model has run these ops already, so any guard that they need is there."""
-
-        def work() -> Trace:
-            fresh = [fakes.fresh(each, self.mode, contiguous=True) for each in args]
-            with fakes.guards_ignored(self.mode):
-                return trace_pattern(function, fresh, self.mode, dialect)
-
-        return self.once((function, dialect), args, work)
+        """Trace a pattern with guards ignored: the model has run these ops already, so any that they need is there."""
+        return self._once((function, dialect), function, args, dialect, is_pattern=True)
 
     def replacement(
         self, key: Hashable, function: Callable[..., Any], args: Sequence[Any], dialect: Dialect
     ) -> Trace | Exception:
-        def work() -> Trace:
-            fresh = [fakes.fresh(each, self.mode) for each in args]
-            with guards_forbidden(self.mode):
-                return trace(function, fresh, self.mode, dialect)
+        return self._once(key, function, args, dialect, is_pattern=False)
 
-        return self.once(key, args, work)
+    def _once(self, key: Hashable, function: Any, args: Sequence[Any], dialect: Dialect, is_pattern: bool) -> Any:
+        key = key, signature(args)
+        if key not in self._known:
+            tracer, guards = (trace_pattern, fakes.guards_ignored) if is_pattern else (trace, guards_forbidden)
+            try:
+                fresh = [fakes.fresh(arg, self.mode, contiguous=is_pattern) for arg in args]
+                with guards(self.mode):
+                    self._known[key] = tracer(function, fresh, self.mode, dialect)
+            except Exception as error:
+                self._known[key] = error
+        return self._known[key]
 
 
 class Matcher:
-    """Matches one spelling of one rule in one graph."""
+    """A matcher matches one spelling of one rule in one graph."""
 
     def __init__(
-        self, rule: Rule, spelling: Spelling, skeleton: Skeleton, scene: GraphIndex, tracer: Tracer, dialect: Dialect
+        self,
+        rule: RuleParts,
+        spelling: Spelling,
+        skeleton: Skeleton,
+        index: GraphIndex,
+        tracer: Tracer,
+        dialect: Dialect,
     ) -> None:
         self._rule, self._spelling, self._skeleton = rule, spelling, skeleton
-        self._scene, self._tracer, self._dialect = scene, tracer, dialect
+        self._index, self._tracer, self._dialect = index, tracer, dialect
 
     def site(self, candidate: Candidate) -> Site | Miss | None:
-        """None if the candidate is not even a near miss."""
+        """Return the candidate's site, or why there is none, or None if it is not even a near miss."""
         captured = bindings.captured_numbers(self._skeleton, candidate)
         if captured is None:
             return None
         numbers, floats = captured
         nearest: Miss | None = None
-        for guess in bindings.guesses(candidate, self._scene):
+        for guess in bindings.guesses(candidate, self._index):
             given = {**dict(enumerate(self._skeleton.example)), **numbers, **guess}
-            args = [each.value if isinstance(each, Ref) else each for each in given.values()]
+            args = [arg.value if isinstance(arg, Ref) else arg for arg in given.values()]
             if self._spelling.applies and not self._spelling.applies(*args):
                 continue
             try:
@@ -106,11 +99,9 @@ class Matcher:
             raise Miss(anchor, f"the pattern does not run on {_list(args)}: {headline(pattern)}", Miss.DIFFERS)
         if len(pattern.outputs) != len(self._skeleton.trace.outputs):
             raise Miss(anchor, f"the pattern has other outputs on {_list(args)} than on its example", Miss.DIFFERS)
-        own = GraphIndex(
-            pattern.module.graph,
-            {n: guess[i] for n, i in zip(pattern.placeholders, pattern.inputs, strict=True) if i in guess},
-        )
-        comparison = Comparison(own, self._scene, self._rule.pattern.any_rounding)
+        placeholders = zip(pattern.placeholders, pattern.inputs, strict=True)
+        own = GraphIndex(pattern.module.graph, {node: guess[at] for node, at in placeholders if at in guess})
+        comparison = Comparison(own, self._index, self._rule.pattern.any_rounding)
         for position, root in self._skeleton.roots.items():
             mine = producer(own, own.ref(pattern.outputs[position]).term)
             if mine.node.graph is not own.graph:
@@ -119,22 +110,22 @@ class Matcher:
 
         if self._rule.pattern.built_in:
             check_real(candidate)
-        precision = Precision.of(candidate, self._scene) if self._rule.pattern.any_rounding else Precision()
+        precision = Precision.of(candidate, self._index) if self._rule.pattern.any_rounding else Precision()
         self._ask_when(anchor, args, precision)
         replacement = self._replacement(anchor, args, pattern, precision)
         may_round = self._rule.built_in or precision.widens(args)
         results = self._results(pattern, replacement, own, comparison, may_round)
         inputs = list(guess.values())
-        outputs = [each.node for each in results]
-        nodes = _nodes(comparison, inputs, [self._scene.ref(node) for node in outputs])
+        outputs = [result.node for result in results]
+        nodes = _nodes(comparison, inputs, [self._index.ref(node) for node in outputs])
         if not results:
-            raise Miss(anchor, "the replacement does not write what the pattern writes", Miss.UNSOUND)
+            raise Miss(anchor, "the replacement does not write what the pattern writes")
         if self._rule.pattern.any_rounding:
-            soundness.check_precision(nodes, [each.value for each in inputs] + [value_of(each) for each in outputs])
+            soundness.check_precision(nodes, [ref.value for ref in inputs] + [value_of(node) for node in outputs])
         soundness.check_draws(comparison.pairs)
         arguments = [guess[i].node if i in guess else _node_for(args[i], nodes, anchor) for i in replacement.inputs]
         site = Site(nodes, arguments, replacement.module, results, floats + comparison.floats)  # type: ignore[arg-type]
-        soundness.check_site(site, self._scene)
+        soundness.check_site(site, self._index)
         return site
 
     def _pattern_arguments(self, args: Sequence[Any], precision: Precision) -> Sequence[Any]:
@@ -145,12 +136,9 @@ class Matcher:
         if when is None:
             return
 
-        def ask() -> bool:
-            with fakes.running_fake(mode), guards_forbidden(mode):
-                return bool(by_position(when)(*self._pattern_arguments(args, precision)))
-
         try:
-            answer = ask()
+            with fakes.running_fake(mode), guards_forbidden(mode):
+                answer = bool(by_position(when)(*self._pattern_arguments(args, precision)))
         except GuardNeeded as error:
             reason = f"`when` depends on a dynamic size ({error}), and a rule may not fix one"
             raise Miss(anchor, reason, Miss.DECLINED) from None
@@ -161,7 +149,7 @@ class Matcher:
         replace, finish = by_position(self._rule.replacement), self._spelling.finish
 
         def function(*values: Any, dense: Collection[int] = ()) -> Any:
-            args = [each.contiguous() if i in dense else each for i, each in enumerate(values)]
+            args = [value.contiguous() if i in dense else value for i, value in enumerate(values)]
             result = replace(*self._pattern_arguments(args, precision))
             return finish(result, *args) if finish else result
 
@@ -171,44 +159,37 @@ class Matcher:
             on_copies = functools.partial(function, dense=dense)
             traced = self._tracer.replacement((*key, *dense), on_copies, args, self._dialect)
         if isinstance(traced, GuardNeeded):
-            raise Miss(
-                anchor,
-                f"the replacement depends on a dynamic size ({traced}), and a rule may not fix one",
-                Miss.UNSOUND,
-            )
+            raise Miss(anchor, f"the replacement depends on a dynamic size ({traced}), and a rule may not fix one")
         if isinstance(traced, Exception):
-            raise Miss(anchor, f"the replacement does not run on {_list(args)}: {headline(traced)}", Miss.UNSOUND)
+            raise Miss(anchor, f"the replacement does not run on {_list(args)}: {headline(traced)}")
         if traced.results != pattern.results:
-            raise Miss(
-                anchor, f"the replacement gives {traced.results} values, the pattern {pattern.results}", Miss.UNSOUND
-            )
+            raise Miss(anchor, f"the replacement gives {traced.results} values, the pattern {pattern.results}")
         if self._rule.aten_only and (call := next(filter(effects.is_custom, traced.module.graph.nodes), None)):
             raise Miss(anchor, f"it would need {op_name(call)}, and a delegate gets only torch's ops", Miss.DECLINED)
         return traced
 
     def _results(
         self, pattern: Trace, replacement: Trace, own: GraphIndex, comparison: Comparison, may_round: bool
-    ) -> list[Result]:
+    ) -> list[SiteOutput]:
         """Pair each value of the replacement with the node that has that value in the graph, where one has."""
         indices = {index: index for index in range(pattern.results)} | {
             pattern.results + place: replacement.results + replacement.written.index(position)
             for place, position in enumerate(pattern.written)
             if position in replacement.written
         }
-        results: dict[fx.Node, Result] = {}
+        results: dict[fx.Node, SiteOutput] = {}
         for own_index, index in indices.items():
             wanted = own.ref(pattern.outputs[own_index])
             start = self._counterpart(wanted.term, own, comparison)
             if start is None:
                 continue
             value = value_of(replacement.outputs[index])
-            options = [
-                ref for ref in fitting.places(self._scene, start, comparison) if comparison.same_value(wanted, ref)
-            ]
+            places = fitting.places(self._index, start, comparison)
+            options = [ref for ref in places if comparison.same_value(wanted, ref)]
             node = fitting.choose(start, options, wanted.value, value, may_round)
-            shared = fitting.is_shared(replacement, index, [each.index for each in results.values()])
+            shared = fitting.is_shared(replacement, index, [result.index for result in results.values()])
             if node not in results:
-                results[node] = Result(node, index, self._adjustment(value, node, shared))
+                results[node] = SiteOutput(node, index, self._adjustment(value, node, shared))
         return list(results.values())
 
     def _counterpart(self, term: Term, own: GraphIndex, comparison: Comparison) -> fx.Node | None:
@@ -220,35 +201,34 @@ class Matcher:
         return source and output(source, form.options["index"])
 
     def _adjustment(self, value: torch.Tensor, node: fx.Node, shared: bool) -> fx.GraphModule | None:
-        steps = fitting.steps(value, node, shared)
-        if steps is None:
+        adjustment = fitting.adjustment_for(value, node, shared)
+        if adjustment is None:
             return None
         wanted = value_of(node)
-        traced = self._tracer.replacement(
-            (steps, signature(wanted)), lambda each: steps.run(each, wanted), [value], self._dialect
-        )
+        key, adjust = (adjustment, signature(wanted)), functools.partial(adjustment.run, like=wanted)
+        traced = self._tracer.replacement(key, adjust, [value], self._dialect)
         if isinstance(traced, Exception):
             reason = f"the replacement's {describe(value)} cannot be laid out as the site's: {headline(traced)}"
-            raise Miss(node, reason, Miss.UNSOUND)
+            raise Miss(node, reason)
         return traced.module
 
 
 def _nodes(comparison: Comparison, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> list[fx.Node]:
-    """The site's ops, with the views and casts between its inputs and its outputs."""
+    """Return the site's ops, with the views and casts between its inputs and its outputs."""
     terms = {theirs for _, theirs in comparison.pairs}
     nodes = {term.node for term in terms}
     for ref in (*comparison.reads, *outputs):
         chain = ref.chain()
-        stop = next((place for place, each in enumerate(chain) if each in inputs), None)
+        stop = next((place for place, link in enumerate(chain) if link in inputs), None)
         if ref.term in terms or ref in outputs:
             stop = None
         elif stop is None:
             continue
-        for each in chain[:stop]:
-            if each.node is not None:
-                nodes.add(each.node)
-                if each.parent is not None and each.node.args[0] is not each.parent.node:
-                    nodes.add(each.node.args[0])  # type: ignore[arg-type]  # The split that it is a part of.
+        for link in chain[:stop]:
+            if link.node is not None:
+                nodes.add(link.node)
+                if link.parent is not None and link.node.args[0] is not link.parent.node:
+                    nodes.add(link.node.args[0])  # type: ignore[arg-type]  # The split that it is a part of.
     for ref in outputs:
         source: Any = ref.term.node
         while source not in {term.node for term in terms}:  # An item of a tuple that nothing in the site reads.
@@ -258,12 +238,12 @@ def _nodes(comparison: Comparison, inputs: Sequence[Ref], outputs: Sequence[Ref]
 
 
 def _node_for(number: Any, nodes: Sequence[fx.Node], anchor: fx.Node) -> fx.Node:
-    """The node that gives a captured number which depends on a dynamic size."""
-    for source in (each for node in nodes for each in node.all_input_nodes):
+    """Return the node that gives a captured number which depends on a dynamic size."""
+    for source in (source for node in nodes for source in node.all_input_nodes):
         if isinstance(value_of(source), fakes.SYMBOLIC) and fakes.to_sympy(value_of(source)) == fakes.to_sympy(number):
             return source
-    raise Miss(anchor, f"a number parameter would be the dynamic size {number}", Miss.UNSOUND)
+    raise Miss(anchor, f"a number parameter would be the dynamic size {number}")
 
 
 def _list(args: Sequence[Any]) -> str:
-    return f"({', '.join(dtype_name(each) if isinstance(each, torch.dtype) else describe(each) for each in args)})"
+    return f"({', '.join(dtype_name(arg) if isinstance(arg, torch.dtype) else describe(arg) for arg in args)})"

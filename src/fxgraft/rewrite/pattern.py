@@ -11,17 +11,19 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft._torch.tracing import Dialect
-from fxgraft.graph.values import signature
+from fxgraft.graph.values import signature, tensors_in
+from fxgraft.lower.tracing import Dialect
 from fxgraft.rewrite.graph_index import GraphIndex
-from fxgraft.rewrite.signatures import by_position, check_same_parameters, parameters_of
 from fxgraft.rewrite.skeleton import Skeleton
 
 
 class HasExample:
-    """An object with example arguments, of which only fake tensors are traced, so that their values are in no key."""
+    """This base class keeps the values of example tensors out of cache keys, as only their fakes are traced."""
 
     example: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> HasExample:
+        return self
 
     def fingerprint_state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_skeletons"}
@@ -30,7 +32,7 @@ class HasExample:
 
 @dataclass(eq=False)
 class Spelling(HasExample):
-    """One way to write a pattern. A plain function does for one that has the pattern's own parameters."""
+    """A spelling is one way to write a pattern. A plain function does for one with the pattern's own parameters."""
 
     function: Callable[..., Any]
     example: tuple[Any, ...] | None = None
@@ -58,11 +60,16 @@ class Spelling(HasExample):
 
 
 class Pattern(HasExample):
-    """One computation written several ways, which differ at most in where they round.
+    """A pattern is one computation written several ways, which differ at most in where they round.
 
-    Earlier spellings are looked for first. `example` holds arguments to trace with: its shapes, dtypes and numbers do
-    not limit where the pattern is found, and a parameter that is given a number captures the graph's constant. With
-    `any_rounding`, a site may cast anywhere, so long as it keeps the precision of its own inputs or results.
+    Args:
+        spellings: Functions with the same parameters. Earlier ones are looked for first.
+        example: Arguments to trace with. Their shapes, dtypes and numbers do not limit where the pattern is found, and
+            a parameter that is given a number captures the graph's constant. By default each is a square matrix.
+        name: The name of its rules. By default it is the first spelling's.
+        any_rounding: Whether a site may cast anywhere, so long as it keeps the precision of its inputs or results.
+
+    >>> silu = fg.Pattern(lambda x: x * x.sigmoid(), lambda x: x / (1 + (-x).exp()), name="silu")
     """
 
     built_in = False
@@ -79,8 +86,8 @@ class Pattern(HasExample):
     ) -> None:
         if not spellings:
             raise ValueError("A pattern needs at least one spelling")
-        self.spellings = [each if isinstance(each, Spelling) else Spelling(each) for each in spellings]
-        plain = [each.function for each in self.spellings if each.arguments is None]
+        self.spellings = [spelling if isinstance(spelling, Spelling) else Spelling(spelling) for spelling in spellings]
+        plain = [spelling.function for spelling in self.spellings if spelling.arguments is None]
         if not plain or not all(map(callable, plain)):
             raise TypeError(f"A pattern is a function, and {(plain or spellings)[0]!r} is not")
         self.function = plain[0]
@@ -97,34 +104,43 @@ class Pattern(HasExample):
     def __repr__(self) -> str:
         return f"Pattern({self.name}({', '.join(self.parameters)}))"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Pattern:
-        return self
-
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.function)
 
-    def spellings_in(self, scene: GraphIndex) -> Sequence[Spelling]:
-        """The spellings to look for in a graph. A pattern with too many to list works them out from the graph."""
+    def spellings_in(self, index: GraphIndex) -> Sequence[Spelling]:
+        """Return the spellings to look for. A pattern with too many to list works them out from the graph."""
         return self.spellings
 
-    def admits(self, spelling: Spelling, scene: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
-        """Whether a spelling that was worked out from the graph is one for the place that has these ops."""
+    def admits(self, spelling: Spelling, index: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
+        """Return whether a spelling that was worked out from the graph is one for the place that has these ops."""
         return True
 
-    def near_misses(self, scene: GraphIndex) -> Iterable[tuple[fx.Node, str]]:
-        """The places that come too far short for `spellings_in` to give a spelling, each with the reason."""
+    def near_misses(self, index: GraphIndex) -> Iterable[tuple[fx.Node, str]]:
+        """Return the places that come too far short for `spellings_in` to give a spelling, each with the reason."""
         return ()
 
 
+class RuleParts(HasExample):
+    """This base class holds what the matcher needs of a `Rule`, which in turn needs the runner to apply itself."""
+
+    pattern: Pattern
+    replacement: Callable[..., Any]
+    when: Callable[..., Any] | None
+    built_in = False
+    """Whether it is one of the default rules, which are tested already and leave torch's fused ops alone."""
+    aten_only = False
+    """Whether it refuses each site where its replacement would call an op that is not torch's own."""
+
+
 def example_tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """A tensor for an example, whatever modes and defaults are set."""
+    """Return a tensor for an example, whatever modes and defaults are set."""
     with fakes.real_tensors(), torch.inference_mode(False):
         return torch.ones(shape, dtype=dtype, device="cpu")
 
 
 def _guess_example(function: Callable[..., Any]) -> tuple[Any, ...]:
-    """A square matrix for each parameter, but for those that their default or annotation shows to be numbers."""
+    """Return a square matrix for each parameter, but for those that their default or annotation shows to be numbers."""
 
     def guess(parameter: inspect.Parameter) -> Any:
         if parameter.default is not parameter.empty:
@@ -145,8 +161,49 @@ def _checked_example(pattern: Pattern, example: Sequence[Any]) -> tuple[Any, ...
             f"but its example has {len(example)} arguments"
         )
     for name, value in zip(pattern.parameters, example, strict=True):
-        if not isinstance(value, torch.Tensor) and any(
-            isinstance(each, torch.Tensor) for each in fakes.tree_leaves(value)
-        ):
+        if not isinstance(value, torch.Tensor) and tensors_in(value):
             raise TypeError(f"The parameter {name!r} of {pattern.name} holds several tensors: give each its own")
     return tuple(example)
+
+
+def parameters_of(pattern: Callable[..., Any]) -> tuple[str, ...]:
+    parameters = _parameters(pattern)
+    if parameters is None:
+        raise TypeError(f"A pattern must name each of its parameters, and {pattern!r} does not: wrap it in a lambda")
+    return tuple(parameter.name for parameter in parameters)
+
+
+def check_same_parameters(rule: str, names: Sequence[str], function: Callable[..., Any], role: str) -> None:
+    """Raise unless `function` takes the pattern's arguments. It may call them otherwise, but not mix them up."""
+    if not callable(function):
+        raise TypeError(f"In the rule {rule}, {role} must be a function, not {function!r}")
+    parameters = _parameters(function)
+    if parameters is None:
+        return
+    own = [parameter.name for parameter in parameters]
+    required = sum(parameter.default is parameter.empty for parameter in parameters)
+    moved = any(name in own and own.index(name) != position for position, name in enumerate(names))
+    if moved or not required <= len(names) <= len(own):
+        raise ValueError(
+            f"The parameters differ in the rule {rule}: the pattern takes ({', '.join(names)}), "
+            f"but {role} takes ({', '.join(own)})"
+        )
+
+
+def by_position(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function`, taking its keyword-only arguments by position too."""
+    parameters = _parameters(function) or []
+    first = sum(parameter.kind is not parameter.KEYWORD_ONLY for parameter in parameters)
+    keywords = [parameter.name for parameter in parameters[first:]]
+    if not keywords:
+        return function
+    return lambda *args: function(*args[:first], **dict(zip(keywords, args[first:], strict=False)))
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # A builtin.
+        return None
+    kinds = {parameter.kind for parameter in parameters}
+    return None if kinds & {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} else parameters

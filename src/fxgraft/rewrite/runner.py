@@ -10,13 +10,13 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.errors import headline
-from fxgraft.graph import edit
+from fxgraft.graph import edit, effects
+from fxgraft.graph.subgraphs import inner_modules
 from fxgraft.graph.values import attribute, mode_of, value_of
-from fxgraft.lower.dialects import dialects_of, set_dialects
-from fxgraft.lower.training import BACKWARD
+from fxgraft.lower.tracing import dialects_of, set_dialects
 from fxgraft.observer import Observer
 from fxgraft.rewrite.driver import Driver
-from fxgraft.rewrite.rule import Rule
+from fxgraft.rewrite.pattern import RuleParts
 
 Pass = Callable[[fx.Graph], object]
 
@@ -30,27 +30,27 @@ class PassError(RuntimeError):
 
 
 def name_passes(passes: Iterable[Pass], taken: Iterable[str] = ()) -> dict[str, Pass]:
-    """The passes by name, in order. A second with one name is `name_2`, and so on."""
+    """Return the passes by name, in order. A second with one name is `name_2`, and so on."""
     if callable(passes) or isinstance(passes, str):
         raise TypeError(f"Passes come in a list: write [{passes!r}]")
     named: dict[str, Pass] = {}
     used = set(taken)
-    for each in passes:
-        if not callable(each) or hasattr(each, "spellings"):
-            raise TypeError(f"{each!r} is not a pass: give a Rule, or a function that edits an fx.Graph")
-        stem = str(getattr(each, "name", None) or getattr(each, "__name__", type(each).__name__))
+    for function in passes:
+        if not callable(function) or hasattr(function, "spellings"):
+            raise TypeError(f"{function!r} is not a pass: give a Rule, or a function that edits an fx.Graph")
+        stem = str(getattr(function, "name", None) or getattr(function, "__name__", type(function).__name__))
         names = itertools.chain([stem], (f"{stem}_{count}" for count in itertools.count(2)))
-        named[next(name for name in names if name not in named and name not in used)] = each
+        named[next(name for name in names if name not in named and name not in used)] = function
     return named
 
 
 def run_passes(
     passes: Mapping[str, Pass], graph: fx.Graph, observer: Observer | None = None, post_grad: bool = False
 ) -> int:
-    """Run each pass once, and each run of neighbouring rules until none of them fires. Returns the number of sites."""
+    """Run each pass once, and each run of neighbouring rules until none of them fires. Return the number of sites."""
     observer = observer or Observer()
     sites = 0
-    for are_rules, group in itertools.groupby(passes.items(), key=lambda item: isinstance(item[1], Rule)):
+    for are_rules, group in itertools.groupby(passes.items(), key=lambda item: isinstance(item[1], RuleParts)):
         if are_rules:
             sites += _settle(dict(group), graph, observer, post_grad)  # type: ignore[arg-type]
             continue
@@ -61,9 +61,12 @@ def run_passes(
     return sites
 
 
-def _settle(rules: Mapping[str, Rule], graph: fx.Graph, observer: Observer, post_grad: bool) -> int:
-    inner = [] if post_grad else _inner_modules(graph)  # Inductor runs its hook on those itself.
-    drivers = [Driver(each, rules, observer, post_grad) for each in (graph, *(module.graph for module in inner))]
+def _settle(rules: Mapping[str, RuleParts], graph: fx.Graph, observer: Observer, post_grad: bool) -> int:
+    inner = [] if post_grad else inner_modules(graph, _feeds_control_flow)  # Inductor runs its hook on those itself.
+    for module in inner:
+        set_dialects(module, dialects_of(graph))
+    graphs = [graph, *(module.graph for module in inner)]
+    drivers = [Driver(searched, rules, observer, post_grad) for searched in graphs]
     idle = 0
     for name in itertools.cycle(rules):
         with observed(name, graph, observer, post_grad):
@@ -80,17 +83,8 @@ def _settle(rules: Mapping[str, Rule], graph: fx.Graph, observer: Observer, post
     return sum(count for driver in drivers for count in driver.sites.values())
 
 
-def _inner_modules(graph: fx.Graph) -> list[fx.GraphModule]:
-    """The branches and loop bodies under a graph."""
-    named = [attribute(node) for node in graph.find_nodes(op="get_attr") if _feeds_control_flow(node)]
-    modules = [each for each in dict.fromkeys(named) if isinstance(each, fx.GraphModule)]
-    for module in modules:
-        set_dialects(module, dialects_of(graph))
-    return modules + [each for module in modules for each in _inner_modules(module.graph)]
-
-
 def _feeds_control_flow(node: fx.Node) -> bool:
-    names = {getattr(user.target, "__name__", "") for user in node.users if BACKWARD not in user.meta}
+    names = {getattr(user.target, "__name__", "") for user in effects.forward_users(node)}
     return bool(names & {"cond", "while_loop", "map_impl", "scan", "invoke_subgraph"})
 
 

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 import torch
 from torch import fx
 
-from fxgraft._torch import decompositions, fakes
+from fxgraft._torch import fakes, operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.delegates.onnx.builder import ONNX_DTYPES, Unconvertible
 from fxgraft.delegates.onnx.convert import converter_of, is_torchs, to_model
@@ -79,7 +79,7 @@ class Support:
         if converter_of(node) is not None or _obstacle(node) is not None:
             return False
         op: Any = node.target
-        is_definition = not is_torchs(node) or decompositions.registered(op) == op.decompose
+        is_definition = not is_torchs(node) or operators.decomposition(op) == op.decompose
         return is_definition or self._allows(conversion_of(node))
 
     def _why_not_whole(self, node: fx.Node) -> str | None:

@@ -14,7 +14,7 @@ from fxgraft._torch import fakes
 from fxgraft._torch.operators import HigherOrderOperator
 from fxgraft.cache.source_files import is_installed
 from fxgraft.errors import headline
-from fxgraft.graph import op_name
+from fxgraft.graph import edit, op_name
 from fxgraft.graph.source import where
 from fxgraft.graph.values import describe, mode_of, sizes, value_of
 from fxgraft.observer import Where
@@ -23,7 +23,6 @@ from fxgraft.testing import repro
 from fxgraft.testing.blame import shrink
 from fxgraft.testing.blame.findings import Finding
 from fxgraft.testing.trials.evaluate import call, outputs_of
-from fxgraft.testing.trials.frozen import freeze
 from fxgraft.testing.values.randomness import seeded
 
 
@@ -48,7 +47,7 @@ def raised(error: PassError, function: Pass, given: fx.GraphModule) -> Finding:
 def _script(function: Pass, given: fx.GraphModule, error: type[BaseException] | None, title: str) -> str:
     def fails(nodes: Sequence[fx.Node]) -> bool:
         before = shrink.cut_out(nodes)[0]
-        after = freeze(before.graph)
+        after = edit.working_copy(before.graph)
         try:
             run_passes({"tried": function}, after.graph)
         except PassError as again:

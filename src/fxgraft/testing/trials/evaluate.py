@@ -15,10 +15,10 @@ from torch import Tensor, fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import called_op, effects, op_name
+from fxgraft.graph.subgraphs import all_nodes
 from fxgraft.graph.values import attribute, describe, value_of
 from fxgraft.ops.schema import tensors_in
 from fxgraft.testing.trials.audit import Breach, Fault, unlike_fake
-from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.values.tensors import aliases, copies, has_storage, same_bytes, storage_key, whole
 
 Caller = Callable[[fx.Node, Sequence[Any], Mapping[str, Any]], Any]

@@ -11,14 +11,14 @@ from torch import Tensor, fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.operators import OpOverload
-from fxgraft._torch.stand_ins import can_stay_whole
 from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph import called_op, effects
+from fxgraft.graph.subgraphs import all_nodes
+from fxgraft.graph.traits import can_be_preserved
 from fxgraft.report.records import Measure
 from fxgraft.testing.trials.audit import Fault
 from fxgraft.testing.trials.evaluate import Auditor, call, evaluate, may_communicate, safe_to_write
-from fxgraft.testing.trials.frozen import all_nodes
 from fxgraft.testing.values.float64 import Widened, if_possible, widen
 from fxgraft.testing.values.randomness import SEEDS, seeded, within_chance
 from fxgraft.testing.values.tensors import aliases, copies, layout_of, same_bytes, storage_key, whole
@@ -149,7 +149,7 @@ def _path(at: int, outputs: int) -> str:
 
 def _call_wide(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Widen a composite op's weights first, as it is opened before and may print a warning about their dtype."""
-    is_composite = isinstance(node.target, OpOverload) and can_stay_whole(node.target)
+    is_composite = isinstance(node.target, OpOverload) and can_be_preserved(node.target)
     return call(node, fakes.tree_map(widen, args) if is_composite else args, kwargs)
 
 

@@ -12,8 +12,10 @@ from typing import Any
 from torch import fx
 
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph import called_op, effects
-from fxgraft.graph.source import ORIGIN, where
+from fxgraft.graph import called_op, edit, effects
+from fxgraft.graph.meta import ORIGIN
+from fxgraft.graph.source import where
+from fxgraft.graph.subgraphs import all_nodes
 from fxgraft.observer import Where
 from fxgraft.ops import Op, lookup
 from fxgraft.report.records import SiteRecord
@@ -23,7 +25,6 @@ from fxgraft.testing.op_check import stress_kernels
 from fxgraft.testing.trials.audit import Fault, stress
 from fxgraft.testing.trials.choices import agrees_given_choices
 from fxgraft.testing.trials.evaluate import Auditor, evaluate, may_communicate, safe_to_write, with_tangents
-from fxgraft.testing.trials.frozen import all_nodes, freeze
 from fxgraft.testing.trials.trial import Trial
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.randomness import seeded
@@ -161,7 +162,7 @@ def _rivals(module: fx.GraphModule) -> Iterator[tuple[str, fx.GraphModule]]:
     called = dict.fromkeys(called_op(node) for node in module.graph.nodes if node.op == "call_function")
     for op in filter(None, (lookup(target) for target in called if isinstance(target, OpOverload))):
         for kernel in op.kernels[:-1]:
-            rival = freeze(module.graph)
+            rival = edit.working_copy(module.graph)
             for node in rival.graph.nodes:
                 if node.target is op.overload:
                     node.target = op.pinned(kernel)

@@ -12,14 +12,15 @@ from typing import Any
 
 from torch import fx
 
-from fxgraft._torch import aot, fakes
+from fxgraft._torch import fakes
 from fxgraft.capture import isolation
+from fxgraft.graph import edit
 from fxgraft.graph.identity import identify
+from fxgraft.graph.subgraphs import wiring
 from fxgraft.observer import Block, Choice, MatchedSite, Observer, Piece, Refusal, Role, Run, Stage
 from fxgraft.report.records import GraphRecord, SiteRecord
 from fxgraft.rewrite import Pass, Rule
 from fxgraft.testing.blame import broken
-from fxgraft.testing.trials.frozen import freeze, wiring
 from fxgraft.testing.watch.compile_trace import Built, CompileTrace, PassRun, Rewrites
 from fxgraft.testing.watch.inspector import Inspector
 from fxgraft.testing.watch.shadow import Shadow
@@ -42,7 +43,7 @@ class Recorder(Observer):
     def captured(self, graph_module: fx.GraphModule) -> Observer:
         # A graph that was never built is one that Dynamo dropped, to capture its frame again.
         self.traces = [trace for trace in self.traces if trace.built]
-        self.traces.append(CompileTrace(aot.working_copy(graph_module), isolation.recompile_reason()))
+        self.traces.append(CompileTrace(edit.working_copy(graph_module), isolation.recompile_reason()))
         return _Watcher(self, self.traces[-1])
 
     @property
@@ -133,7 +134,7 @@ class _Watcher(Observer):
         passed = self._passed
         reason = None if role == "backward" else self._trace.recompile_reason
         passed = replace(passed, before=dict(passed.before), after=dict(passed.after), built_in=dict(passed.built_in))
-        self._record = replace(passed, final=freeze(graph_module.graph), role=role, recompile_reason=reason)
+        self._record = replace(passed, final=edit.working_copy(graph_module.graph), role=role, recompile_reason=reason)
         self._trace.built.append(Built(role, self._record, Rewrites() if role == "backward" else self._rewrites))
 
     def offloaded(self, blocks: Sequence[Block], role: Role) -> None:
@@ -170,5 +171,5 @@ class _Watcher(Observer):
     def _freeze(self, graph: fx.Graph) -> fx.GraphModule:
         now = wiring(graph)
         if len(now) != len(self._wiring) or not all(map(operator.is_, now, self._wiring)):
-            self._wiring, self._frozen = now, freeze(graph)
+            self._wiring, self._frozen = now, edit.working_copy(graph)
         return self._frozen

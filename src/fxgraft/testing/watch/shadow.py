@@ -11,8 +11,8 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft.errors import is_out_of_memory
 from fxgraft.graph import edit
+from fxgraft.graph.subgraphs import all_nodes, inner_modules
 from fxgraft.testing.trials.evaluate import Auditor, evaluate, safe_to_write
-from fxgraft.testing.trials.frozen import all_nodes, freeze, inner_modules
 from fxgraft.testing.values.randomness import seeded
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class Shadow:
     """A shadow is a copy of a graph in which no rule fires. Each site gets a probe, which is called with its inputs."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        self.module = freeze(graph)
+        self.module = edit.working_copy(graph)
         self._copies = dict(zip(all_nodes(graph), all_nodes(self.module.graph), strict=True))
         self._graphs = {node.graph: copy.graph for node, copy in self._copies.items()}
         self._probes: list[fx.Node] = []
