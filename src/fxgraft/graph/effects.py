@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import operators, rng, wrappers
+from fxgraft._torch import operators, wrappers
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph import traits
+from fxgraft.graph import rng, traits
 from fxgraft.graph.meta import BACKWARD, HOLDS_COLLECTIVE, ORIGIN
 from fxgraft.graph.names import called_op
 from fxgraft.graph.queries import arguments

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from fxgraft._torch import operators, rng, wrappers
+from fxgraft._torch import operators, wrappers
 from fxgraft._torch.operators import OpOverload
+from fxgraft.graph import rng
 
 aten = torch.ops.aten
 

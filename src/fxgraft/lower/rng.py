@@ -15,8 +15,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fxgraft._torch import fakes, operators, rng
-from fxgraft.graph import edit, effects, traits
+from fxgraft._torch import fakes, operators
+from fxgraft.graph import edit, effects, rng, traits
 from fxgraft.graph.meta import BACKWARD
 from fxgraft.graph.subgraphs import graph_modules_in
 from fxgraft.graph.values import value_of

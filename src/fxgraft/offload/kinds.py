@@ -11,7 +11,7 @@ from torch import fx
 
 from fxgraft._torch import operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload
-from fxgraft.graph import captured, effects, traits
+from fxgraft.graph import captured, effects, rng, traits
 from fxgraft.graph.values import attribute, is_number, value_of
 
 _STORES = ("copy_", "index", "_index", "scatter", "put_", "fill", "zero_", "masked_", "_foreach_copy_", "set_")
@@ -97,12 +97,12 @@ def has_effect(node: fx.Node) -> bool:
     if node.op == "call_module":
         module = attribute(node)
         return module.training and ("Dropout" in type(module).__name__ or any(True for _ in module.buffers()))
-    return any(map(traits.is_random, captured.overloads_called(node)))
+    return any(map(rng.is_random, captured.overloads_called(node)))
 
 
 @functools.cache
 def _is_plain_function(op: OpOverload) -> bool:
-    return traits.is_aten(op) and torch.Tag.core in op.tags and not traits.is_random(op)
+    return traits.is_aten(op) and torch.Tag.core in op.tags and not rng.is_random(op)
 
 
 def _writes(node: fx.Node) -> bool:

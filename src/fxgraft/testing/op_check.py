@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxgraft._torch.precision import widen
 from fxgraft._torch.shape_rules import run_on_fakes
 from fxgraft.errors import headline
 from fxgraft.ops import Kernel, Op, lookup
 from fxgraft.ops.kernels import key_of_call
 from fxgraft.ops.schema import map_tensors, tensors_in
 from fxgraft.report.verdict import Verdict
-from fxgraft.testing.trials.stress import Lapse, stress
-from fxgraft.testing.values.float64 import if_possible, in_float64
+from fxgraft.testing.trials.audit import Fault, stress, unlike_fake
+from fxgraft.testing.values.float64 import Widened, if_possible, widen
 from fxgraft.testing.values.randomness import seeded
-from fxgraft.testing.values.tensors import copies, has_storage, same_bytes, storage_key, unlike_fake, whole
+from fxgraft.testing.values.tensors import aliases, copies, layout_of, same_bytes, storage_key, whole
 from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.values.uninitialized import Uninitialized
 
@@ -29,9 +28,18 @@ _PYTHON_TYPES: dict[str, Any] = {"SymInt": int, "float": (int, float), "bool": b
 
 
 def check_op(op: Op, *examples: tuple[Any, ...], rtol: float | None = None, atol: float | None = None) -> Verdict:
-    """Runs the body, the shape rule and each kernel that applies on copies of each example.
+    """Run an op's body, its shape rule and each kernel that applies on copies of each example, and return a `Verdict`.
 
-    An example is a tuple of arguments in the order of the op's parameters, keyword-only ones too.
+    Args:
+        op: An op made by `fg.op`.
+        examples: Tuples of arguments in the order of the op's parameters, keyword-only ones too.
+        rtol, atol: As in `torch.allclose`. With neither, the tolerance comes from the body's own error.
+
+    Example:
+        >>> @fg.op("demo::double")
+        ... def double(x: torch.Tensor) -> torch.Tensor:
+        ...     return x * 2
+        >>> fg.check_op(double, (torch.randn(4),), (torch.randn(2, 3).T,)).assert_ok()
     """
     found = op if isinstance(op, Op) else lookup(getattr(op, "default", op))
     if found is None:
@@ -43,30 +51,29 @@ def check_op(op: Op, *examples: tuple[Any, ...], rtol: float | None = None, atol
     for number, example in enumerate(examples, 1):
         values = _values(found, example)
         faults = list(check.example(values))
-        faults = faults or [f"{who} {lapse.sentence}" for who, lapse in stress_kernels(found, values, check.tolerance)]
+        faults = faults or [f"{who} {fault.sentence}" for who, fault in stress_kernels(found, values, check.tolerance)]
         failures += [f"{found.name}, example {number}: {fault.rstrip('.')}." for fault in faults]
-    return Verdict(failures or [f"{found.name}: {each}." for each in check.unseen()])
+    return Verdict(failures or [f"{found.name}: {gap}." for gap in check.unseen()])
 
 
-def stress_kernels(op: Op, values: list[Any], tolerance: Tolerance) -> Iterator[tuple[str, Lapse]]:
-    """Each kernel that applies to these arguments and has a fault that one call does not show, with that fault."""
+def stress_kernels(op: Op, values: list[Any], tolerance: Tolerance) -> Iterator[tuple[str, Fault]]:
+    """Yield each kernel that applies to these arguments and has a fault that one call does not show, with the fault."""
 
-    def results(function: Callable[..., Any], arguments: Sequence[Any]) -> dict[str, Any]:
+    def effects(function: Callable[..., Any], arguments: Sequence[Any]) -> dict[str, Any]:
         pairs = zip(op.schema.parameters, arguments, strict=True)
         given = [copies([value])[0] if parameter.written else value for parameter, value in pairs]
-        with torch.no_grad(), seeded(0):
-            return _effects(op, _Run(op.schema.call(function, given), given))
+        return _effects(op, _run(op, function, given))
 
     for kernel in op.schema.call(op.applicable, values):
         if kernel.function is not op.reference and op.has_reference_for(values):
-            runs = functools.partial(results, kernel.function), functools.partial(results, op.reference)
-            if lapse := stress(*runs, values, tolerance):
-                yield f"kernel {kernel.name}", lapse
+            runs = functools.partial(effects, kernel.function), functools.partial(effects, op.reference)
+            if fault := stress(*runs, values, tolerance):
+                yield f"kernel {kernel.name}", fault
 
 
 @dataclass
 class _Run:
-    """One call on copies of an example: its result, and its arguments afterwards."""
+    """A run holds the result of one call, and its arguments afterwards."""
 
     result: Any
     values: list[Any]
@@ -89,7 +96,9 @@ class _Check:
             yield f"a kernel's when= raised {headline(error)}"
             return
         self.kernels_run.update(kernels)
-        functions = {f"kernel {each.name}": each.function for each in kernels if each.function is not op.reference}
+        functions = {
+            f"kernel {kernel.name}": kernel.function for kernel in kernels if kernel.function is not op.reference
+        }
         if op.has_reference_for(values):
             functions = {"the body": op.reference, **functions}
         if not functions:
@@ -98,7 +107,7 @@ class _Check:
         runs: dict[str, _Run] = {}
         for who, function in functions.items():
             try:
-                run = self._run(function, values)
+                run = _run(op, function, copies(values))
             except Exception as error:
                 yield f"{who} raised {headline(error)}"
                 continue
@@ -106,32 +115,26 @@ class _Check:
                 yield f"{who} {fault}"
                 continue
             runs[who] = run
-            yield from (f"{who} {each}" for each in (*self._writes(values, run), *self._aliases(run)))
-            if _storages(run) & _storages(self._run(function, values)):
-                yield f"{who} returns the same memory from two calls; an op must return new tensors"
+            faults = *self._mutations(values, run), *self._aliases(run, _run(op, function, copies(values)))
+            yield from (f"{who} {fault}" for fault in faults)
         if "the body" in runs:
             for who, run in list(runs.items())[1:]:
-                yield from (f"{who} {each}" for each in self._differences(values, run, runs["the body"]))
+                yield from (f"{who} {fault}" for fault in self._differences(values, run, runs["the body"]))
         yield from self._shape_rule(values, runs)
 
     def unseen(self) -> Iterator[str]:
         for kernel in self.op.kernels:
             if kernel not in self.kernels_run and any(map(kernel.serves, self.keys)):
                 yield f"kernel {kernel.name} was not checked, since its when= holds for no example"
-        for each in self.op.schema.parameters:
-            if each.written and each.name not in self.changed:
-                yield f"mutates names {each.name!r}, but no example saw it change; the write may be lost"
-
-    def _run(self, function: Callable[..., Any], values: list[Any]) -> _Run:
-        values = copies(values)
-        with torch.no_grad(), seeded(0):
-            return _Run(self.op.schema.call(function, values), values)
+        for parameter in self.op.schema.parameters:
+            if parameter.written and parameter.name not in self.changed:
+                yield f"mutates names {parameter.name!r}, but no example saw it change; the write may be lost"
 
     def _named(self, values: list[Any]) -> Iterator[tuple[str, bool, Tensor]]:
-        """Each tensor argument's name, whether the op may write it, and the tensor."""
-        for each, value in zip(self.op.schema.parameters, values, strict=True):
+        """Yield each tensor argument's name, whether the op may mutate it, and the tensor."""
+        for parameter, value in zip(self.op.schema.parameters, values, strict=True):
             for tensor in tensors_in(value):
-                yield each.name, each.written, tensor
+                yield parameter.name, parameter.written, tensor
 
     def _result_against_schema(self, result: Any) -> str | None:
         kinds = self.op.schema.results
@@ -140,13 +143,13 @@ class _Check:
         else:
             parts = result if len(kinds) > 1 else [result]
             fits = isinstance(parts, (tuple, list)) and len(parts) == len(kinds) and all(map(_is_a, parts, kinds))
-        shown = map_tensors(lambda each: "Tensor", result)
+        shown = map_tensors(lambda _: "Tensor", result)
         return None if fits else f"returns {shown}, but the schema says ({', '.join(kinds)})".replace("'", "")
 
-    def _writes(self, values: list[Any], run: _Run) -> Iterator[str]:
-        """Whole storages are compared, so a write beside a strided tensor's elements shows too."""
+    def _mutations(self, values: list[Any], run: _Run) -> Iterator[str]:
+        """Yield each undeclared mutation. Whole storages are compared, so one beside a tensor's elements shows."""
         arguments = [(*old, new) for old, (_, _, new) in zip(self._named(values), self._named(run.values), strict=True)]
-        if resized := [name for name, _, old, new in arguments if _layout(old) != _layout(new)]:
+        if resized := [name for name, _, old, new in arguments if layout_of(old) != layout_of(new)]:
             yield f"changes the shape or strides of {resized[0]!r}"
             return
         self.changed.update(name for name, _, old, new in arguments if not _identical(old, new))
@@ -160,21 +163,25 @@ class _Check:
         elif names := [name for name, old, new in pairs if storage_key(old) and not same_bytes(whole(old), whole(new))]:
             yield f"writes memory outside the elements of {names[0]!r}; it may ignore strides"
 
-    def _aliases(self, run: _Run) -> Iterator[str]:
-        owners = {storage_key(tensor): repr(name) for name, _, tensor in self._named(run.values)}
-        for path, tensor in _outputs(run.result).items():
-            if (key := storage_key(tensor)) is not None and owners.setdefault(key, path) != path:
-                yield f"returns as {path} an alias of {owners[key]}; an op must return new tensors"
+    def _aliases(self, run: _Run, again: _Run) -> Iterator[str]:
+        outputs, arguments = _leaves(run.result), [(repr(name), tensor) for name, _, tensor in self._named(run.values)]
+        for path, owner in aliases([*arguments, *outputs.items()]).items():
+            if path in outputs:
+                yield f"returns as {path} an alias of {owner}; an op must return new tensors"
+        if set(map(storage_key, outputs.values())) & set(map(storage_key, tensors_in(again.result))) - {None}:
+            yield "returns the same memory from two calls; an op must return new tensors"
 
     def _differences(self, values: list[Any], run: _Run, reference: _Run) -> Iterator[str]:
         @functools.cache
         def precise() -> dict[str, Any]:
-            with if_possible(), in_float64():
-                return _effects(self.op, self._run(self.op.reference, map_tensors(widen, values)))
+            with if_possible(), Widened():
+                return _effects(self.op, _run(self.op, self.op.reference, copies(map_tensors(widen, values))))
             return {}
 
         actual, expected, before = (_effects(self.op, call) for call in (run, reference, _Run(None, values)))
-        defined = Uninitialized(lambda: _effects(self.op, self._run(self.op.reference, values)), self.tolerance)
+        defined = Uninitialized(
+            lambda: _effects(self.op, _run(self.op, self.op.reference, copies(values))), self.tolerance
+        )
         if actual.keys() != expected.keys():
             yield f"gives {', '.join(actual)}, but the body gives {', '.join(expected)}"
             return
@@ -190,12 +197,12 @@ class _Check:
             return
         op, real = self.op, copies(values)
         try:
-            fakes = _outputs(run_on_fakes(lambda to_fake: op.schema.call(op.overload, map_tensors(to_fake, real))))
+            fakes = _leaves(run_on_fakes(lambda to_fake: op.schema.call(op.overload, map_tensors(to_fake, real))))
         except Exception as error:
             yield f"the fake raised {headline(error)}"
             return
         for who, run in runs.items():
-            outputs = _outputs(run.result)
+            outputs = _leaves(run.result)
             if outputs.keys() != fakes.keys():
                 yield f"the fake gives {', '.join(fakes) or 'None'}, but {who} gives {', '.join(outputs) or 'None'}"
                 continue
@@ -205,9 +212,14 @@ class _Check:
                     yield f"the fake gives {path} the {name} {promised}, but {who} gives it {real_value}"
 
 
+def _run(op: Op, function: Callable[..., Any], values: list[Any]) -> _Run:
+    with torch.no_grad(), seeded(0):
+        return _Run(op.schema.call(function, values), values)
+
+
 def _effects(op: Op, run: _Run) -> dict[str, Any]:
-    """The outputs and written arguments, by path."""
-    effects = _outputs(run.result)
+    """Return the outputs and written arguments, by path."""
+    effects = _leaves(run.result)
     for parameter, value in zip(op.schema.parameters, run.values, strict=True):
         if parameter.written:
             effects |= _leaves(value, parameter.name)
@@ -219,40 +231,26 @@ def _values(op: Op, example: Any) -> list[Any]:
         raise TypeError(f"An example is a tuple of arguments, such as (x,), not a {type(example).__name__}")
     parameters = op.schema.parameters
     values = op.schema.values(example, {})
-    if len(example) > len(parameters) or any(each is inspect.Parameter.empty for each in values):
-        names = ", ".join(each.name for each in parameters)
+    if len(example) > len(parameters) or any(value is inspect.Parameter.empty for value in values):
+        names = ", ".join(parameter.name for parameter in parameters)
         raise TypeError(f"{op.name} takes ({names}), but an example has {len(example)} arguments")
     return values
 
 
 def _is_a(value: Any, kind: str) -> bool:
     if kind == "Tensor[]":
-        return isinstance(value, (list, tuple)) and all(isinstance(each, Tensor) for each in value)
+        return isinstance(value, (list, tuple)) and all(isinstance(item, Tensor) for item in value)
     return isinstance(value, _PYTHON_TYPES.get(kind, Tensor)) or (value is None and kind.endswith("?"))
 
 
-def _leaves(value: Any, path: str) -> dict[str, Any]:
+def _leaves(value: Any, path: str = "output") -> dict[str, Any]:
     if isinstance(value, (list, tuple)):
-        return {at: leaf for index, each in enumerate(value) for at, leaf in _leaves(each, f"{path}[{index}]").items()}
+        return {at: leaf for index, item in enumerate(value) for at, leaf in _leaves(item, f"{path}[{index}]").items()}
     return {} if value is None else {path: value}
-
-
-def _storages(run: _Run) -> set[int | None]:
-    return set(map(storage_key, tensors_in(run.result))) - {None}
-
-
-def _outputs(result: Any) -> dict[str, Any]:
-    return _leaves(result, "output")
-
-
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
-    return (tensor.shape, tensor.stride(), tensor.storage_offset()) if has_storage(tensor) else (tensor.shape,)
 
 
 def _identical(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.is_meta:
         return first.shape == second.shape
-    plain = [
-        each.detach().to_dense().resolve_conj().clone(memory_format=torch.contiguous_format) for each in (first, second)
-    ]
-    return same_bytes(*map(whole, plain))
+    plain = (tensor.detach().to_dense().resolve_conj() for tensor in (first, second))
+    return same_bytes(*(whole(tensor.clone(memory_format=torch.contiguous_format)) for tensor in plain))

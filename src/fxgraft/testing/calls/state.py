@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Mapping
-from types import CellType
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
-from fxgraft._torch import counters, precision
+from fxgraft._torch import counters
+from fxgraft.cache.source_files import is_installed
 from fxgraft.testing.calls.reach import Globals, has_own_attributes, reach, slots_of
 from fxgraft.testing.values import tensors
+from fxgraft.testing.values.float64 import NARROW
 from fxgraft.testing.values.randomness import RandomState
 
 
 class State:
-    """A copy of all that `roots` reach: tensors, attributes, containers, closures, globals and generators.
+    """A state copies all that `roots` reach: tensors, attributes, containers, closures, globals and generators.
 
     The tensors' bytes are kept on the host, so that a model needs no more of its device than it does to run.
     """
@@ -49,8 +51,8 @@ class State:
             if not tensors.same_bytes(live, saved):
                 with torch.inference_mode(live.is_inference()):
                     live.copy_(saved)
-        for each in self._kept.values():
-            each.restore()
+        for kept in self._kept.values():
+            kept.restore()
 
     def widen(self, parameters: bool) -> None:
         """Turn inputs and buffers into float64, until `restore`, and with `parameters` those of modules too.
@@ -58,29 +60,29 @@ class State:
         A module is lent other parameters, since a change of dtype would drop the hooks that DDP has on its own.
         """
         owned = [
-            (module, *each)
+            (module, name, own)
             for module in self._modules
-            for each in module.named_parameters(recurse=False, remove_duplicate=False)
+            for name, own in module.named_parameters(recurse=False, remove_duplicate=False)
+            if own.dtype in NARROW
         ]
-        owned = [each for each in owned if each[2].dtype in precision.NARROW]
         lent: dict[int, nn.Parameter] = {}
         for module, name, own in owned if parameters else ():
             if id(own) not in lent:
                 lent[id(own)] = nn.Parameter(own.detach().double(), own.requires_grad)
             module.register_parameter(name, lent[id(own)])
-        self._lent = {id(each) for each in lent.values()}
+        self._lent = {id(parameter) for parameter in lent.values()}
         wide: dict[Any, Tensor] = {}
         left = {id(own) for _, _, own in owned}
         for tensor in self.tensors.values():
             key = tensors.storage_key(tensor)
-            if key is not None and tensor.dtype in precision.NARROW and id(tensor) not in left:
+            if key is not None and tensor.dtype in NARROW and id(tensor) not in left:
                 with torch.inference_mode(tensor.is_inference()):
                     if (key, tensor.dtype) not in wide:
                         wide[key, tensor.dtype] = tensors.whole(tensor, tensor.dtype).double()
                     tensor.data = tensors.laid_over(wide[key, tensor.dtype], tensor, torch.float64)
 
     def frozen(self, tensor: Tensor) -> Tensor:
-        """A tensor's present value, safe from later writes. For one that is unchanged, always the same object."""
+        """Return a tensor's present value, safe from mutation. An unchanged tensor always gives the same object."""
         if id(tensor) in self._lent:
             return tensor.detach()
         kept, key = self._kept.get(id(tensor)), tensors.storage_key(tensor)
@@ -103,7 +105,7 @@ class State:
 
 
 class _KeptTensor:
-    """All of a tensor but the bytes in its storage."""
+    """This keeps all of a tensor but the bytes in its storage."""
 
     def __init__(self, tensor: Tensor, value: Tensor) -> None:
         self.value = value
@@ -139,32 +141,29 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def _layout(tensor: Tensor) -> Any:
-    if not tensors.has_storage(tensor):
-        return None
-    return tensors.storage_key(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    return (
+        (tensors.storage_key(tensor), tensor.dtype, tensors.layout_of(tensor)) if tensors.has_storage(tensor) else None
+    )
 
 
-def _undo_for(value: Any) -> list[Callable[[], object]]:
-    undo: list[Callable[[], object]] = [_undo_contents(vars(value))] if has_own_attributes(value) else []
-    undo += [_undo_slot(value, slot) for slot in slots_of(value).values()]
+def _undo_for(value: Any) -> Iterator[Callable[[], object]]:
+    """Yield the functions that put an object back as it is now."""
+    if has_own_attributes(value):
+        yield _undo_contents(vars(value))
+    yield from (_undo_slot(value, slot) for slot in slots_of(value).values())
     if isinstance(value, (dict, list, set, deque)):
-        undo.append(_undo_contents(value))
+        yield _undo_contents(value)
     elif isinstance(value, Globals):
-        variables = {name: value.scope[name] for name in value.names}
-        undo.append(lambda: value.scope.update(variables))
-    elif isinstance(value, CellType) and value != CellType():
-        contents = value.cell_contents
-        undo.append(lambda: setattr(value, "cell_contents", contents))
+        yield partial(value.scope.update, {name: value.scope[name] for name in value.names})
+    elif isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename):
+        cells = [cell for cell in value.__closure__ or () if cell != CellType()]
+        yield from (partial(setattr, cell, "cell_contents", cell.cell_contents) for cell in cells)
     elif isinstance(value, torch.Generator):
-        state = value.get_state()
-        undo.append(lambda: value.set_state(state))
+        yield partial(value.set_state, value.get_state())
     elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        position = value.getstate()
-        undo.append(lambda: value.setstate(position))
+        yield partial(value.setstate, value.getstate())
     elif isinstance(value, numpy.ndarray) and value.flags.writeable:
-        saved = value.copy()
-        undo.append(lambda: numpy.copyto(value, saved))
-    return undo
+        yield partial(numpy.copyto, value, value.copy())
 
 
 def _undo_slot(owner: Any, slot: Any) -> Callable[[], None]:
@@ -173,7 +172,7 @@ def _undo_slot(owner: Any, slot: Any) -> Callable[[], None]:
             slot.__delete__(owner)
 
     try:
-        return functools.partial(slot.__set__, owner, slot.__get__(owner))
+        return partial(slot.__set__, owner, slot.__get__(owner))
     except AttributeError:
         return empty
 
@@ -190,8 +189,8 @@ def _undo_contents(container: Any) -> Callable[[], None]:
             return
         container.clear()
         if isinstance(container, dict):
-            for key, each in zip(saved[: len(saved) // 2], saved[len(saved) // 2 :], strict=True):
-                container[key] = each
+            for key, value in zip(saved[: len(saved) // 2], saved[len(saved) // 2 :], strict=True):
+                container[key] = value
         else:
             (container.update if isinstance(container, set) else container.extend)(saved)
 

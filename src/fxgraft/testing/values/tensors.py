@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor
 
 from fxgraft._torch import fakes
-from fxgraft.graph.values import sizes
 
 _TRANSFER_BYTES = 64 << 20
+Key = TypeVar("Key")
 
 
 def has_storage(value: Any) -> bool:
-    """Whether a value is a tensor that is nothing but a view of some bytes."""
+    """Return whether a value is a tensor that is nothing but a view of some bytes."""
     return (
         isinstance(value, Tensor)
         and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
@@ -25,18 +26,18 @@ def has_storage(value: Any) -> bool:
 
 
 def storage_key(value: Any) -> int | None:
-    """Equal for live tensors that share storage. None for anything else, and for a tensor with no elements."""
+    """Return a key that live aliases share, or None for a tensor with no elements and for anything else."""
     storage = fakes.storage_of(value) if has_storage(value) and value.numel() else None
     return None if storage is None else storage.cdata
 
 
 def whole(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """All of a tensor's storage, as a vector."""
+    """Return all of a tensor's storage, as a vector."""
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def laid_over(data: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A tensor with the layout of `like`, in the storage of `data`."""
+    """Return a tensor with the layout of `like`, in the storage of `data`."""
     empty = torch.empty(0, dtype=dtype or like.dtype, device=data.device)
     tensor = empty.set_(data.untyped_storage(), like.storage_offset(), like.shape, like.stride())
     return tensor.conj() if like.is_conj() else tensor
@@ -53,7 +54,7 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
 
 
 def copies(values: Sequence[Any]) -> list[Any]:
-    """The values, with a copy of each tensor. Those that share storage still do."""
+    """Return the values, with a copy of each tensor. Those that share storage still do."""
     storages: dict[Any, Tensor] = {}
 
     def copy(tensor: Tensor) -> Tensor:
@@ -67,21 +68,23 @@ def copies(values: Sequence[Any]) -> list[Any]:
     return list(fakes.tree_map_only(Tensor, copy, list(values)))
 
 
-def unlike_fake(real: Tensor, fake: Any, strides_count: bool = True) -> tuple[str, Any, Any] | None:
-    """The first property that a fake gets wrong, with its real and its fake value. A symbolic size fits any."""
-    if not isinstance(fake, Tensor):
-        return "type", "Tensor", type(fake).__name__
-    for name in ("dtype", "device", "layout"):
-        if getattr(real, name) != getattr(fake, name):
-            return name, getattr(real, name), getattr(fake, name)
-    if real.dim() != fake.dim() or not all(map(_fits, real.shape, sizes(fake.shape))):
-        return "shape", list(real.shape), list(sizes(fake.shape))
-    if strides_count and real.layout == torch.strided and real.numel():
-        steps = zip(real.stride(), sizes(fake.stride()), real.shape, strict=True)
-        if not all(_fits(step, promised) for step, promised, size in steps if size > 1):
-            return "strides", real.stride(), sizes(fake.stride())
-    return None
+def dense(value: Any) -> Tensor:
+    """Return an array or any kind of tensor as a plain one."""
+    tensor = value.detach() if isinstance(value, Tensor) else torch.as_tensor(numpy.array(value))
+    if hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.is_nested:
+        return torch.cat([row.flatten() for row in tensor.unbind()])
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
-def _fits(size: int, promised: Any) -> bool:
-    return not isinstance(promised, int) or size == promised
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Return a tensor's shape and, if it has a storage, its place in that."""
+    return (tensor.shape, tensor.stride(), tensor.storage_offset()) if has_storage(tensor) else (tensor.shape,)
+
+
+def aliases(values: Iterable[tuple[Key, Any]]) -> dict[Key, Key]:
+    """Map the key of each tensor that aliases an earlier one to the key of the first such."""
+    first: dict[int, Key] = {}
+    owners = {key: first.setdefault(storage, key) for key, value in values if (storage := storage_key(value))}
+    return {key: owner for key, owner in owners.items() if owner != key}

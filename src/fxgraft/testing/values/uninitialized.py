@@ -6,10 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fxgraft._torch.uninitialized import FILLS, FilledEmpty
+from fxgraft.ops.comparing import filled_runs, same_elements
 from fxgraft.report.records import Measure
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.tensors import has_storage
@@ -17,7 +16,7 @@ from fxgraft.testing.values.tolerance import Precise, Tolerance
 
 
 class Uninitialized:
-    """Finds such elements by what `run` gives when `torch.empty` is filled one way and another.
+    """This finds such elements by what `run` gives when `torch.empty` is filled one way and another.
 
     `run` gives the expected values in a list or dict. It is called only once a value differs.
     """
@@ -41,24 +40,16 @@ class Uninitialized:
         return self._tolerance.judge(path, cleared(actual), cleared(expected), lambda: cleared(precise()))
 
     def _undefined(self, key: Any, like: Tensor) -> Tensor | None:
-        """The first fill is run twice, so that a value which changes from run to run anyway is not left out."""
+        """Return where the value follows the fill, and does not change from run to run anyway."""
         values: list[Any] = [run.get(key) if isinstance(run, dict) else run[key] for run in self._filled_runs]
         if not values or not all(has_storage(value) and value.shape == like.shape for value in values):
             return None
         first, other, again = (value.cpu() for value in values)
-        undefined = _same(first, again) & ~_same(first, other)
+        undefined = same_elements(first, again) & ~same_elements(first, other)
         return undefined if undefined.any() else None
 
     @functools.cached_property
     def _filled_runs(self) -> list[Any]:
         with if_possible():
-            return [self._filled(fill) for fill in (*FILLS, FILLS[0])]
+            return filled_runs(self._run, inside_kernels=False)
         return []
-
-    def _filled(self, fill: int) -> Any:
-        with FilledEmpty(fill, inside_kernels=False):
-            return self._run()
-
-
-def _same(first: Tensor, second: Tensor) -> Tensor:
-    return (first == second) | (torch.isnan(first) & torch.isnan(second))
