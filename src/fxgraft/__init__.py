@@ -55,7 +55,7 @@ IMPORTED_AT = time.time()
 
 _HOMES = {
     "Backend": "backend",
-    "Block": "offload",
+    "Block": "observer",
     "Dim": "frontend.dims",
     "Lowering": "lower.options",
     "Offload": "offload",
