@@ -23,7 +23,7 @@ LIMIT = 1
 NAMES = {"a", "b", "c"}
 TABLE = torch.tensor([1, 2])
 ARRAY = np.array([3, 4])
-WORD = re.compile("x")
+WORD = re.compile("x" * 300 + "z")
 settings = types.SimpleNamespace(depth=1)
 counts = collections.defaultdict(int)
 
@@ -79,6 +79,7 @@ EDITS = [
     ("[1, 2]", "[1, 3]"),
     ("[3, 4]", "[3, 5]"),
     ('"x"', '"y"'),
+    ('+ "z")', '+ "w")'),
     ("depth=1", "depth=2"),
     ("defaultdict(int)", "defaultdict(list)"),
     ("LOW = 1", "LOW = 2"),

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dis
 import enum
-import functools
 import hashlib
+import inspect
 import logging
 import re
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -19,7 +19,7 @@ import torch
 
 from fxgraft._torch import custom_ops, operators
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload
-from fxgraft.cache import libraries
+from fxgraft.cache import libraries, objects
 from fxgraft.cache.code_digest import code_digest, names_in, nested_codes
 from fxgraft.cache.machine import own_version
 from fxgraft.errors import headline
@@ -28,13 +28,16 @@ from fxgraft.graph.names import OpSet
 
 log = logging.getLogger(__name__)
 
-CONSTANTS: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
-CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)
-_SHOWN_BY_REPR: tuple[type, ...] = (*CONSTANTS, PurePath, re.Pattern, enum.Enum, torch.Tag, torch.finfo, torch.iinfo)
+_SHOWN_BY_REPR: tuple[type, ...] = (*objects.CONSTANTS, PurePath, enum.Enum, torch.Tag, torch.finfo, torch.iinfo)
 _SHOWN_BY_REPR += (np.dtype, np.ufunc)
+BUILT_IN_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _TORCH_NAMESPACES = ("aten", "prims", "mkldnn", "_c10d_functional")
-_IMMUTABLE_TYPE = 1 << 8
+_NOTES_IN_A_CLASS = re.compile(r"__.*|_abc.*|_[^_].*[^_]_")
+"""The names under which Python, `abc` and `enum` keep their own records."""
 _MOST_OBJECTS = 200_000
+
+OWN_OPS: dict[str, Any] = {}
+"""Each `fg.op` by name. It tells itself what compiled code depends on."""
 
 
 class Unkeyable(Exception):
@@ -51,200 +54,153 @@ def fingerprint(value: Any) -> str | None:
 
 
 def key_of(value: Any) -> str:
-    """The fingerprint, or `Unkeyable` with the reason why there is none."""
-    digest = _Digest()
-    try:
-        digest.add([sys.version, torch.__version__, own_version(), value])
-    except RecursionError:
-        raise Unkeyable("the objects that are reached lie too deep") from None
-    except (RuntimeError, ValueError) as error:  # Such as a lazy module's tensor.
-        raise Unkeyable(f"an object that is reached cannot be read ({headline(error)})") from error
-    return digest.hash.hexdigest()
+    """Return the fingerprint, or raise `Unkeyable` with the reason why there is none."""
+    return Digest().of([sys.version, torch.__version__, own_version(), value])
 
 
-class _Digest:
+class Digest:
+    """Hashes a value, and all that it leads to. A subclass changes what that is by overriding `parts`."""
+
     def __init__(self) -> None:
-        self.hash = hashlib.sha256()
-        self._seen: dict[Any, tuple[int, Any]] = {}
+        self._hash = hashlib.sha256()
+        self._seen: dict[int, tuple[int, Any]] = {}
+
+    def of(self, value: Any) -> str:
+        try:
+            self._add(value)
+        except RecursionError:
+            raise Unkeyable("the objects that are reached lie too deep") from None
+        except (RuntimeError, ValueError) as error:  # Such as a lazy module's tensor.
+            raise Unkeyable(f"an object that is reached cannot be read ({headline(error)})") from error
+        return self._hash.hexdigest()
 
     def _text(self, text: object) -> None:
-        self.hash.update(f"{len(str(text))}:{text}".encode(errors="surrogatepass"))
+        self._hash.update(f"{len(str(text))}:{text}".encode(errors="surrogatepass"))
 
-    def _is_new(self, key: Any, value: Any) -> bool:
-        if key in self._seen:
-            self._text(f"again {self._seen[key][0]}")
-            return False
-        if len(self._seen) > _MOST_OBJECTS:
-            raise Unkeyable("too many objects are reached")
-        self._seen[key] = len(self._seen), value
-        return True
-
-    def add(self, value: Any) -> None:
+    def _add(self, value: Any) -> None:
         self._text(type(value).__qualname__)
         if isinstance(value, HigherOrderOperator):
             self._text(value.name())
         elif isinstance(value, _SHOWN_BY_REPR) and libraries.is_versioned(type(value).__module__):
             self._text(repr(value))
-        elif type(value) in (tuple, frozenset) or self._is_new(id(value), value):
-            parts = list(self._parts(value))
+        elif id(value) in self._seen:
+            self._text(f"again {self._seen[id(value)][0]}")
+        elif len(self._seen) > _MOST_OBJECTS:
+            raise Unkeyable("too many objects are reached")
+        else:
+            if type(value) not in (tuple, frozenset):  # Whether equal ones are one object is up to the interpreter.
+                self._seen[id(value)] = len(self._seen), value
+            parts = list(self.parts(value))
             self._text(len(parts))
             for part in parts:
-                self.add(part)
+                self._add(part)
 
-    def _parts(self, value: Any) -> Iterator[Any]:
+    def parts(self, value: Any) -> Iterable[Any]:
+        """Return the objects that a value's behaviour follows from."""
+        kind = type(value)
+        if kind in (tuple, list):
+            return value
         if isinstance(value, torch.Tensor):
-            yield from (value.dtype, tuple(value.shape), value.device, tensor_digest(value), type(value))
-            yield {name: each for name, each in vars(value).items() if not name.startswith("_")}
-        elif isinstance(value, enum.Enum):
-            yield type(value), value.name, value.value, {n: each for n, each in vars(value).items() if n[0] != "_"}
-        elif isinstance(value, _SHOWN_BY_REPR):
-            base = next(each for each in _SHOWN_BY_REPR if isinstance(value, each))
-            yield type(value), base.__repr__(value), getattr(value, "__dict__", None)  # type: ignore[call-arg]
-        elif isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
-            yield from (str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest())
-        elif operators.is_op(value):
-            for overload in sorted(OpSet(value).overloads, key=str):
-                yield from _op_parts(overload)
-        elif isinstance(value, OpSet):
-            yield from (value.names, sorted(value.overloads, key=str))
-        elif isinstance(value, types.FunctionType):
-            yield from self._function_parts(value)
-        elif isinstance(value, types.CodeType):
-            yield code_digest(value)
-        elif isinstance(value, types.MethodType):
-            yield from (value.__func__, value.__self__)
-        elif isinstance(value, functools.partial):
-            yield from (value.func, value.args, value.keywords)
-        elif isinstance(value, (property, staticmethod, classmethod, functools.cached_property)):
-            yield from (getattr(value, name, None) for name in ("fget", "__func__", "func"))
-        elif isinstance(value, types.ModuleType):
-            yield value.__name__
-            if not libraries.is_versioned(value.__name__) and not isinstance(value, custom_ops.NAMESPACES):
-                yield {name: each for name, each in vars(value).items() if not name.startswith("__")}
-        elif isinstance(value, type):
-            yield value.__qualname__
-            if not libraries.is_versioned(value.__module__):
-                yield value.__bases__, own_members(value)
-        elif isinstance(value, logging.Logger):
-            yield value.name
-        else:
-            yield from _instance_parts(value)
+            return value.dtype, tuple(value.shape), value.device, tensor_digest(value), kind, _without("_", value)
+        if isinstance(value, enum.Enum):
+            return kind, value.name, value.value, _without("_", value)
+        if isinstance(value, _SHOWN_BY_REPR):
+            base = next(base for base in _SHOWN_BY_REPR if isinstance(value, base))
+            return kind, base.__repr__(value), objects.parts(value)  # type: ignore[call-arg]
+        if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+            return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest()
+        if operators.is_op(value):
+            return map(_op_parts, sorted(OpSet(value).overloads, key=str))
+        if isinstance(value, OpSet):
+            return value.names, sorted(value.overloads, key=str)
+        if isinstance(value, types.FunctionType):
+            return _function_parts(value)
+        if isinstance(value, types.ModuleType):
+            by_name = libraries.is_versioned(value.__name__) or isinstance(value, custom_ops.NAMESPACES)
+            return value.__name__, None if by_name else _without("__", value)
+        if isinstance(value, type):
+            by_name = libraries.is_versioned(value.__module__)
+            return value.__qualname__, None if by_name else (value.__bases__, _own_members(value))
+        if (text := _as_text(value)) is not None:
+            return kind, text
+        if isinstance(value, BUILT_IN_FUNCTIONS):
+            return _built_in_parts(value)
+        if not objects.is_transparent(kind) and not isinstance(value, (tuple, *objects.WRAPPERS)):
+            raise Unkeyable(f"the state of a {kind.__qualname__} is hidden")
+        state = value.fingerprint_state() if hasattr(kind, "fingerprint_state") else objects.parts(value)
+        return kind, repr(list(state)), *state.values()
 
-    def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
-        held = [cell.cell_contents for cell in function.__closure__ or () if is_filled(cell)]
-        yield from (held, function.__defaults__, function.__kwdefaults__)
-        if libraries.is_versioned(function.__globals__.get("__name__")):
-            yield function.__module__, function.__qualname__, function.__code__.co_firstlineno
-            return
-        yield from (function.__code__, vars(function))
-        instructions = [each for code in nested_codes(function.__code__) for each in dis.get_instructions(code)]
-        names = names_in(function.__code__)
-        reached = [
-            function.__globals__[each.argval]
-            for each in instructions
-            if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and each.argval in function.__globals__
-        ]
-        reached += _imports(function, instructions)
-        if way := libraries.way_outside(names, reached + held):
-            raise Unkeyable(f"{function.__qualname__} uses {way}")
-        yield from (*reached, *libraries.attributes(reached + held, names))
-        strings = [each.argval for each in instructions if isinstance(each.argval, str)]
-        # An op that the code names as `torch.ops.space.name`, or through a namespace that it holds.
-        spaces = {each.name for each in reached + held if isinstance(each, custom_ops.NAMESPACES[1])}
-        spaces |= set(strings) & set(torch.ops) if "ops" in strings else set()
-        for space in sorted(spaces.difference(_TORCH_NAMESPACES)):
-            yield [
-                operators.find_packet(f"{space}::{name}")
-                for name in names
-                if name.isidentifier() and not name.startswith("__")
-            ]
+
+def _function_parts(function: types.FunctionType) -> Iterator[Any]:
+    held = list(objects.closure(function).values())
+    yield from (held, function.__defaults__, function.__kwdefaults__)
+    if libraries.is_library_function(function):
+        yield function.__module__, function.__qualname__, function.__code__.co_firstlineno
+        return
+    yield from (code_digest(function), vars(function))
+    instructions = [step for code in nested_codes(function.__code__) for step in dis.get_instructions(code)]
+    names = names_in(function.__code__)
+    loaded = [step.argval for step in instructions if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    reached = [function.__globals__[name] for name in loaded if name in function.__globals__]
+    reached += _imports(function, instructions)
+    if way := libraries.way_outside(names, reached + held):
+        raise Unkeyable(f"{function.__qualname__} uses {way}")
+    yield from (*reached, *libraries.attributes(reached + held, names))
+    # An op that the code names as `torch.ops.space.name`, or through a namespace that it holds.
+    strings = {step.argval for step in instructions if isinstance(step.argval, str)}
+    spaces = {value.name for value in reached + held if isinstance(value, custom_ops.NAMESPACES[1])}
+    spaces |= strings & set(torch.ops) if "ops" in strings else set()
+    op_names = [name for name in names if name.isidentifier() and not name.startswith("__")]
+    for space in sorted(spaces.difference(_TORCH_NAMESPACES)):
+        yield [operators.find_packet(f"{space}::{name}") for name in op_names]
 
 
 def _imports(function: types.FunctionType, instructions: Sequence[dis.Instruction]) -> Iterator[Any]:
     """The modules that the function imports as it runs, and what it takes from them."""
-    instructions = [each for each in instructions if each.opname != "EXTENDED_ARG"]
-    for at, each in enumerate(instructions):
-        if each.opname == "IMPORT_NAME":
+    instructions = [step for step in instructions if step.opname != "EXTENDED_ARG"]
+    for at, step in enumerate(instructions):
+        if step.opname == "IMPORT_NAME":
             level, names = (before.argval for before in instructions[at - 2 : at])
             try:
-                module = __import__(each.argval, function.__globals__, None, names, level)
+                module = __import__(step.argval, function.__globals__, None, names, level)
                 yield from (module, *(getattr(module, name) for name in names or ()))
             except (ImportError, AttributeError, KeyError) as error:
-                raise Unkeyable(f"the import of {each.argval!r} inside a function cannot be followed") from error
+                raise Unkeyable(f"the import of {step.argval!r} inside a function cannot be followed") from error
 
 
-def is_filled(cell: types.CellType) -> bool:
-    return cell != types.CellType()
-
-
-OWN_OPS: dict[str, Any] = {}
-"""Each `fg.op` by name. It tells itself what compiled code depends on."""
-
-
-def _op_parts(overload: OpOverload) -> Iterator[Any]:
-    yield str(operators.schema_of(overload)), tuple(overload.tags)
+def _op_parts(overload: OpOverload) -> tuple[Any, ...]:
+    code: list[Any] | None = []
     if (own := OWN_OPS.get(overload.name())) is not None and own.overload is overload:
-        yield own.traced_parts()
-    elif overload.namespace not in _TORCH_NAMESPACES:
-        code = custom_ops.tracing_code(overload)
-        if code is None:
-            raise Unkeyable(f"{overload.name()} is a composite op, or has a rule that torch does not show")
-        yield code
+        code = own.traced_parts()
+    elif overload.namespace not in _TORCH_NAMESPACES and (code := custom_ops.tracing_code(overload)) is None:
+        raise Unkeyable(f"{overload.name()} is a composite op, or has a rule that torch does not show")
+    return str(operators.schema_of(overload)), tuple(overload.tags), code
 
 
-def _instance_parts(value: Any) -> Iterator[Any]:
-    kind = type(value)
-    yield kind
-    if isinstance(value, (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)):
-        owner = getattr(value, "__self__", None)
-        home = getattr(getattr(value, "__objclass__", value), "__module__", None) or type(owner).__module__
-        if not libraries.is_versioned(home):
-            raise Unkeyable(f"{value!r} is compiled code")
-        yield value.__qualname__, None if isinstance(owner, types.ModuleType) or home.startswith("torch") else owner
-        return
-    if (kind.__module__ in ("typing", "types", "inspect") and kind is not types.SimpleNamespace) or isinstance(
-        value, types.MemberDescriptorType
-    ):
-        yield re.sub(r" at 0x\w+", "", repr(value))
-        return
-    if isinstance(value, (set, frozenset)):
-        yield sorted(value, key=repr)
-    elif isinstance(value, (list, tuple)):
-        yield from value
-    elif isinstance(value, dict):
-        yield from value.items()
-    elif hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
-        yield value.__wrapped__
-        return
-    elif not keeps_state_in_python(kind):
-        raise Unkeyable(f"the state of a {kind.__qualname__} is hidden")
-    state = value.fingerprint_state() if hasattr(kind, "fingerprint_state") else getattr(value, "__dict__", {})
-    slots = [
-        name
-        for base in kind.__mro__
-        for name, each in vars(base).items()
-        if isinstance(each, types.MemberDescriptorType)
-    ]
-    yield from state.items()
-    yield from ((name, getattr(value, name, None)) for name in slots if not name.startswith("__"))
+def _built_in_parts(function: Any) -> tuple[Any, ...]:
+    owner = getattr(function, "__self__", None)
+    home = getattr(getattr(function, "__objclass__", function), "__module__", None) or type(owner).__module__
+    if not libraries.is_versioned(home):
+        raise Unkeyable(f"{function!r} is compiled code")
+    return function.__qualname__, None if isinstance(owner, types.ModuleType) or home.startswith("torch") else owner
 
 
-def keeps_state_in_python(kind: type) -> bool:
-    return all(base is object or base is types.SimpleNamespace or _is_python_class(base) for base in kind.__mro__)
-
-
-def _is_python_class(kind: type) -> bool:
-    """Whether a class statement made it, so that its instances keep their state where Python can read it."""
-    return (
-        "__module__" in vars(kind)
-        and not kind.__flags__ & _IMMUTABLE_TYPE
-        and not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)
-        and "pybind11" not in type(kind).__name__
+def _as_text(value: Any) -> str | None:
+    """Return the text that stands for a code object, a logger, an annotation or a slot, and None for other values."""
+    if isinstance(value, (types.CodeType, logging.Logger)):
+        return value.name if isinstance(value, logging.Logger) else code_digest(value)
+    is_annotation = (
+        type(value).__module__ in ("typing", "types", "inspect") and type(value) is not types.SimpleNamespace
     )
+    if is_annotation or isinstance(value, types.MemberDescriptorType):
+        return re.sub(r" at 0x\w+", "", repr(value))
+    return None
 
 
-def own_members(kind: type) -> dict[str, Any]:
-    """A class's methods and data, less the notes that Python, `abc` and `enum` keep there."""
-    notes = re.compile(r"__.*|_abc.*|_[^_].*[^_]_")
+def _without(prefix: str, value: Any) -> dict[str, Any]:
+    return {name: attribute for name, attribute in vars(value).items() if not name.startswith(prefix)}
+
+
+def _own_members(kind: type) -> dict[str, Any]:
     own = vars(kind).items()
-    return {name: each for name, each in own if isinstance(each, types.FunctionType) or not notes.fullmatch(name)}
+    return {name: member for name, member in own if inspect.isfunction(member) or not _NOTES_IN_A_CLASS.fullmatch(name)}

@@ -16,6 +16,7 @@ import torch
 from fxgraft._torch import custom_ops
 
 _PACKAGES = ("torch", "fxgraft", "numpy", "sympy", "typing_extensions")
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 _READS_OUTSIDE = frozenset(
     {"environ", "getenv", "eval", "exec", "globals", "__import__", "import_module"}
@@ -37,6 +38,16 @@ def is_versioned(module: str | None) -> bool:
         return top in _PACKAGES
     file = getattr(sys.modules.get(top), "__file__", None)
     return file is None or is_pythons_own(file)
+
+
+def is_library_function(function: types.FunctionType) -> bool:
+    """Return whether a function was written in a versioned module, whatever `functools.wraps` has named it."""
+    return is_versioned(_home(function))
+
+
+def is_library_file(file: str) -> bool:
+    """Return whether a file is Python's or torch's, whose versions are in every key."""
+    return file.startswith(_TORCH_FOLDER) or is_pythons_own(file)
 
 
 def is_pythons_own(file: str) -> bool:

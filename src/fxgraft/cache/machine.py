@@ -17,15 +17,10 @@ _BUILD_VARIABLES = ("CXX", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
 
 
 def machine() -> str:
-    facts: list[object] = [
-        sys.version,
-        torch.__version__,
-        torch.version.git_version,
-        platform.machine(),
-        *platform.libc_ver(),
-    ]
-    facts += [_cpu(), torch.backends.cpu.get_cpu_capability(), *(os.environ.get(name) for name in _BUILD_VARIABLES)]
-    return " ".join(map(str, facts))
+    """Return a text that differs wherever built code or a timing on the CPU may."""
+    versions = sys.version, torch.__version__, torch.version.git_version, *platform.libc_ver()
+    cpu = platform.machine(), _cpu(), torch.backends.cpu.get_cpu_capability()
+    return " ".join(map(str, [*versions, *cpu, *map(os.environ.get, _BUILD_VARIABLES)]))
 
 
 def place() -> list[Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import re
 import types
 from typing import Any
 
@@ -12,18 +13,27 @@ import torch
 CONSTANTS: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
 CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size)
 
-_FIELDS: dict[Any, tuple[str, ...]] = {
+_CACHED_FUNCTION = type(functools.cache(len))
+_WRAPPED: dict[type, tuple[str, ...]] = {
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    functools.cached_property: ("func",),
+    _CACHED_FUNCTION: ("__wrapped__",),
+}
+WRAPPERS = tuple(_WRAPPED)
+"""Decorators whose whole behaviour is that of the functions inside."""
+_FIELDS = _WRAPPED | {
     types.FunctionType: ("__defaults__", "__kwdefaults__"),
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
-    property: ("fget", "fset"),
-    (staticmethod, classmethod): ("__func__",),
     collections.defaultdict: ("default_factory",),
+    collections.deque: ("maxlen",),
+    re.Pattern: ("pattern", "flags"),
 }
 """What Python's own types hold outside a `__dict__`."""
 _SEQUENCES = (list, tuple, collections.deque)
-_READABLE = {object, types.SimpleNamespace, dict, collections.OrderedDict, set, frozenset, *_SEQUENCES}
-_READABLE |= {kind for kinds in _FIELDS for kind in (kinds if isinstance(kinds, tuple) else [kinds])}
+_READABLE = {dict, collections.OrderedDict, set, frozenset, *_SEQUENCES, *_FIELDS} - {_CACHED_FUNCTION}
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -45,7 +55,7 @@ def parts(value: Any) -> dict[str, Any]:
     elif isinstance(value, types.FunctionType):
         found = {f".<{name}>": held for name, held in closure(value).items()}
     found |= {f".{name}": getattr(value, name, None) for name in _fields(type(value))}
-    if not isinstance(value, types.MethodType) and type(value).__dictoffset__:
+    if type(value) not in (types.MethodType, *WRAPPERS) and type(value).__dictoffset__:
         found |= {f".{name}": item for name, item in vars(value).items()}
     return found
 
@@ -61,6 +71,11 @@ def is_transparent(kind: type) -> bool:
     return all(base in _READABLE or _is_python_class(base) for base in kind.__mro__)
 
 
+def is_plain(kind: type) -> bool:
+    """Return whether an instance is nothing but its attributes, unlike a container or a bound method."""
+    return all(map(_is_python_class, kind.__mro__))
+
+
 def slots(kind: type) -> dict[str, Any]:
     """Return the descriptors of the attributes that a class keeps in `__slots__`."""
     members = [member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items()]
@@ -72,7 +87,7 @@ def _fields(kind: type) -> tuple[str, ...]:
 
 
 def _is_python_class(kind: type) -> bool:
-    return (
+    return kind in (object, types.SimpleNamespace) or (
         "__module__" in vars(kind)
         and not kind.__flags__ & _IMMUTABLE_TYPE
         and not isinstance(vars(kind).get("__new__"), types.BuiltinFunctionType)

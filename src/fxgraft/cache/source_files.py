@@ -12,13 +12,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fxgraft.cache.fingerprint import Unkeyable
-from fxgraft.cache.libraries import is_pythons_own
+from fxgraft.cache.libraries import is_library_file
 
 SourceFiles = Mapping[str, tuple[str, str]]
 """For the name of a module, its path and a digest of its contents."""
 
-_KEYED_BY_VERSION = ("torch", "fxgraft", "_remote_module_non_scriptable", "__mp_main__")
-"""Beside the two packages, modules that torch and multiprocessing make as they run."""
+_KEYED_ELSEWHERE = ("fxgraft", "_remote_module_non_scriptable", "__mp_main__")
+"""This package, whose files are in every key, and modules that torch and multiprocessing make as they run."""
 _RECORDED_CODE = re.compile(rb"^(\w[^,\n]*\.(?:py|so|pyd)),(\w+=[^,]+)", re.MULTILINE)
 
 
@@ -38,7 +38,7 @@ def loaded(traced: Iterable[types.CodeType] = ()) -> SourceFiles:
         if _is_edited(files[name], vars(module).get("__cached__"), name == "__main__"):
             raise Unkeyable(f"{files[name]} has been edited since it was loaded")
     known = {vars(module).get("__file__") for module in _modules().values()}
-    files |= {code.co_filename: code.co_filename for code in traced if _is_unlisted(code.co_filename, known)}
+    files |= {path: path for path in {code.co_filename for code in traced} - known if _is_users(path)}
     return {name: (path, _digest(path)) for name, path in files.items()}
 
 
@@ -61,21 +61,19 @@ def _modules() -> dict[str, types.ModuleType]:
 
 
 def _unowned_modules() -> dict[str, types.ModuleType]:
-    owned = [_records(record)[0] for record in _record_files()]
-    everything = _union(*owned)
+    owned = _union(*(_records(record)[0] for record in _record_files()))
     return {
         name: module
         for name, module in _modules().items()
         if isinstance(path := object.__getattribute__(module, "__dict__").get("__file__"), str)
-        and path not in everything
-        and name.partition(".")[0] not in _KEYED_BY_VERSION
-        and not is_pythons_own(path)
-        and os.path.isfile(path)
+        and path not in owned
+        and name.partition(".")[0] not in _KEYED_ELSEWHERE
+        and _is_users(path)
     }
 
 
-def _is_unlisted(path: str, known: set[str | None]) -> bool:
-    return path not in known and os.path.isfile(path) and not is_pythons_own(path)
+def _is_users(path: str) -> bool:
+    return not is_library_file(path) and os.path.isfile(path)
 
 
 def _is_edited(path: str, compiled: str | None, is_main: bool) -> bool:

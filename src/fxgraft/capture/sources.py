@@ -18,7 +18,16 @@ def helpers() -> dict[str, Any]:
     from torch._dynamo.guards import _get_closure_vars
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    return {**SYMPY_INTERP, **_get_closure_vars()}
+    return {**SYMPY_INTERP, **_get_closure_vars(), "___group_facts": group_facts}
+
+
+def is_process_group(value: Any) -> bool:
+    return type(value).__name__ == "ProcessGroup" and type(value).__module__.startswith("torch.")
+
+
+def group_facts(group: Any) -> tuple[str, str, int, int]:
+    """Return all of a process group that a graph may have built in."""
+    return group.group_name, group.name(), group.rank(), group.size()
 
 
 def step(source: Source) -> tuple[Source | None, str]:

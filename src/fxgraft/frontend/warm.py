@@ -23,7 +23,7 @@ from fxgraft.cache.machine import gpus, machine, own_version, place
 from fxgraft.cache.store import Cache
 from fxgraft.capture import global_state
 from fxgraft.capture.frame import Call, Capture, Frame
-from fxgraft.capture.guards import closure_digest
+from fxgraft.capture.guards.closure_digest import ClosureDigest
 from fxgraft.capture.guards.descriptions import Descriptions
 from fxgraft.capture.guards.serialized import Mismatch
 from fxgraft.runtime import pickling
@@ -134,7 +134,7 @@ class WarmStarts:
             raise Unkeyable("there is no graph to compile")
         describe = Descriptions()
         frame = capture.frame(describe)
-        unguarded = closure_digest.to_store(capture.reuse.inlined.functions, describe)
+        unguarded = ClosureDigest(describe).of_traced(capture.reuse.inlined.functions)
         if uncovered := describe.uncovered(capture.traced_code()):
             raise Unkeyable(f"a change to {uncovered[0].co_name} in {uncovered[0].co_filename} could not be seen")
         code, called = draft.program.dumps()
@@ -173,7 +173,7 @@ class WarmStarts:
             self._frames[stored.frame] = pickle.loads(stored.frame)
         frame, describe = self._frames[stored.frame], Descriptions()
         holds = frame.check(self._function, frame_locals, describe)
-        if closure_digest.digest(stored.held[0], describe) != stored.held[1]:
+        if ClosureDigest(describe).of_named(stored.held[0]) != stored.held[1]:
             raise Mismatch("a default or a closure of a function has changed", about_call=False)
         _require_equal(stored.conditions, conditions(), about_call=False)
         _require_equal(stored.ops, _op_keys(stored.ops), about_call=False)

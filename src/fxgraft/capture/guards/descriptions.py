@@ -2,7 +2,7 @@
 
 Dynamo guards all that it reads through the object, so a description need not follow globals or closures. It must
 cover what Dynamo takes to be fixed for the life of a process: the code of a function, the methods of a class, and which
-names a class or a module has. `held.py` covers the values that Dynamo reads with no guard.
+names a class or a module has. `closure_digest.py` covers the values that Dynamo reads with no guard.
 """
 
 from __future__ import annotations
@@ -13,22 +13,20 @@ import contextvars
 import enum
 import functools
 import hashlib
-import os
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-
 from fxgraft._torch import custom_ops, operators
 from fxgraft._torch.operators import OpOverload, OpOverloadPacket
+from fxgraft.cache import objects
 from fxgraft.cache.code_digest import code_digest, nested_codes
-from fxgraft.cache.fingerprint import CONSTANTS, keeps_state_in_python, key_of
-from fxgraft.cache.libraries import installed, is_pythons_own, is_versioned
-from fxgraft.capture import global_state
+from fxgraft.cache.fingerprint import BUILT_IN_FUNCTIONS, key_of
+from fxgraft.cache.libraries import installed, is_library_file, is_versioned
+from fxgraft.capture import global_state, sources
 
-_BUILT_IN = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _ADDED_BY_PYTHON = {"__annotations__", "__slotnames__", "__warningregistry__", "__signature__"}
+_NO_INSTANCE = (type(None), type, types.ModuleType)
 _PATCHED_BY_DYNAMO = ("__init__", "__setstate__")
 
 
@@ -45,9 +43,9 @@ class Descriptions:
 
     def __call__(self, value: Any) -> str:
         kind = type(value)
-        if kind in CONSTANTS:
+        if kind in objects.CONSTANTS:
             return repr(value)
-        if kind in (tuple, list, torch.Size):
+        if kind in (tuple, list):
             return f"{kind.__name__}({', '.join(map(self, value))})"
         if kind in (set, frozenset):
             return f"set({', '.join(sorted(map(self, value)))})"
@@ -66,41 +64,34 @@ class Descriptions:
             return f"ops {value.name} {sorted(name for name in names if name.startswith(f'{value.name}::'))}"
         if isinstance(value, types.ModuleType):
             return f"module {value.__name__} {[] if is_versioned(value.__name__) else _names(value)}"
-        if kind in _BUILT_IN and isinstance(getattr(value, "__self__", None), (type(None), type, types.ModuleType)):
+        if kind in BUILT_IN_FUNCTIONS and isinstance(getattr(value, "__self__", None), _NO_INSTANCE):
             return f"{getattr(value, '__module__', None)}.{value.__qualname__}"
         if hasattr(kind, "cache_info"):
             return self(value.__wrapped__)
         if isinstance(value, (OpOverload, OpOverloadPacket)):
             return str(value)
-        if kind.__module__ == "torch.distributed.distributed_c10d" and kind.__name__ == "ProcessGroup":
-            return f"group {value.group_name} {value.name()} {value.rank()} {value.size()}"
+        if sources.is_process_group(value):
+            return f"group {sources.group_facts(value)}"
         if kind is contextvars.ContextVar:
             return f"{value.name} {'unset' if type(value.get(None)) is object else self(value.get(None))}"
         if "__entries" in vars(kind):  # An enum of pybind11's, such as `ReduceOp.SUM`.
             return repr(value)
-        if keeps_state_in_python(kind):
-            constants = [
-                (name, each) for name, each in getattr(value, "__dict__", {}).items() if type(each) in CONSTANTS
-            ]
+        if objects.is_plain(kind):
+            constants = {label: part for label, part in objects.parts(value).items() if type(part) in objects.CONSTANTS}
             return f"{self(kind)} {constants}"
         return key_of(value)
 
     def uncovered(self, codes: Iterable[types.CodeType]) -> list[types.CodeType]:
         """Those of the traced `codes` that are neither torch's nor Python's, nor part of anything described so far."""
         covered = {id(each) for code in self._codes for each in nested_codes(code)}
-        return [each for each in codes if id(each) not in covered and not _is_library_file(each.co_filename)]
+        return [each for each in codes if id(each) not in covered and not is_library_file(each.co_filename)]
 
     def _function(self, function: Any) -> str:
         self.functions[function] = None
         # Dynamo calls `find_spec` as it traces. Torch's pooling functions differ only in their names.
         more = installed() if str(function.__module__).startswith("importlib") else function.__name__
-        facts = (
-            self._home(function.__globals__),
-            self(function.__code__),
-            _names(function),
-            global_state.marks(function),
-        )
-        return f"{facts} {more}"
+        code, marks = self(function.__code__), global_state.marks(function)
+        return f"{self._home(function.__globals__)} {code} {_names(function)} {marks} {more}"
 
     def _home(self, scope: dict[str, Any]) -> str:
         """Dynamo takes it that a name which was a builtin stays one."""
@@ -116,7 +107,7 @@ class Descriptions:
                 (name, self._function(function))
                 for name, member in vars(kind).items()
                 if not (torch_own and name in _PATCHED_BY_DYNAMO)
-                for function in functions_of(member)
+                for function in _functions_of(member)
             ]
             found += [] if is_versioned(kind.__module__) else [(name, "") for name in _names(kind)]
             if isinstance(kind, abc.ABCMeta) and not is_versioned(kind.__module__):
@@ -133,23 +124,15 @@ def _names(owner: Any) -> list[str]:
     return sorted(name for name in names if name.endswith("__") or not name.startswith("__"))
 
 
-def functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:
-    """The function behind a member of a class, and those that it wraps."""
-    inner: list[Any] = []
+def _functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:
+    """Yield the function behind a member of a class, and those that it wraps."""
+    inner: Iterable[Any] = ()
     if type(member) is types.FunctionType:
         yield member
         inner = [vars(member).get("__wrapped__")]
-    elif isinstance(member, property):
-        inner = [member.fget, member.fset]
-    elif isinstance(member, (staticmethod, classmethod)):
-        inner = [member.__func__]
-    elif isinstance(member, (functools.cached_property, functools.partialmethod, functools.partial)):
+    elif isinstance(member, objects.WRAPPERS):
+        inner = objects.parts(member).values()
+    elif isinstance(member, (functools.partialmethod, functools.partial)):
         inner = [member.func]
-    elif type(member).__name__ == "_lru_cache_wrapper":
-        inner = [member.__wrapped__]
-    for each in inner if depth < 16 else ():
-        yield from functions_of(each, depth + 1)
-
-
-def _is_library_file(filename: str) -> bool:
-    return is_pythons_own(filename) or filename.startswith(os.path.dirname(torch.__file__) + os.sep)
+    for wrapped in inner if depth < 16 else ():
+        yield from _functions_of(wrapped, depth + 1)

@@ -79,8 +79,8 @@ def _looks(guard: Guard, value: Any) -> tuple[GuardExpr, ...]:
     kind = guard.create_fn_name()
     if kind == "TYPE_MATCH" and holds_hooks(guard) and isinstance(value, dict):
         return _TYPE, KEYS
-    if kind in ("FAKE_SCRIPT_TYPE_MATCH", "OPAQUE_OBJ_GUARD_FN_MATCH") and type(value).__name__ == "ProcessGroup":
-        return (GuardExpr("({0}.group_name, {0}.size(), {0}.rank(), {0}.name())", "=="),)
+    if kind in ("FAKE_SCRIPT_TYPE_MATCH", "OPAQUE_OBJ_GUARD_FN_MATCH") and sources.is_process_group(value):
+        return (GuardExpr("___group_facts({0})", "=="),)
     if kind in _LOOKS:
         return _LOOKS[kind]
     if kind in _VALUE:
