@@ -12,13 +12,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from fxgraft.cache.fingerprint import Unkeyable
-from fxgraft.cache.libraries import is_library_file
+from fxgraft.cache.libraries import is_pythons_own
 
 SourceFiles = Mapping[str, tuple[str, str]]
 """For the name of a module, its path and a digest of its contents."""
 
-_KEYED_ELSEWHERE = ("fxgraft", "_remote_module_non_scriptable", "__mp_main__")
-"""This package, whose files are in every key, and modules that torch and multiprocessing make as they run."""
+_KEYED_BY_VERSION = ("torch", "fxgraft", "_remote_module_non_scriptable", "__mp_main__")
+"""Beside the two packages, modules that torch and multiprocessing make as they run."""
 _RECORDED_CODE = re.compile(rb"^(\w[^,\n]*\.(?:py|so|pyd)),(\w+=[^,]+)", re.MULTILINE)
 
 
@@ -67,13 +67,13 @@ def _unowned_modules() -> dict[str, types.ModuleType]:
         for name, module in _modules().items()
         if isinstance(path := object.__getattribute__(module, "__dict__").get("__file__"), str)
         and path not in owned
-        and name.partition(".")[0] not in _KEYED_ELSEWHERE
+        and name.partition(".")[0] not in _KEYED_BY_VERSION
         and _is_users(path)
     }
 
 
 def _is_users(path: str) -> bool:
-    return not is_library_file(path) and os.path.isfile(path)
+    return not is_pythons_own(path) and os.path.isfile(path)
 
 
 def _is_edited(path: str, compiled: str | None, is_main: bool) -> bool:

@@ -21,29 +21,33 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
 
+from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.capture.guards import expressions, unguarded
-from fxgraft.capture.guards.serialized import Check, Describe, SerializedGuards
+from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
 from fxgraft.capture.reuse.layer_reuse import Reuse
 
 __all__ = ["InternalTorchDynamoError"]
 
-Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+ModelCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Calls a model with `args` and `kwargs`."""
 
-_OUR_LOCALS = ("L['at_trace_time']", "L['begin']")
 _numbers = itertools.count()
 
 
-class NotPortable(Exception):
-    """A capture holds something that exists only in this process."""
-
-
 def frame_function(model: Any, begin: Callable[[Any], None] | None) -> Any:
-    """A `Call` with a code object of its own, so that Dynamo keeps what it compiles and learns apart from others.
+    """A `ModelCall` with a code object of its own, so that Dynamo keeps what it compiles and learns apart from others.
 
     `begin` is given what makes a `Capture`, each time that Dynamo starts to trace the function.
     """
-    return _own_copy(_plain_frame if begin is None else _frame(begin), _home(model))
+    at_trace_time: Any = comptime
+
+    def hooked(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        at_trace_time(begin)
+        return model(*args, **kwargs)
+
+    function = call_eagerly if begin is None else hooked
+    code = function.__code__.replace(co_name=f"compiled_model_{next(_numbers)}")
+    return types.FunctionType(code, _home(model), closure=function.__closure__)
 
 
 def forget(code: types.CodeType) -> None:
@@ -51,23 +55,8 @@ def forget(code: types.CodeType) -> None:
     eval_frame.reset_code(code)
 
 
-def _plain_frame(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_eagerly(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return model(*args, **kwargs)
-
-
-def _frame(begin: Callable[[Any], None]) -> Any:
-    at_trace_time = comptime
-
-    def call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        at_trace_time(begin)
-        return model(*args, **kwargs)
-
-    return call
-
-
-def _own_copy(function: Any, home: dict[str, Any]) -> Any:
-    code = function.__code__.replace(co_name=f"compiled_model_{next(_numbers)}")
-    return types.FunctionType(code, home, closure=function.__closure__)
 
 
 def _home(model: Any) -> dict[str, Any]:
@@ -78,7 +67,9 @@ def _home(model: Any) -> dict[str, Any]:
     return {"__name__": __name__, "__builtins__": builtins} if importable or not home else home
 
 
-def under_dynamo(function: Call, backend: Any, dynamic: bool | None, end: Callable[[Any], None] | None) -> Call:
+def under_dynamo(
+    function: ModelCall, backend: Any, dynamic: bool | None, end: Callable[[Any], None] | None
+) -> ModelCall:
     """`end` is called with the guards of each frame that has been compiled, before it runs."""
     if end is None:
         return torch.compile(function, backend=backend, dynamic=dynamic)
@@ -119,49 +110,41 @@ class Capture:
     def note_traced(self) -> None:
         """Once the graph is whole, and before Dynamo builds its guards and drops its notes."""
         self._class_attributes = list(getattr(self._output, "mro_source_cache", ()))
-        self._guard_hooks()
-
-    def _guard_hooks(self) -> None:
-        """Has a hook that is added later lead to a new capture."""
-        for guard in [
-            each for each in self._output.guards if expressions.holds_hooks(each) and "forward" in each.name[-20:]
-        ]:
-            if isinstance(self.reuse.values.value(guard.originating_source), dict):
+        for guard in list(filter(expressions.holds_hooks, self._output.guards)):  # A later hook must lead to a capture.
+            if "forward" in guard.name[-20:] and isinstance(self.reuse.values.value(guard.originating_source), dict):
                 length = Guard(guard.originating_source, GuardBuilder.SEQUENCE_LENGTH, stack=guard.stack)
                 self._output.guards.add(length, collect_debug_stack=False)
 
     def traced_code(self) -> list[types.CodeType]:
         return [each for each in self._output.tracing_context.traced_code if each is not self._code]
 
-    def frame(self, describe: Describe) -> Frame:
-        """Once the guards are built. Raises `NotPortable` or `UnknownGuard`."""
-        output = self._output
+    def frame(self, describe: Describe) -> CapturedFrame:
+        """Once the guards are built. Raises `Unkeyable` or `UnknownGuard`."""
+        output, reuse = self._output, self.reuse
         code = convert_frame.output_codes.seen[-1]()
         if code is None or orig_code_map.get(code) is not self._code:
-            raise NotPortable("Dynamo wrote no code for the call")
+            raise Unkeyable("Dynamo wrote no code for the call")
         if self._has_modes or output.aotautograd_guards:
-            raise NotPortable("a torch function mode is on, or inputs that share storage are written")
-        if self.reuse.assumed.count:
-            raise NotPortable("the result of a function is assumed to be constant")
+            raise Unkeyable("a torch function mode is on, or inputs that share storage are written")
+        if reuse.assumed.count:
+            raise Unkeyable("the result of a function is assumed to be constant")
         if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in dis.get_instructions(code)):
-            raise NotPortable("the model assigns to a global")
-        reuse = self.reuse
+            raise Unkeyable("the model assigns to a global")
         read = reuse.reads.evaluable()
         more = [
-            *unguarded.looks(read, reuse.values, reuse.missing_keys),
-            *unguarded.module_members(read, reuse.values),
-            *unguarded.library_constants(read, reuse.values),
+            *unguarded.exprs_of(read, reuse.values, reuse.missing_keys),
+            *unguarded.across_processes(read, reuse.values),
             *unguarded.shared_class_attributes(self._class_attributes, read, reuse.values),
         ]
-        facts = SerializedGuards.of(output, reuse.values, more, describe, _OUR_LOCALS)
-        texts = " ".join([template for _, template in facts.steps] + facts.tests)
+        guards = SerializedGuards.of(output, reuse.values, more, describe)
+        texts = " ".join([template for _, template in guards.steps] + guards.tests)
         used = [name for name in output.installed_globals if name in code.co_names or f"G['{name}']" in texts]
         (graph,) = [name for name in used if name.startswith("__compiled_fn")]
         table = output.name_of_builtins_dict_key_in_fglobals
         held = {name: self._globals[name] for name in used if name not in (graph, table)}
         if not all(map(_is_portable, held.values())):
-            raise NotPortable("the captured code holds an object of this process")
-        return Frame(code, graph, table, dict(output.import_sources), held, facts)
+            raise Unkeyable("the captured code holds an object of this process")
+        return CapturedFrame(code, graph, table, dict(output.import_sources), held, guards)
 
 
 def _is_portable(value: Any) -> bool:
@@ -171,7 +154,7 @@ def _is_portable(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Frame:
+class CapturedFrame:
     """The code that Dynamo wrote in the frame's place, the names that it added to the globals, and its guards."""
 
     code: types.CodeType
@@ -179,13 +162,13 @@ class Frame:
     builtins_name: str
     imports: Mapping[str, str]
     held: Mapping[str, Any]
-    facts: SerializedGuards
+    guards: SerializedGuards
 
-    def check(self, function: Any, frame_locals: Mapping[str, Any], describe: Describe) -> Check:
+    def check(self, function: Any, frame_locals: Mapping[str, Any], describe: Describe) -> GuardCheck:
         """For the frame function of this process. Raises `Mismatch`."""
-        return self.facts.bind(frame_locals, self._globals(function), describe)
+        return self.guards.bind(frame_locals, self._globals(function), describe)
 
-    def function(self, function: Any, graph: Callable[..., Sequence[Any]]) -> Call:
+    def function(self, function: Any, graph: Callable[..., Sequence[Any]]) -> ModelCall:
         scope = self._globals(function)
         scope[self.graph_name] = graph
         return types.FunctionType(self.code, scope, closure=function.__closure__)

@@ -93,18 +93,14 @@ class Move:
         return moved or source
 
 
-class Under:
-    """Tells the sources that go through `ancestor`."""
+def under(ancestor: Source) -> Callable[[Source | None], bool]:
+    """Return a test for the sources that go through `ancestor`."""
 
-    def __init__(self, ancestor: Source) -> None:
-        self._known = {ancestor: True}
+    @functools.cache
+    def is_under(source: Source | None) -> bool:
+        return source == ancestor or (isinstance(source, ChainedSource) and is_under(source.base))
 
-    def __call__(self, source: Source | None) -> bool:
-        if source is None:
-            return False
-        if source not in self._known:
-            self._known[source] = isinstance(source, ChainedSource) and self(source.base)
-        return self._known[source]
+    return is_under
 
 
 def module_path(expression: str) -> str:

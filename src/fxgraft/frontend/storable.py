@@ -6,9 +6,20 @@ import torch
 from torch import fx
 
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fxgraft.backend import Backend
 from fxgraft.graph import op_name
 from fxgraft.graph.captured import is_importable
 from fxgraft.graph.values import attribute
+from fxgraft.observer import Observer
+
+
+def obstacle_in(backend: Backend) -> str | None:
+    """Return why no capture is stored for this backend, if so."""
+    if type(backend.observer) is not Observer:
+        return "an observer is watching the stages"
+    if not backend.piece_compiler.is_built_in or backend.offload is not None or backend.cuda_graphs:
+        return "the backend has a compiler of the user's, a delegate or CUDA graphs"
+    return None
 
 
 def ops_and_obstacle(captured: fx.GraphModule) -> tuple[set[str], str | None]:

@@ -22,10 +22,11 @@ from fxgraft.cache.fingerprint import Unkeyable, key_of
 from fxgraft.cache.machine import gpus, machine, own_version, place
 from fxgraft.cache.store import Cache
 from fxgraft.capture import global_state
-from fxgraft.capture.frame import Call, Capture, Frame
+from fxgraft.capture.frame import Capture, CapturedFrame, ModelCall
 from fxgraft.capture.guards.closure_digest import ClosureDigest
 from fxgraft.capture.guards.descriptions import Descriptions
 from fxgraft.capture.guards.serialized import Mismatch
+from fxgraft.errors import headline
 from fxgraft.runtime import pickling
 from fxgraft.runtime.program import Program
 
@@ -39,8 +40,10 @@ _SLOTS = 16
 class Draft:
     """What is gathered to store one capture: the state as it began, its graph's ops, and the program."""
 
-    modes: Mapping[str, Any]
-    conditions: Mapping[str, str]
+    obstacle: str | None
+    """Why it cannot be stored."""
+    modes: Mapping[str, Any] = field(default_factory=dict)
+    conditions: Mapping[str, str] = field(default_factory=dict)
     ops: set[str] = field(default_factory=set)
     program: Program | None = None
 
@@ -50,11 +53,11 @@ class Overlapping(Exception):
 
 
 @dataclass(frozen=True)
-class Loaded:
+class StoredCapture:
     """A stored capture that runs the calls which it `serves`."""
 
     serves: Callable[[Mapping[str, Any]], bool]
-    call: Call
+    call: ModelCall
     digest: str | None
     """That of the `Listing` of the graph after the last pass, if its sizes are fixed."""
     functions: Collection[types.FunctionType]
@@ -63,18 +66,23 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _Entry:
     made: float
     modes: Mapping[str, Any]
     conditions: Mapping[str, str]
     ops: Mapping[str, str]
     """The fingerprint of each op that is not torch's own."""
     called: dict[str, bool]
-    frame: bytes
-    held: tuple[Mapping[str, bool], str]
+    pickled_frame: bytes
+    closures: tuple[Mapping[str, bool], str]
     graph_key: str
     files: source_files.SourceFiles
     traced: frozenset[str]
+
+    @functools.cached_property
+    def frame(self) -> CapturedFrame:
+        """Unpickle the frame, which imports modules and needs the Python and the torch that stored it."""
+        return pickle.loads(self.pickled_frame)
 
 
 class WarmStarts:
@@ -83,8 +91,7 @@ class WarmStarts:
     def __init__(self, cache: Cache, model: Any, function: Any, backend: Backend, dynamic: bool | None) -> None:
         self._cache, self._model, self._function = cache, model, function
         self._backend, self._dynamic = backend, dynamic
-        self._waiting: list[_Stored] | None = None
-        self._frames: dict[bytes, Frame] = {}
+        self._waiting: list[_Entry] | None = None
         self._misses: list[str] = []
 
     @property
@@ -96,7 +103,7 @@ class WarmStarts:
         misses, self._misses = self._misses, []
         return misses or ["no stored capture serves this call"]
 
-    def load(self, frame_locals: Mapping[str, Any], of_this_program: bool = True) -> Loaded | None:
+    def load(self, frame_locals: Mapping[str, Any], of_this_program: bool = True) -> StoredCapture | None:
         """Return a stored capture that holds for this call. One that cannot hold for a later call is tried once.
 
         Unless `of_this_program`, a capture that another script stored counts too, if that script's files are unchanged.
@@ -104,20 +111,22 @@ class WarmStarts:
         if self._waiting is None:
             self._waiting = sorted(filter(None, self._slots().values()), key=lambda each: -each.made)
         self._misses = [] if self._waiting else ["no capture of this model is stored"]
-        conditions = functools.cache(self.conditions)
-        for stored in list(self._waiting) if global_state.is_ordinary() else ():
+        conditions = functools.cache(self._conditions)
+        for entry in list(self._waiting) if global_state.is_ordinary() else ():
             try:
-                loaded = self._load(stored, frame_locals, conditions, of_this_program)
+                _require_equal(entry.modes, global_state.modes(), about_call=True)
+                _require_equal(entry.conditions, conditions())
+                loaded = self._load(entry, frame_locals, of_this_program)
             except Exception as error:
                 self._misses.append(str(error))
                 if not (isinstance(error, Mismatch) and error.about_call):
-                    self._waiting.remove(stored)
+                    self._waiting.remove(entry)
             else:
-                self._waiting.remove(stored)
+                self._waiting.remove(entry)
                 return loaded
         return None
 
-    def conditions(self) -> dict[str, str]:
+    def _conditions(self) -> dict[str, str]:
         """By name, what a capture depends on besides the model, its inputs and the modes. Raises `Unkeyable`."""
         options = {name: each for name, each in vars(self._backend).items() if name not in ("cache", "observer")}
         return {
@@ -128,8 +137,23 @@ class WarmStarts:
             "a patch on torch": key_of(libraries.patches()),
         }
 
-    def save(self, capture: Capture, draft: Draft) -> None:
-        """Store a capture, or raise with the reason why it cannot be."""
+    def begin(self, draft: Draft) -> None:
+        """Note the state in which a capture begins."""
+        try:
+            draft.modes, draft.conditions = global_state.modes(), self._conditions()
+        except Unkeyable as error:
+            draft.obstacle = str(error)
+
+    def save(self, capture: Capture, draft: Draft) -> str | None:
+        """Store a capture, or return why it cannot be."""
+        try:
+            self._save(capture, draft)
+        except Exception as error:
+            log.debug("The capture could not be stored", exc_info=True)
+            return str(error) if isinstance(error, Unkeyable) else headline(error)
+        return None
+
+    def _save(self, capture: Capture, draft: Draft) -> None:
         if draft.program is None:
             raise Unkeyable("there is no graph to compile")
         describe = Descriptions()
@@ -139,7 +163,7 @@ class WarmStarts:
             raise Unkeyable(f"a change to {uncovered[0].co_name} in {uncovered[0].co_filename} could not be seen")
         code, called = draft.program.dumps()
         graph_key = hashlib.sha256(code).hexdigest()
-        stored = _Stored(
+        entry = _Entry(
             time.time(),
             draft.modes,
             draft.conditions,
@@ -153,44 +177,33 @@ class WarmStarts:
         )
         self._cache.put("graph", graph_key, code)
         made = {key: each.made if each else 0 for key, each in self._slots().items()}
-        self._cache.put("start", min(made, key=made.__getitem__), pickle.dumps(stored))
+        self._cache.put("start", min(made, key=made.__getitem__), pickle.dumps(entry))
 
-    def _slots(self) -> dict[str, _Stored | None]:
+    def _slots(self) -> dict[str, _Entry | None]:
         key = f"{name_of(self._model)} {_structure(self._model)} {place()} {own_version()}"
         found = {slot: self._cache.get("start", slot) for slot in (f"{key} {number}" for number in range(_SLOTS))}
         return {slot: None if each is None else pickle.loads(each) for slot, each in found.items()}
 
-    def _load(
-        self,
-        stored: _Stored,
-        frame_locals: Mapping[str, Any],
-        conditions: Callable[[], dict[str, str]],
-        of_this_program: bool,
-    ) -> Loaded:
-        _require_equal(stored.modes, global_state.modes(), about_call=True)
-        if stored.frame not in self._frames:
-            _require_equal(stored.conditions, conditions(), about_call=False)
-            self._frames[stored.frame] = pickle.loads(stored.frame)
-        frame, describe = self._frames[stored.frame], Descriptions()
+    def _load(self, entry: _Entry, frame_locals: Mapping[str, Any], of_this_program: bool) -> StoredCapture:
+        frame, describe = entry.frame, Descriptions()
         holds = frame.check(self._function, frame_locals, describe)
-        if ClosureDigest(describe).of_named(stored.held[0]) != stored.held[1]:
-            raise Mismatch("a default or a closure of a function has changed", about_call=False)
-        _require_equal(stored.conditions, conditions(), about_call=False)
-        _require_equal(stored.ops, _op_keys(stored.ops), about_call=False)
-        if path := source_files.first_changed(stored.files, of_this_program):
-            raise Mismatch(f"{path} has changed, or was not loaded before", about_call=False)
-        code = self._cache.get("graph", stored.graph_key)
+        if ClosureDigest(describe).of_named(entry.closures[0]) != entry.closures[1]:
+            raise Mismatch("a default or a closure of a function has changed")
+        _require_equal(entry.ops, _op_keys(entry.ops))
+        if path := source_files.first_changed(entry.files, of_this_program):
+            raise Mismatch(f"{path} has changed, or was not loaded before")
+        code = self._cache.get("graph", entry.graph_key)
         if code is None:
-            raise Mismatch("the compiled code is damaged, or has made room for other entries", about_call=False)
-        program = Program.loads(code, stored.called, self._cache)
+            raise Mismatch("the compiled code is damaged, or has made room for other entries")
+        program = Program.loads(code, entry.called, self._cache)
         assert program.alias_guard is not None and program.bare_call is not None
         run = program.alias_guard.guarding(functools.partial(program.bare_call, program), otherwise=_refuse)
-        same_modes, same_ops = global_state.same_modes(), _same_ops(stored.ops)
-        return Loaded(
+        same_modes, same_ops = global_state.same_modes(), _same_ops(entry.ops)
+        return StoredCapture(
             lambda given: same_modes() and holds(given) and same_ops(),
             frame.function(self._function, run),
             program.digest,
-            [function for function in describe.functions if function.__qualname__ in stored.traced],
+            [function for function in describe.functions if function.__qualname__ in entry.traced],
             describe.classes,
         )
 
@@ -218,9 +231,9 @@ def _same_ops(names: Iterable[str]) -> Callable[[], bool]:
     return lambda: all(op.reference is reference for op, reference in own)
 
 
-def _require_equal(stored: Mapping[str, Any], present: Mapping[str, Any], about_call: bool) -> None:
+def _require_equal(entry: Mapping[str, Any], present: Mapping[str, Any], about_call: bool = False) -> None:
     for name, value in present.items():
-        if stored.get(name) != value:
+        if entry.get(name) != value:
             raise Mismatch(f"{name} has changed", about_call)
 
 

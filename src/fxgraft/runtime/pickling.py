@@ -28,9 +28,6 @@ def dumps(value: Any) -> tuple[bytes, set[str]]:
     return file.getvalue(), pickler.ops
 
 
-loads = pickle.loads
-
-
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)

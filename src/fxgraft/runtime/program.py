@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +78,6 @@ class Program:
         for name in filter(ops.get, ops):
             autotuner.twin_of(name)
         few_rows.load_stored(cache)
-        program: Program = pickling.loads(data)
+        program: Program = pickle.loads(data)
         program.autotuner = autotuner
         return program

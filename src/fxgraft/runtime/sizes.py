@@ -44,10 +44,8 @@ def dynamic_size(graph: fx.Graph) -> sympy.Symbol | None:
     """The first dynamic dimension of the first input that has one, or else the first dynamic integer."""
     values = [value_of(node) for node in graph.find_nodes(op="placeholder")]
     numbers = [size for each in values if isinstance(each, torch.Tensor) for size in each.shape] + values
-    found = [
-        fakes.to_sympy(each) for each in numbers if isinstance(each, torch.SymInt) and not fakes.depends_on_data(each)
-    ]
-    return next((each for each in found if isinstance(each, sympy.Symbol)), None)
+    dynamic = [size for size in numbers if isinstance(size, torch.SymInt) and not fakes.depends_on_data(size)]
+    return next((size for size in map(fakes.to_sympy, dynamic) if isinstance(size, sympy.Symbol)), None)
 
 
 def specialise(
@@ -62,16 +60,16 @@ def specialise(
     if not positions:
         return list(codes)
     identities = {index: (pieces[index].key, pieces[index].symbols) for index in positions}
+    distinct: dict[Hashable, Piece] = {}
+    for index, identity in identities.items():
+        distinct.setdefault(identity, pieces[index])
     special: dict[int, dict[int, Code]] = {index: {} for index in positions}
     for size in sizes:
         if not symbols.may_be(mode_of(pieces[min(positions)].graph.graph), symbol, size):
             log.info("No compile for the size %d, which this graph was not captured for", size)
             continue
-        made: dict[Hashable, Piece] = {}
-        for index in positions:
-            if identities[index] not in made:
-                made[identities[index]] = _fixed(pieces[index], symbol, size)
-        compiled = dict(zip(made, compile_all(list(made.values())), strict=True))
+        codes_at_size = compile_all([_fixed(piece, symbol, size) for piece in distinct.values()])
+        compiled = dict(zip(distinct, codes_at_size, strict=True))
         for index in positions:
             special[index][size] = compiled[identities[index]]
     return [BySize(positions[i], code, special[i]) if special.get(i) else code for i, code in enumerate(codes)]
@@ -81,11 +79,8 @@ def _position(piece: Piece, symbol: sympy.Symbol | None) -> int | None:
     graph = piece.graph.graph
     if symbol is None or any(fakes.depends_on_data(value_of(node)) for node in graph.nodes):
         return None
-    values = map(value_of, graph.find_nodes(op="placeholder"))
-    return next(
-        (at for at, each in enumerate(values) if isinstance(each, torch.SymInt) and fakes.to_sympy(each) == symbol),
-        None,
-    )
+    values = enumerate(map(value_of, graph.find_nodes(op="placeholder")))
+    return next((at for at, size in values if isinstance(size, torch.SymInt) and fakes.to_sympy(size) == symbol), None)
 
 
 def _fixed(piece: Piece, symbol: sympy.Symbol, size: int) -> Piece:

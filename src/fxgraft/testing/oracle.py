@@ -14,7 +14,9 @@ from fxgraft.backend import Backend
 from fxgraft.capture import global_state, isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.frontend import warm
-from fxgraft.frontend.starter import Options, Start, Starter
+from fxgraft.frontend.captures import Options
+from fxgraft.frontend.start import Start
+from fxgraft.frontend.starter import Starter
 from fxgraft.graph import op_name
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.graph.listing import Listing, input_names
@@ -124,5 +126,5 @@ class Oracle:
         return seen
 
 
-def _call_stored(loaded: warm.Loaded, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_stored(loaded: warm.StoredCapture, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return loaded.call(model, args, kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 _CODE = operator.attrgetter("__code__")
@@ -14,14 +14,14 @@ _CODE = operator.attrgetter("__code__")
 class LiveCode:
     """Holds while the traced `functions` have the same code, and `classes` have them under the same names."""
 
-    def __init__(self, functions: Collection[types.FunctionType], classes: Iterable[type]) -> None:
-        self._functions = list(functions)
-        self._codes = list(map(_CODE, functions))
-        traced = {*(function.__name__ for function in functions), "forward", "__call__"}
+    def __init__(self, functions: Iterable[types.FunctionType], classes: Iterable[type]) -> None:
+        self._functions, self._classes = list(set(functions)), set(classes)
+        self._codes = list(map(_CODE, self._functions))
+        traced = {*(function.__name__ for function in self._functions), "forward", "__call__"}
         # Each class on the way to a method is watched, so an override that is added later shows too.
         places = [
             (base, name)
-            for kind in set(classes)
+            for kind in self._classes
             for name in traced
             if any(name in vars(base) for base in kind.__mro__)
             for base in kind.__mro__
@@ -30,6 +30,10 @@ class LiveCode:
         self._members = [vars(base) for base, _ in dict.fromkeys(places)]
         self._names = [name for _, name in dict.fromkeys(places)]
         self._found = self._look_up()
+
+    def extended(self, functions: Iterable[types.FunctionType], classes: Iterable[type]) -> LiveCode:
+        """Return a guard on these too, all as they are now."""
+        return LiveCode([*self._functions, *functions], [*self._classes, *classes])
 
     def holds(self) -> bool:
         """Return whether nothing has been replaced."""

@@ -15,9 +15,10 @@ from torch._guards import Source
 
 from fxgraft.capture import sources
 from fxgraft.capture.guards import expressions
+from fxgraft.capture.guards.expressions import GuardExpr, SourcedExpr
 
-_ATTRIBUTES = expressions.GuardExpr("sorted({0}.__dict__)", "==")
-_MEMBERS = expressions.GuardExpr("(*sorted({0}.__dict__), *{0}._modules, *{0}._parameters, *{0}._buffers)", "once")
+_ATTRIBUTES = GuardExpr("sorted({0}.__dict__)", "==")
+_MEMBERS = GuardExpr("(*sorted({0}.__dict__), *{0}._modules, *{0}._parameters, *{0}._buffers)", "once")
 _MODULE_TABLES = ("_hooks", "_hooks_with_kwargs", "_hooks_always_called", "._parameters", "._buffers")
 _KNOWN_BY_IDENTITY = (type, types.MethodDescriptorType, types.WrapperDescriptorType, torch._ops._OpNamespace)
 _LOOKS_UP = "getitem_const_raise_exception_if_absent"
@@ -29,7 +30,7 @@ class MissingKeys:
     """The keys that the traced code has looked up in vain, as `os.environ.get` does. Dynamo puts no guard on them."""
 
     def __init__(self) -> None:
-        self.looks: dict[expressions.GuardExpr, None] = {}
+        self.exprs: dict[GuardExpr, None] = {}
 
     def watch(self, tx: Any) -> None:
         tx._attach_traceback_to_exception = functools.partial(self._raised, tx)
@@ -39,7 +40,7 @@ class MissingKeys:
             raiser = sys._getframe(2)  # Torch 2.11 puts a message into the error, and not the key.
             keys = [raiser.f_locals["arg"]] if raiser.f_code.co_name == _LOOKS_UP else error.args
             known = len(keys) == 1 and keys[0].is_python_constant()
-            self.looks[expressions.contains(keys[0].as_python_constant()) if known else expressions.KEYS] = None
+            self.exprs[expressions.contains(keys[0].as_python_constant()) if known else expressions.KEYS] = None
         type(tx)._attach_traceback_to_exception(tx, error)
 
 
@@ -70,37 +71,33 @@ class Assumed:
         output.register_attr_or_module = registering
 
 
-def looks(
-    read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys
-) -> Iterator[tuple[Source, expressions.GuardExpr]]:
+def exprs_of(read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys) -> Iterator[SourcedExpr]:
     """Which attributes each object has, which dicts lack the `missing` keys, classes, and methods of tensors."""
     for source in read:
         value = values.value(source)
         if isinstance(value, dict) and not source.name.endswith(_MODULE_TABLES):
-            yield from ((source, look) for look in missing.looks)
+            yield from ((source, expr) for expr in missing.exprs)
         if _may_gain_attributes(value):
             yield source, _ATTRIBUTES
         if isinstance(value, _KNOWN_BY_IDENTITY):
-            yield source, expressions.GuardExpr("{0}", "is")
+            yield source, expressions.ITSELF
 
 
-def module_members(read: Iterable[Source], values: sources.Evaluator) -> Iterator[tuple[Source, expressions.GuardExpr]]:
-    """Dynamo puts no guard on an attribute that a module lacks, if it is looked for by `try` or in `__dict__`."""
-    return ((source, _MEMBERS) for source in read if isinstance(values.value(source), torch.nn.Module))
-
-
-def library_constants(
-    read: Iterable[Source], values: sources.Evaluator
-) -> Iterator[tuple[Source, expressions.GuardExpr]]:
-    """Dynamo puts no guard on what Python's own functions read from their globals, as `os.getenv` does."""
-    for source in filter(is_from_skip_guard_source, read):
-        if type(values.value(source)) in (str, bytes, int, float, bool, type(None)):
-            yield source, expressions.GuardExpr("{0}", "==")
+def across_processes(read: Iterable[Source], values: sources.Evaluator) -> Iterator[SourcedExpr]:
+    """Yield guards that only a warm start needs, as layer reuse compares the whole state of its layers."""
+    for source in read:
+        value = values.value(source)
+        if isinstance(
+            value, torch.nn.Module
+        ):  # It may lack an attribute that was looked for by `try` or in `__dict__`.
+            yield source, _MEMBERS
+        elif type(value) in (str, bytes, int, float, bool, type(None)) and is_from_skip_guard_source(source):
+            yield source, expressions.EQUAL  # Python's own functions read such values, as `os.getenv` does.
 
 
 def shared_class_attributes(
     looked_up: Iterable[tuple[int, str]], read: Iterable[Source], values: sources.Evaluator
-) -> Iterator[tuple[Source, expressions.GuardExpr]]:
+) -> Iterator[SourcedExpr]:
     """Where two classes hold one object under one name, as with `size = 2` in each, Dynamo guards only the first."""
     ways: dict[type, tuple[Source, str]] = {}
     for source in read:
@@ -112,7 +109,7 @@ def shared_class_attributes(
         holders = {owner: kind for kind, owner in owners.items() if owner and id(vars(owner)[name]) == identity}
         for owner, kind in holders.items() if len(holders) > 1 else ():
             if not hasattr(type(vars(owner)[name]), "__get__"):  # A class's description covers its methods.
-                yield ways[kind][0], expressions.GuardExpr(f"{ways[kind][1]}.{name}", "is")
+                yield ways[kind][0], GuardExpr(f"{ways[kind][1]}.{name}", "is")
 
 
 def _may_gain_attributes(value: Any) -> bool:

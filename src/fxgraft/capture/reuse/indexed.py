@@ -7,21 +7,18 @@ of it but its result: it reads neither the index nor the object, and the call se
 from __future__ import annotations
 
 import inspect
-import types
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 from torch._dynamo import variables
-from torch._dynamo.variables.base import ValueMutationNew, VariableTracker
+from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
 from fxgraft.capture import sources
 from fxgraft.capture.reuse import layer_calls
 from fxgraft.capture.reuse.layer_calls import Arguments, NotReusable
-from fxgraft.capture.reuse.mutations import Changes, holds_attributes_only
-
-_CONTAINERS = (variables.TupleVariable, variables.ListVariable, variables.ConstDictVariable)
+from fxgraft.capture.reuse.mutations import Mutations, holds_attributes_only
 
 
 def is_index(variable: Any) -> bool:
@@ -44,50 +41,34 @@ class IndexedCall:
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], indices: Sequence[Any]) -> None:
         self._function, self._args, self._kwargs = function, args, kwargs
         self.owner, self.indices = args[0].unwrap(), {id(each): each.source for each in indices}
-        self._leaves: list[Any] = []
-        self._containers: set[int] = set()
-        self._tree = [self._read(each) for each in args], {name: self._read(each) for name, each in kwargs.items()}
-        nodes = filter(None, map(layer_calls.node_of, self._leaves))
-        self.examples: dict[fx.Node, Any] = {node: node.meta.get("example_value") for node in nodes}
+        self._arguments = Arguments(args, kwargs, opens_dicts=True)
+        self.examples: dict[fx.Node, Any] = {node: node.meta.get("example_value") for node in self._arguments.nodes}
 
-    def _read(self, variable: Any) -> Callable[[Callable[[Any], Any]], Any]:
-        """What makes the argument again, given what stands for each leaf."""
-        variable = variable.unwrap()
-        kind: Any = type(variable)
-        if kind not in _CONTAINERS or variable.source is not None or getattr(variable, "user_cls", dict) is not dict:
-            self._leaves.append(variable)
-            return lambda leaf: leaf(variable)
-        self._containers.add(id(variable))
-        if kind is variables.ConstDictVariable:
-            items = {key: self._read(each) for key, each in variable.items.items()}
-            return lambda leaf: kind({key: each(leaf) for key, each in items.items()}, mutation_type=ValueMutationNew())
-        parts = list(map(self._read, variable.items))
-        return lambda leaf: kind([each(leaf) for each in parts], mutation_type=ValueMutationNew())
-
-    def run(self, tx: Any, changes: Changes) -> VariableTracker:
+    def run(self, tx: Any, mutations: Mutations) -> VariableTracker:
         """Traces it with bare numbers for the indices, so that they get no guard unless the layer reads them too."""
 
         def bare(each: Any) -> Any:
             return variables.ConstantVariable.create(each.peek_value()) if id(each) in self.indices else each
 
         args, kwargs = list(map(bare, self._args)), {name: bare(each) for name, each in self._kwargs.items()}
-        first_change, first_read = len(changes.log), len(changes.attributes_read)
+        first_mutation, first_read = len(mutations.log), len(mutations.attributes_read)
         self.last_before, self._before = layer_calls.last_node(tx.output.graph), self._tensors()
         self._modes, self.module_stack = layer_calls.modes(tx.output), tuple(tx.nn_module_stack.items())
         result = type(tx).inline_user_function_return(tx, self._function, args, kwargs)
-        self._changes = range(first_change, len(changes.log))
-        self._reads = range(first_read, len(changes.attributes_read))
+        self._mutations = range(first_mutation, len(mutations.log))
+        self._reads = range(first_read, len(mutations.attributes_read))
         self.nodes, self.result = layer_calls.nodes_after(tx.output.graph, self.last_before), Arguments([result], {})
         return result
 
     def _tensors(self) -> list[Any]:
-        return [(layer_calls.Layout(each), layer_calls.version(each)) for each in self.examples.values()]
+        return [(layer_calls.TracedLayout(each), layer_calls.version(each)) for each in self.examples.values()]
 
-    def require_apart(self, changes: Changes, set_by_layer: Collection[int]) -> None:
+    def require_apart(self, mutations: Mutations, set_by_layer: Collection[int]) -> None:
         """That it has left its arguments alone, and has read nothing that the layer sets for a while."""
-        if self._before != self._tensors() or any(id(changes.log[at]) in self._containers for at in self._changes):
+        mutated = {id(mutations.log[at]) for at in self._mutations}
+        if self._before != self._tensors() or not mutated.isdisjoint(self._arguments.containers):
             raise NotReusable(f"an argument of {self._function.get_name()} is changed")
-        if any(id(changes.attributes_read[at][0]) in set_by_layer for at in self._reads):
+        if any(id(mutations.attributes_read[at][0]) in set_by_layer for at in self._reads):
             raise NotReusable(f"{self._function.get_name()} reads what the layer has set")
 
     def require_repeatable(self, arguments: Arguments, own: Collection[fx.Node], modes: Hashable) -> None:
@@ -106,28 +87,27 @@ class IndexedCall:
         if not (
             self._modes == modes
             and id(self.owner) in given
-            and all(id(each) in self.indices or is_known(each) for each in self._leaves)
-            and all(layer_calls.Layout(each).is_dense for node, each in self.examples.items() if node in own)
+            and all(id(each) in self.indices or is_known(each) for each in self._arguments.leaves)
+            and all(layer_calls.TracedLayout(each).is_dense for node, each in self.examples.items() if node in own)
             and all(is_known(each.unwrap()) or is_new(each) for each in self.result.leaves)
         ):
             raise NotReusable(f"its call of {self._function.get_name()} cannot be made for another layer")
 
     def again(self, stands_for: Callable[[Any], Any]) -> IndexedCall:
         """The same call for another layer."""
-        leaves = {id(each): each for each in self._leaves}
-        made = {key: stands_for(each) for key, each in leaves.items()}
-        args = [each(lambda leaf: made[id(leaf)]) for each in self._tree[0]]
-        kwargs = {name: each(lambda leaf: made[id(leaf)]) for name, each in self._tree[1].items()}
+        leaves = self._arguments.leaves
+        made = {key: stands_for(leaf) for key, leaf in {id(leaf): leaf for leaf in leaves}.items()}
+        args, kwargs = self._arguments.rebuild([made[id(leaf)] for leaf in leaves])
         return IndexedCall(self._function, args, kwargs, [made[key] for key in self.indices])
 
 
 def apart_from(
-    calls: Sequence[IndexedCall], changes: Changes, first_change: int, first_read: int
+    calls: Sequence[IndexedCall], mutations: Mutations, first_mutation: int, first_read: int
 ) -> tuple[list[Any], list[tuple[Any, str]]]:
     """What a layer that began there has changed and read itself. It must not have used the objects of its calls."""
     owners = {id(each.owner) for each in calls}
-    changed = _outside(changes.log, first_change, [each._changes for each in calls])
-    read = _outside(changes.attributes_read, first_read, [each._reads for each in calls])
+    changed = _outside(mutations.log, first_mutation, [each._mutations for each in calls])
+    read = _outside(mutations.attributes_read, first_read, [each._reads for each in calls])
     if not owners.isdisjoint(map(id, changed)):
         raise NotReusable("it changes an object that it also passes its index to")
     for owner, name in read:
@@ -137,9 +117,7 @@ def apart_from(
 
 
 def _is_method(value: Any, name: str) -> bool:
-    return isinstance(inspect.getattr_static(value, name, None), types.FunctionType) and name not in getattr(
-        value, "__dict__", ()
-    )
+    return inspect.isfunction(inspect.getattr_static(value, name, None)) and name not in getattr(value, "__dict__", ())
 
 
 def _outside(entries: Sequence[Any], first: int, spans: Sequence[range]) -> list[Any]:

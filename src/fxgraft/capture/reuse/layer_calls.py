@@ -14,7 +14,7 @@ from torch._dynamo.variables.lazy import LazyVariableTracker
 
 from fxgraft._torch import fakes
 
-_SEQUENCES = (variables.TupleVariable, variables.ListVariable)
+SEQUENCES = (variables.TupleVariable, variables.ListVariable)
 
 
 class NotReusable(Exception):
@@ -39,7 +39,7 @@ def bookkeeping(output: Any) -> Hashable:
     return *map(len, notes), len(effects.tensor_hooks), len(effects.save_for_backward)
 
 
-class Layout:
+class TracedLayout:
     """What a traced op can tell of a value. Sizes are compared by what is known of them when they are compared."""
 
     def __init__(self, value: Any) -> None:
@@ -54,7 +54,7 @@ class Layout:
         mine, others = (list(map(fakes.to_sympy, each._numbers)) for each in (self, other))
         return self._kind == other._kind and mine == others
 
-    def guard_equal(self, other: Layout) -> None:
+    def guard_equal(self, other: TracedLayout) -> None:
         """If the two are equal in this call, it has them stay so."""
         pairs = list(zip(self._numbers, other._numbers, strict=False))
         if all(fakes.hint(a) is not None and fakes.hint(a) == fakes.hint(b) for a, b in pairs):
@@ -77,19 +77,37 @@ def nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
 class Arguments:
     """Tensors and sizes may be others in a later call. Constants must be equal, and all else the very same."""
 
-    def __init__(self, args: Sequence[VariableTracker], kwargs: Mapping[str, VariableTracker]) -> None:
-        self.containers: set[int] = set()
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], opens_dicts: bool = False) -> None:
+        self.containers: list[int] = []
+        """The id of each tuple, list or dict that the traced code made, and that is taken apart here."""
         self.leaves: list[VariableTracker] = []
-        self._shape = list(kwargs), [self._flatten(each) for each in [*args, *kwargs.values()]]
-        self._layouts = {node: Layout(node.meta.get("example_value")) for node in self.nodes}
+        self._kinds = (*SEQUENCES, variables.ConstDictVariable) if opens_dicts else SEQUENCES
+        self._names, self._trees = list(kwargs), list(map(self._flatten, [*args, *kwargs.values()]))
+        self._layouts = {node: TracedLayout(node.meta.get("example_value")) for node in self.nodes}
 
-    def _flatten(self, variable: VariableTracker) -> Any:
+    def _flatten(self, variable: Any) -> Any:
         variable = variable.unwrap()
-        if type(variable) in _SEQUENCES and variable.source is None:
-            self.containers.add(id(variable))
-            return type(variable), [self._flatten(each) for each in variable.items]  # type: ignore[attr-defined]
-        self.leaves.append(variable)
-        return None
+        kind = type(variable)
+        if kind not in self._kinds or variable.source is not None or getattr(variable, "user_cls", dict) is not dict:
+            self.leaves.append(variable)
+            return len(self.leaves) - 1
+        self.containers.append(id(variable))
+        if kind in SEQUENCES:
+            return kind, list(map(self._flatten, variable.items))
+        return kind, {key: self._flatten(value) for key, value in variable.items.items()}
+
+    def rebuild(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return `args` and `kwargs` made of new containers, with other leaves."""
+
+        def build(tree: Any) -> Any:
+            if isinstance(tree, int):
+                return leaves[tree]
+            kind, parts = tree
+            items = list(map(build, parts)) if kind in SEQUENCES else {key: build(parts[key]) for key in parts}
+            return kind(items, mutation_type=None if kind is variables.TupleVariable else ValueMutationNew())
+
+        built, positional = list(map(build, self._trees)), len(self._trees) - len(self._names)
+        return built[:positional], dict(zip(self._names, built[positional:], strict=True))
 
     @property
     def nodes(self) -> list[fx.Node]:
@@ -102,7 +120,7 @@ class Arguments:
     def require_unchanged(self) -> None:
         """After the call. An input of the frame that the call was the first to read is noted now."""
         for node in self.nodes:
-            now = Layout(node.meta.get("example_value"))
+            now = TracedLayout(node.meta.get("example_value"))
             if self._layouts.setdefault(node, now) != now:
                 raise NotReusable("it changes the shape of an argument, or makes it need a gradient")
 
@@ -112,13 +130,13 @@ class Arguments:
 
     def renaming(self, later: Arguments, pinned: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
         """Which of a later call's nodes stands for each of this one's."""
-        if self._shape != later._shape:
+        if (self._names, self._trees) != (later._names, later._trees):
             raise NotReusable("it takes other arguments than an earlier one")
         pairs = []
         for mine, other in zip(self.leaves, later.leaves, strict=True):
             node, other_node = node_of(mine), node_of(other)
             if node is not None and other_node is not None:
-                same = self._layouts[node] == Layout(other_node.meta.get("example_value"))
+                same = self._layouts[node] == TracedLayout(other_node.meta.get("example_value"))
                 same &= mine.python_type() is other.python_type() and (node is other_node or node not in pinned)
                 pairs.append((node, other_node))
             else:
@@ -164,38 +182,28 @@ def _is_same(first: Any, second: Any) -> bool:
     return first is second
 
 
-class Result:
+class LayerResult:
     """Tuples and lists of constants, of the call's arguments, and of tensors with storage of their own."""
 
-    def __init__(
-        self, result: VariableTracker, own: Collection[fx.Node], inputs: Sequence[fx.Node], arguments: Arguments
-    ) -> None:
-        self._own, self._passed = own, {id(each.unwrap()): at for at, each in enumerate(arguments.leaves)}
-        self._containers = set(arguments.containers)
+    def __init__(self, result: Any, own: Collection[fx.Node], inputs: Sequence[fx.Node], arguments: Arguments) -> None:
+        self._passed = {id(leaf.unwrap()): at for at, leaf in enumerate(arguments.leaves)}
+        self._result = Arguments([result], {})
         given = fakes.tree_leaves([node.meta.get("example_value") for node in inputs])
-        self._storages = {fakes.storage_of(each) for each in given if isinstance(each, torch.Tensor)}
-        self._tensors: dict[fx.Node, torch.Tensor] = {}
-        self._tree = self._read(result)
-
-    def _read(self, variable: Any) -> tuple[Any, Any]:
-        variable = variable.unwrap()
-        if id(variable) in self._passed:
-            return "argument", self._passed[id(variable)]
-        if is_constant(variable) and variable.source is None:
-            return "constant", variable
-        if type(variable) in _SEQUENCES and variable.source is None and id(variable) not in self._containers:
-            self._containers.add(id(variable))
-            return type(variable), [self._read(each) for each in variable.items]
-        if type(variable) is not variables.TensorVariable or variable.proxy.node not in self._own:
+        self._storages = {fakes.storage_of(value) for value in given if isinstance(value, torch.Tensor)}
+        made: list[Any] = [leaf for leaf in self._result.leaves if id(leaf) not in self._passed]
+        made = [leaf for leaf in made if not (is_constant(leaf) and leaf.source is None)]
+        containers = self._result.containers
+        are_new = len(set(containers).difference(arguments.containers)) == len(containers)
+        if not are_new or not all(type(leaf) is variables.TensorVariable and leaf.proxy.node in own for leaf in made):
             raise NotReusable("it returns something other than new tensors and constants in tuples or lists")
-        node = variable.proxy.node
-        if node not in self._tensors:
-            self._tensors[node] = self._checked(node.meta["example_value"])
-        return "tensor", node
+        self._nodes = {id(leaf): leaf.proxy.node for leaf in made}
+        self._tensors = {
+            node: self._checked(node.meta["example_value"]) for node in dict.fromkeys(self._nodes.values())
+        }
 
     def _checked(self, value: Any) -> torch.Tensor:
         """A copy, as later code may change the shape of the tensor itself."""
-        if not Layout(value).is_dense or value.is_conj() or 0 in map(fakes.to_sympy, value.stride()):
+        if not TracedLayout(value).is_dense or value.is_conj() or 0 in map(fakes.to_sympy, value.stride()):
             raise NotReusable("it returns a tensor that is not dense")
         if fakes.storage_of(value) in self._storages or fakes.to_sympy(value.storage_offset()) != 0:
             raise NotReusable("it returns a view of an input, or of another output")
@@ -204,14 +212,9 @@ class Result:
 
     def rebuild(self, tx: Any, nodes: Mapping[fx.Node, fx.Node], arguments: Arguments) -> VariableTracker:
         tensors = {node: tensor_variable(tx, nodes[node], value) for node, value in self._tensors.items()}
-
-        def build(kind: Any, part: Any) -> Any:
-            if kind in _SEQUENCES:
-                mutation = ValueMutationNew() if kind is variables.ListVariable else None
-                return kind([build(*each) for each in part], mutation_type=mutation)
-            return arguments.leaves[part] if kind == "argument" else tensors[part] if kind == "tensor" else part
-
-        return build(*self._tree)
+        stands_for = {key: arguments.leaves[at] for key, at in self._passed.items()}
+        stands_for |= {key: tensors[node] for key, node in self._nodes.items()}
+        return self._result.rebuild([stands_for.get(id(leaf), leaf) for leaf in self._result.leaves])[0][0]
 
 
 def tensor_variable(tx: Any, node: fx.Node, like: torch.Tensor) -> VariableTracker:

@@ -60,7 +60,7 @@ class Reuse(WatchedCapture):
     def _obstacle(self, module: Any) -> str | None:
         if self.output.current_tracer is not self.output.root_tracer or module.source is None:
             return "it is called inside a checkpoint or another higher-order op"
-        return self._off or ("it comes after control flow or a custom backward" if self.changes.lost_track else None)
+        return self._off or ("it comes after control flow or a custom backward" if self.mutations.lost_track else None)
 
     def _call(self, tx: Any, module: Any, args: Any, kwargs: Any, trace: Callable[[], VariableTracker]) -> Any:
         kind = type(module.value)
@@ -94,7 +94,7 @@ class Reuse(WatchedCapture):
         finally:
             self._open.pop()
         try:
-            if self.changes.lost_track:
+            if self.mutations.lost_track:
                 raise NotReusable("it has control flow or a custom backward")
             templates.append(Template(self, module, start, result))
         except NotReusable as error:

@@ -9,12 +9,12 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting, VariableTracker
 
 from fxgraft.capture import sources
-from fxgraft.capture.reuse.layer_calls import is_constant
+from fxgraft.capture.reuse.layer_calls import SEQUENCES, is_constant
 
 Net = dict[tuple[VariableTracker, str], VariableTracker]
 
 
-class Changes:
+class Mutations:
     """`log` has an object each time it is changed. `on_track` sees each object that Dynamo begins to follow."""
 
     def __init__(self, output: Any, on_track: Callable[[VariableTracker], None]) -> None:
@@ -23,16 +23,13 @@ class Changes:
         """Those in the log that were there before the capture began."""
         self.attributes_read: list[tuple[VariableTracker, str]] = []
         """Of plain objects. Before each read, Dynamo asks whether the attribute has been set."""
-        self._output, self._on_track = output, on_track
-        self.watch()
-
-    def watch(self) -> None:
-        effects = self._effects = self._output.side_effects
+        self._output = output
+        effects = self._effects = output.side_effects
         track, allow = effects.track_object_existing, effects.check_allowed_side_effect
         was_set = effects.has_pending_mutation_of_attr
 
         def tracked(value: Any, variable: VariableTracker, *args: Any, **kwargs: Any) -> VariableTracker:
-            self._on_track(variable)
+            on_track(variable)
             return track(value, variable, *args, **kwargs)
 
         def changing(variable: VariableTracker, *args: Any, **kwargs: Any) -> bool:
@@ -63,17 +60,14 @@ class Changes:
             if not _is_as_before(owner, name, value.unwrap())
         }
 
-    def has_tensor_with_attributes(self, roots: Iterable[VariableTracker], value_at: Callable[[Any], Any]) -> bool:
+    def has_tensor_with_attributes(self, roots: Iterable[Any], value_at: Callable[[Any], Any]) -> bool:
         """Among `roots`, and in those that are tuples or lists. `value_at` gives the object behind a source."""
         for each in (root.unwrap() for root in roots):
             if type(each) is variables.TensorVariable:
                 own = getattr(value_at(each.source), "__dict__", ()) if each.source else ()
                 if self._effects.store_attr_mutations.get(each) or any(name[0] != "_" for name in own):
                     return True
-            elif type(each) in (variables.TupleVariable, variables.ListVariable) and self.has_tensor_with_attributes(
-                each.items,  # type: ignore[attr-defined]
-                value_at,
-            ):
+            elif type(each) in SEQUENCES and self.has_tensor_with_attributes(each.items, value_at):
                 return True
         return False
 
@@ -97,9 +91,7 @@ def holds_attributes_only(variable: VariableTracker) -> bool:
 
 
 def _is_as_before(owner: Any, name: str, value: Any) -> bool:
-    if not holds_attributes_only(owner):
-        return False
-    attributes = getattr(owner.value, "__dict__", {})
+    attributes = getattr(owner.value, "__dict__", {}) if holds_attributes_only(owner) else {}
     if name not in attributes:
         return False
     if is_constant(value):

@@ -18,7 +18,15 @@ from fxgraft._torch import fakes
 from fxgraft.capture import sources
 from fxgraft.capture.guards import expressions, unguarded
 from fxgraft.capture.reuse import indexed, layer_calls
-from fxgraft.capture.reuse.layer_calls import Arguments, NotReusable, Result, bookkeeping, is_inert, modes, source_of
+from fxgraft.capture.reuse.layer_calls import (
+    Arguments,
+    LayerResult,
+    NotReusable,
+    bookkeeping,
+    is_inert,
+    modes,
+    source_of,
+)
 from fxgraft.capture.reuse.layer_state import first_difference
 from fxgraft.capture.reuse.mutations import holds_attributes_only, name_of
 from fxgraft.capture.reuse.watched import CallStart, WatchedCapture
@@ -31,28 +39,27 @@ class Template:
         if unclear := reuse.unclear_reads[start.unclear_reads :]:
             raise NotReusable(unclear[0])
         self._module = module.value
-        self._reuse, self._start, self._changes = reuse, start, len(reuse.changes.log)
+        self._reuse, self._start, self._mutations = reuse, start, len(reuse.mutations.log)
         self._source, self._name = sources.unwrapped(module.source), _path(module)
         self._under, self._calls = start.under, reuse.indexed_calls[start.calls :]
         read = reuse.reads.all()
         self._reads, self._parts = len(read), [each for each in read if self._under(each)]
         self._aliases = self._find_aliases()
-        set_outside, self._read = indexed.apart_from(self._calls, reuse.changes, start.changes, start.attributes_read)
-        self._set = {id(each): each for each in set_outside if id(each) in reuse.changes.older}
+        set_outside, self._read = indexed.apart_from(
+            self._calls, reuse.mutations, start.mutations, start.attributes_read
+        )
+        self._set = {id(each): each for each in set_outside if id(each) in reuse.mutations.older}
         self._uses = {id(owner) for owner, _ in self._read} | self._set.keys()
         self._find_reachable()
         if any(map(layer_calls.is_iterator, self._reachable.values())):
             raise NotReusable("it can get at an iterator")
         self._require_bare_tensors([*arguments.leaves, result])
-        for each in reuse.changes.log[start.changes :]:
+        for each in reuse.mutations.log[start.mutations :]:
             if self._under(each.source) or id(each) in arguments.containers:
                 raise NotReusable(f"it changes {name_of(each)}")
-        if (changed := self._first_change(start.changes)) is not None:
+        if (changed := self._first_mutation(start.mutations)) is not None:
             raise NotReusable(f"it changes {name_of(changed)}")
-        if reuse.assumed.count != start.assumed or (modes(output), bookkeeping(output)) != (
-            start.modes,
-            start.bookkeeping,
-        ):
+        if (modes(output), bookkeeping(output), reuse.assumed.count) != (start.modes, start.bookkeeping, start.assumed):
             raise NotReusable("it has an effect that is no part of the graph")
         for each in output.tracked_fakes:
             if fakes.symbols_in(each.fake) and self._under(each.source):
@@ -64,8 +71,9 @@ class Template:
         arguments.require_unchanged()
         self._check_calls(own, inputs)
         passed_on = [node for call in self._calls for node in call.examples]
-        self._result = Result(result, own, [*inputs, *arguments.nodes, *passed_on], arguments)
-        self._written = _written(inputs)
+        self._result = LayerResult(result, own, [*inputs, *arguments.nodes, *passed_on], arguments)
+        # Dynamo forgets what it knew of a tensor whose version moves, so these must move in a copy too.
+        self._written = [node for node in inputs if layer_calls.version(node.meta.get("example_value"))]
         self._own_inputs = {node: source for node in inputs if self._under(source := source_of(node))}
         self._guards = [each for each in output.guards if self._is_own(each)]
         self._ordered = [each for each in output.guard_on_key_order if self._under(each)]
@@ -73,10 +81,10 @@ class Template:
             (each.originating_source, other) for each in self._guards if (other := expressions.same_object(each))
         ]
         self._pinned = self._also_reached()
-        self._expected = self._look()
+        self._expected = self._evaluate_guards()
 
     def _require_bare_tensors(self, variables: Iterable[VariableTracker]) -> None:
-        if self._reuse.changes.has_tensor_with_attributes(variables, self._reuse.reads.value):
+        if self._reuse.mutations.has_tensor_with_attributes(variables, self._reuse.reads.value):
             raise NotReusable("it takes or gives a tensor that has Python attributes")
 
     def _find_steps(self) -> list[fx.Node | indexed.IndexedCall]:
@@ -98,14 +106,11 @@ class Template:
 
     def _check_calls(self, own: set[fx.Node], inputs: Iterable[fx.Node]) -> None:
         for call in self._calls:
-            call.require_apart(self._reuse.changes, self._set)
+            call.require_apart(self._reuse.mutations, self._set)
             call.require_repeatable(self._start.arguments, own, self._start.modes)
             hidden = set(call.nodes).difference(call.result.nodes)
-            if (
-                self._sees_arguments
-                or not hidden.isdisjoint(inputs)
-                or not all(map(self._under, call.indices.values()))
-            ):
+            has_own_index = all(map(self._under, call.indices.values()))
+            if self._sees_arguments or not has_own_index or not hidden.isdisjoint(inputs):
                 raise NotReusable(f"it may see what it keeps in a {type(call.owner.value).__name__} in another way too")
 
     def _is_own(self, guard: Guard) -> bool:
@@ -123,22 +128,22 @@ class Template:
 
     def _find_reachable(self) -> None:
         """What the layer can get at, of all that changes: older objects but the frame's arguments, and their parts."""
-        changes, owners = self._reuse.changes, {id(each.owner) for each in self._calls}
+        mutations, owners = self._reuse.mutations, {id(each.owner) for each in self._calls}
         passed = [each for each in self._start.arguments.opaque if id(each.unwrap()) not in owners]
-        outside = [each for each in changes.older.values() if not sources.is_argument(each.source)]
-        self._reachable = changes.reachable([*passed, *outside])
+        outside = [each for each in mutations.older.values() if not sources.is_argument(each.source)]
+        self._reachable = mutations.reachable([*passed, *outside])
         leads = [each.source for each in self._reachable.values() if not is_inert(each)]
         self._sees_arguments = any(map(sources.is_argument, [*leads, *itertools.chain(*self._aliases)]))
         if self._sees_arguments:
-            self._reachable |= changes.reachable(changes.older.values())
+            self._reachable |= mutations.reachable(mutations.older.values())
 
-    def _first_change(self, since: int) -> VariableTracker | None:
+    def _first_mutation(self, since: int) -> VariableTracker | None:
         """An object that the layer can get at, and that is not as it was when the layer was traced."""
-        changes = self._reuse.changes
-        before, now = self._start.net, changes.net()
+        mutations = self._reuse.mutations
+        before, now = self._start.net, mutations.net()
         differ = {key[0] for key in before.keys() | now.keys() if before.get(key) is not now.get(key)}
-        for each in changes.log[since:]:
-            if id(each) not in changes.older:
+        for each in mutations.log[since:]:
+            if id(each) not in mutations.older:
                 if id(each) in self._reachable:
                     return each
             elif (self._sees_arguments or not sources.is_argument(each.source)) and (
@@ -160,18 +165,14 @@ class Template:
             and (source in duplicates or not sources.is_argument(source))
         }
 
-    def _look(self) -> dict[tuple[Source, expressions.GuardExpr], Any]:
+    def _evaluate_guards(self) -> dict[expressions.SourcedExpr, Any]:
         values = self._reuse.values
         try:
-            wanted = [
-                pair
-                for each in self._guards
-                if not expressions.same_object(each)
-                for pair in expressions.looks(each, values)
-            ]
+            on_values = [guard for guard in self._guards if not expressions.same_object(guard)]
+            wanted = [pair for guard in on_values for pair in expressions.exprs_of(guard, values)]
             wanted += [(source, expressions.KEYS) for source in self._ordered]
-            wanted += unguarded.looks(self._parts, values, self._reuse.missing_keys)
-            return {(source, look): values.apply(look.expression, values.value(source)) for source, look in wanted}
+            wanted += unguarded.exprs_of(self._parts, values, self._reuse.missing_keys)
+            return {(source, expr): values.apply(expr.expression, values.value(source)) for source, expr in wanted}
         except Exception as error:
             raise NotReusable(f"its guards cannot be moved to another layer: {error}") from None
 
@@ -182,12 +183,11 @@ class Template:
         self._require_bare_tensors(arguments.leaves)
         if modes(reuse.output) != self._start.modes:
             raise NotReusable("it runs in another grad or autocast mode than an earlier one")
-        if (changed := self._first_change(self._changes)) is not None:
+        if (changed := self._first_mutation(self._mutations)) is not None:
             raise NotReusable(f"{name_of(changed)} changes between the layers")
         move = sources.Move(self._source, sources.unwrapped(module.source))
-        if not all(
-            type(reuse.reads.value(move(each))) is int for call in self._calls for each in call.indices.values()
-        ):
+        indices = [reuse.reads.value(move(source)) for call in self._calls for source in call.indices.values()]
+        if not all(type(index) is int for index in indices):
             raise NotReusable("its index is missing, or is no whole number")
         if (path := first_difference(self._module, module.value, reuse.attribute_reads)) is not None:
             raise NotReusable(f"{sources.describe(module.source.name + path)} differs from that of an earlier layer")
@@ -197,25 +197,22 @@ class Template:
 
     def _compare(self, move: sources.Move) -> None:
         values = self._reuse.values
-        older = self._reuse.changes.older
+        older = self._reuse.mutations.older
         changed = {key for key, each in self._reuse.output.side_effects.id_to_variable.items() if id(each) in older}
-        for (source, look), expected in self._expected.items():
+        for (source, expr), expected in self._expected.items():
             try:
                 mine, other = values.value(source), values.value(move(source))
-                agrees = expressions.agree(look, expected, values.apply(look.expression, other))
+                agrees = expressions.agree(expr, expected, values.apply(expr.expression, other))
                 # A function's closure is guarded only once it is traced.
-                if look.comparison == "function" and mine is not other:
+                if expr.comparison == "function" and mine is not other:
                     agrees &= mine in self._reuse.inlined.functions
             except Exception:
                 agrees = False
             if not agrees or (mine is not other and not changed.isdisjoint((id(mine), id(other)))):
                 raise NotReusable(f"{sources.describe(move(source).name)} differs from that of an earlier layer")
         for first, second in self._aliases:
-            try:
-                shared = values.value(move(first)) is values.value(move(second))
-            except Exception:
-                shared = False
-            if not shared:
+            identity = self._reuse.reads.identity(move(first))
+            if identity is None or identity != self._reuse.reads.identity(move(second)):
                 raise NotReusable(f"{sources.describe(first.name)} is also {sources.describe(second.name)}")
 
     def _compare_identities(self, move: sources.Move, arguments: Arguments) -> None:
@@ -246,9 +243,7 @@ class Template:
         output = self._reuse.output
         for guard in self._guards:
             other = expressions.same_object(guard)
-            create = (
-                guard.create_fn if other is None else functools.partial(guard.inner_create_fn(), source_b=move(other))
-            )
+            create = functools.partial(guard.inner_create_fn(), source_b=move(other)) if other else guard.create_fn
             if guard.create_fn_name() != "TENSOR_MATCH":
                 moved = Guard(move(guard.originating_source), create, stack=guard.stack, user_stack=guard.user_stack)
                 output.guards.add(moved, collect_debug_stack=False)
@@ -257,8 +252,8 @@ class Template:
         output.guard_on_key_order.update(map(move, self._ordered))
         # A template that is being traced around this call learns what the call would have read and set.
         output.root_tracer.traced_sources.update(map(move, self._parts))
-        self._reuse.changes.attributes_read += self._read
-        self._reuse.changes.log += self._set.values()
+        self._reuse.mutations.attributes_read += self._read
+        self._reuse.mutations.log += self._set.values()
         for node, source in self._own_inputs.items():
             variable = VariableBuilder(tx, move(source))(self._reuse.values.value(move(source)))
             nodes.setdefault(node, variable.as_proxy().node)
@@ -298,28 +293,20 @@ class Template:
 
         later, kept = call.again(stands_for), bookkeeping(reuse.output)
         reuse.run_indexed(later, tx)
-        later.require_apart(reuse.changes, self._set)
+        later.require_apart(reuse.mutations, self._set)
         call.result.guard_equal(later.result)
         for mine, other in call.result.renaming(later.result, ()).items():
             if nodes.get(mine, other) is not other or (mine not in nodes and other in nodes.values()):
                 raise NotReusable("other tensors are one and the same")
             nodes[mine] = other
-        if (
-            reuse.changes.lost_track
-            or kept != bookkeeping(reuse.output)
-            or self._first_change(self._changes) is not None
-        ):
+        has_noted_more = kept != bookkeeping(reuse.output)
+        if reuse.mutations.lost_track or has_noted_more or self._first_mutation(self._mutations) is not None:
             raise NotReusable("it has another effect")
         return later
 
     def _module_stack(self, outer: dict[str, Any], name: str, stack: tuple[Any, ...]) -> dict[str, Any]:
         inner = [(path.replace(self._name, name, 1), kind) for _, (path, kind) in stack[self._start.depth :]]
         return outer | {path: (path, kind) for path, kind in inner}
-
-
-def _written(inputs: Iterable[fx.Node]) -> list[fx.Node]:
-    """The inputs that may have been written: Dynamo forgets what it knew of a tensor whose version moves."""
-    return [node for node in inputs if layer_calls.version(node.meta.get("example_value"))]
 
 
 def _path(module: Any) -> str:

@@ -16,7 +16,7 @@ from fxgraft.capture.reads import Reads
 from fxgraft.capture.reuse import indexed, layer_calls
 from fxgraft.capture.reuse.attribute_reads import AttributeReads
 from fxgraft.capture.reuse.layer_calls import Arguments, bookkeeping, modes
-from fxgraft.capture.reuse.mutations import Changes
+from fxgraft.capture.reuse.mutations import Mutations
 
 _NO_INDEXED_CALLS, _NO_REUSE = "fxgraft_no_indexed_calls", "fxgraft_no_reuse"
 """Notes on Dynamo's speculation log, which outlives a restart of the capture."""
@@ -27,12 +27,12 @@ class CallStart:
 
     def __init__(self, reuse: WatchedCapture, tx: Any, module: Any, arguments: Arguments) -> None:
         output = reuse.output
-        self.under = sources.Under(sources.unwrapped(module.source))
-        self.arguments, self.changes, self.depth = arguments, len(reuse.changes.log), len(tx.nn_module_stack)
-        self.net = reuse.changes.net()
+        self.under = sources.under(sources.unwrapped(module.source))
+        self.arguments, self.mutations, self.depth = arguments, len(reuse.mutations.log), len(tx.nn_module_stack)
+        self.net = reuse.mutations.net()
         self.last_node = layer_calls.last_node(output.graph)
         self.reads, self.calls = len(reuse.reads.all()), len(reuse.indexed_calls)
-        self.attributes_read = len(reuse.changes.attributes_read)
+        self.attributes_read = len(reuse.mutations.attributes_read)
         self.assumed, self.unclear_reads = reuse.assumed.count, len(reuse.unclear_reads)
         self.modes, self.bookkeeping = modes(output), bookkeeping(output)
 
@@ -49,7 +49,7 @@ class WatchedCapture:
         self.reads = Reads(self.output, self.values)
         self.missing_keys, self.inlined = unguarded.MissingKeys(), unguarded.Inlined()
         self.assumed = unguarded.Assumed(self.output)
-        self.changes = Changes(self.output, on_track)
+        self.mutations = Mutations(self.output, on_track)
         self.indexed_calls: list[indexed.IndexedCall] = []
         self._open: list[CallStart] = []
         """The calls that are being traced to become templates, outermost first."""
@@ -69,18 +69,12 @@ class WatchedCapture:
         self.output.push_tx = entered
 
     def _inline(self, tx: Any, function: Any, args: Any, kwargs: Any, **options: Any) -> VariableTracker:
-        if (
-            self._open
-            and args
-            and not self._is_in_indexed_call
-            and self.output.current_tracer is self.output.root_tracer
-        ):
+        is_at_top = self.output.current_tracer is self.output.root_tracer
+        if self._open and args and is_at_top and not self._is_in_indexed_call:
             start, owner = self._open[-1], args[0].unwrap()
-            if indexed.is_method_of(function, owner) and any(each.unwrap() is owner for each in start.arguments.leaves):
-                indices = [
-                    each for each in (*args, *kwargs.values()) if indexed.is_index(each) and start.under(each.source)
-                ]
-                if indices:
+            if indexed.is_method_of(function, owner) and any(leaf.unwrap() is owner for leaf in start.arguments.leaves):
+                given = (*args, *kwargs.values())
+                if indices := [value for value in given if indexed.is_index(value) and start.under(value.source)]:
                     return self.run_indexed(indexed.IndexedCall(function, args, kwargs, indices), tx)
         return type(tx).inline_user_function_return(tx, function, args, kwargs, **options)
 
@@ -88,7 +82,7 @@ class WatchedCapture:
         self._is_in_indexed_call = True
         self._unguarded += call.indices.values()
         try:
-            result = call.run(tx, self.changes)
+            result = call.run(tx, self.mutations)
         except exc.ObservedException:
             self._start_over(tx)
         finally:

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from fxgraft._torch import native, versions
+from fxgraft.compilers.inductor.config import custom_pass
 
 SCHEDULER_HOOK = "_pre_fusion_custom_pass"
 
@@ -27,31 +28,21 @@ _INDUCTOR_IMPORT = re.compile(r"^from torch\._inductor\S* import (?:\w+ as )?(\w
 _MOST_KERNELS = 12
 """In one compiler run. A large piece gets several, side by side."""
 
-Kernel = tuple[Sequence[str], str]
+CppKernel = tuple[Sequence[str], str]
 """The types of its arguments, and its source."""
 
 
 def scheduler_hook() -> Any:
     """Has the module that Inductor is writing hand its kernels to a `Build`."""
-    from torch._inductor import custom_graph_pass
     from torch._inductor.graph import GraphLowering
     from torch._inductor.virtualized import V
 
-    base: Any = getattr(custom_graph_pass, "CustomSchedulerPass" if versions.at_least(2, 13) else "CustomGraphPass")
+    def run(nodes: list[Any]) -> list[Any]:
+        if type(V.graph) is GraphLowering and not V.graph.cpp_wrapper:
+            V.graph.wrapper_code.header.writeline(_HEADER)
+        return nodes
 
-    class Hook(base):
-        def __call__(self, nodes: list[Any]) -> list[Any]:
-            if type(V.graph) is GraphLowering and not V.graph.cpp_wrapper:
-                V.graph.wrapper_code.header.writeline(_HEADER)
-            return nodes
-
-        def uuid(self) -> str:
-            return _HEADER
-
-        def __reduce__(self) -> Any:  # Inductor pickles its config into its cache keys.
-            return str, (_HEADER,)
-
-    return Hook()
+    return custom_pass(run, lambda: _HEADER, "CustomSchedulerPass" if versions.at_least(2, 13) else "CustomGraphPass")
 
 
 class Build:
@@ -59,9 +50,9 @@ class Build:
 
     def __init__(self, stock: Any, binaries: Sequence[bytes] | None = None) -> None:
         self._stock, self.binaries = stock, binaries
-        self._kernels: list[Kernel] = []
+        self._kernels: list[CppKernel] = []
         self._started: list[Callable[[], bytes]] = []
-        self._unbound: dict[str, int] = {}
+        self._functions: list[Callable[..., Any]] | None = None
         self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
@@ -73,41 +64,35 @@ class Build:
 
     def wait(self, scope: dict[str, Any]) -> None:
         self._scope = scope
-        self._unbound = {
-            name: each.args[0]
-            for name, each in scope.items()
-            if isinstance(each, functools.partial) and each.func == self._first_call
-        }
+        self._batches = [self._kernels[at : at + _MOST_KERNELS] for at in range(0, len(self._kernels), _MOST_KERNELS)]
         if self.binaries is None:
-            starts = range(0, len(self._kernels), _MOST_KERNELS)
-            self._started = [_start(self._kernels[at : at + _MOST_KERNELS], self._stock.submit) for at in starts]
+            self._started = [_start(batch, self._stock.submit) for batch in self._batches]
             self._stock.wait(scope)
 
-    def finish(self) -> None:
-        """Waits for the compiler, and puts the kernels into the module."""
+    def finish(self) -> list[Callable[..., Any]]:
+        """Wait for the compiler, put the kernels into the module, and return them."""
         with self._lock:
-            if hasattr(self, "_functions"):
-                return
-            if self.binaries is None:
-                self.binaries = [wait() for wait in self._started]
-            counts = [min(_MOST_KERNELS, len(self._kernels) - at) for at in range(0, len(self._kernels), _MOST_KERNELS)]
-            self._functions = [
-                function
-                for binary, count in zip(self.binaries, counts, strict=True)
-                for function in native.load(binary, functools.partial(_functions_in, count))
-            ]
-            self._scope.update({name: self._functions[index] for name, index in self._unbound.items()})
+            if self._functions is None:
+                if self.binaries is None:
+                    self.binaries = [wait() for wait in self._started]
+                functions = []
+                for binary, batch in zip(self.binaries, self._batches, strict=True):
+                    functions += native.load(binary, functools.partial(_functions_in, len(batch)))
+                for name, value in list(self._scope.items()):
+                    if isinstance(value, functools.partial) and value.func == self._first_call:
+                        self._scope[name] = functions[value.args[0]]
+                self._functions = functions
+            return self._functions
 
     def _first_call(self, index: int, *args: Any) -> Any:
-        self.finish()
-        return self._functions[index](*args)
+        return self.finish()[index](*args)
 
 
 def _entry(index: int) -> str:
     return f"kernel_{index}" if index else "kernel"
 
 
-def _start(kernels: Sequence[Kernel], submit: Callable[..., Any]) -> Callable[[], bytes]:
+def _start(kernels: Sequence[CppKernel], submit: Callable[..., Any]) -> Callable[[], bytes]:
     """Each kernel gets Inductor's own bindings, in a namespace of its own."""
     from torch._inductor.async_compile import get_compile_threads
     from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings

@@ -51,6 +51,26 @@ def post_grad_hooks(entries: Mapping[str, Any]) -> list[Any]:
     return [] if hook is None else list(hook) if isinstance(hook, (list, tuple)) else [hook]
 
 
+def custom_pass(run: Callable[[Any], Any], key: Callable[[], str | None], base: str = "CustomGraphPass") -> Any:
+    """Return a hook for Inductor's config. Inductor caches its result under `key()`, or not at all if that is None."""
+    from torch._inductor import custom_graph_pass
+
+    class Hook(getattr(custom_graph_pass, base)):  # type: ignore[misc]
+        def __call__(self, subject: Any) -> Any:
+            return run(subject)
+
+        def uuid(self) -> str | None:
+            return key()
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Hook:
+            return self
+
+        def __reduce__(self) -> Any:  # Inductor pickles its config into its cache keys.
+            return str, (key(),)
+
+    return Hook()
+
+
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 

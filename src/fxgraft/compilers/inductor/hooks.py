@@ -48,7 +48,7 @@ def post_grad_hook(
         others = [each.uuid() if hasattr(each, "uuid") else None for each in before]
         return fingerprint([list(passes.values()), others, last is None, place()]) if all(others) else None
 
-    return _hook(run, key)
+    return config.custom_pass(run, key)
 
 
 def keeping_strides(module: fx.GraphModule, before: Any) -> Any:
@@ -65,24 +65,4 @@ def keeping_strides(module: fx.GraphModule, before: Any) -> Any:
         if recorded := graph.output_node().meta.get("original_output_strides"):  # A subgraph has none.
             recorded[len(recorded) - len(strides) :] = strides
 
-    return _hook(run, before.uuid)
-
-
-def _hook(run: Callable[[fx.Graph], None], key: Callable[[], str | None]) -> Any:
-    """A post-grad pass. Inductor caches its result under `key()`, or not at all if that is None."""
-    from torch._inductor.custom_graph_pass import CustomGraphPass
-
-    class Hook(CustomGraphPass):
-        def __call__(self, graph: fx.Graph) -> None:
-            run(graph)
-
-        def uuid(self) -> str | None:
-            return key()
-
-        def __deepcopy__(self, memo: dict[int, Any]) -> Hook:
-            return self
-
-        def __reduce__(self) -> Any:  # Inductor pickles its config into its cache keys.
-            return str, (key(),)
-
-    return Hook()
+    return config.custom_pass(run, before.uuid)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -49,15 +49,14 @@ def keep_arguments_apart(graph: fx.Graph) -> None:
     """Inductor drops a `clone`, and then has an op write in place what another of its arguments looks at."""
     for node in graph.nodes:
         if node.target in _STORES:
-            _store_a_copy(node)
+            if readers := _sharing(node.args[1:], [effects.root(node.all_input_nodes[0])]):
+                node.args = node.args[0], *_with_copies(node, node.args[1:], readers)
         elif is_wrapped_write(node):
             _write_copies_of_parts(node)
             if _OVERLAPS in node.meta.get("custom", ()):
                 continue
             for name, readers in _overlapping(node, list(writes.bases(node).values())).items():
-                with graph.inserting_before(node):
-                    copies = {each: edit.call(node, aten.clone.default, each) for each in readers}
-                node.update_kwarg(name, fx.node.map_arg(node.kwargs[name], lambda each: copies.get(each, each)))  # noqa: B023
+                node.update_kwarg(name, _with_copies(node, node.kwargs[name], readers))
 
 
 def _write_copies_of_parts(write: fx.Node) -> None:
@@ -69,13 +68,15 @@ def _write_copies_of_parts(write: fx.Node) -> None:
                 writes.set_base(write, path, edit.call(write, aten.clone.default, base))
 
 
-def _store_a_copy(store: fx.Node) -> None:
-    base, *others = store.args
-    for each in dict.fromkeys(fakes.tree_leaves(others)):
-        if isinstance(each, fx.Node) and effects.root(each) is effects.root(store.all_input_nodes[0]):
-            with store.graph.inserting_before(store):
-                copies = {each: edit.call(store, aten.clone.default, each)}
-            store.args = base, *fx.node.map_arg(store.args[1:], lambda node: copies.get(node, node))  # noqa: B023
+def _with_copies(node: fx.Node, argument: Any, readers: Iterable[fx.Node]) -> Any:
+    """Return an argument of `node`, with a new copy in the place of each of the `readers`."""
+    with node.graph.inserting_before(node):
+        copies = {reader: edit.call(node, aten.clone.default, reader) for reader in dict.fromkeys(readers)}
+    return fx.node.map_arg(argument, lambda given: copies.get(given, given))
+
+
+def _sharing(argument: Any, roots: Collection[fx.Node]) -> list[fx.Node]:
+    return [leaf for leaf in fakes.tree_leaves(argument) if isinstance(leaf, fx.Node) and effects.root(leaf) in roots]
 
 
 def _overlapping(node: fx.Node, written: Sequence[fx.Node]) -> dict[str, list[fx.Node]]:
@@ -84,9 +85,4 @@ def _overlapping(node: fx.Node, written: Sequence[fx.Node]) -> dict[str, list[fx
     read = dict(arguments(node)) if roots else {}
     for each in operators.written_arguments(called_op(node)):
         read.pop(each.name, None)
-    found: dict[str, list[fx.Node]] = {}
-    for name, given in read.items():
-        for leaf in fakes.tree_leaves(given):
-            if isinstance(leaf, fx.Node) and effects.root(leaf) in roots:
-                found.setdefault(name, []).append(leaf)
-    return found
+    return {name: readers for name, given in read.items() if (readers := _sharing(given, roots))}

@@ -1,0 +1,229 @@
+"""The captures of one version of a model: stored ones are tried first, and then Dynamo makes another."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx, nn
+
+from fxgraft.backend import Backend
+from fxgraft.cache import outcomes
+from fxgraft.cache.store import Cache
+from fxgraft.capture import frame, global_state
+from fxgraft.capture.guards.live_code import LiveCode
+from fxgraft.frontend import warm
+from fxgraft.frontend.dims import NamedDims
+from fxgraft.frontend.start import Start
+from fxgraft.frontend.storable import obstacle_in, ops_and_obstacle
+from fxgraft.runtime.collector import young_collections_only
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of one `fg.compile`."""
+
+    backend: Backend
+    dynamic: bool | None = None
+    dims: NamedDims | None = None
+    reuse_layers: bool = True
+
+
+class _TryStoredFirst(BaseException):
+    """Leaves Dynamo as a capture is about to begin. It would take an `Exception` for a fault of its own."""
+
+
+class ShortcutFailed(Exception):
+    """A capture with our hooks in it has raised, before any of the call has run."""
+
+
+@dataclass
+class _Attempt:
+    """A capture that is under way."""
+
+    capture: frame.Capture
+    draft: warm.Draft
+    graphs: int = 0
+    thread: int = field(default_factory=threading.get_ident)
+    is_in_backend: bool = False
+
+
+class Captures:
+    """The captures of a model, stored and Dynamo's, that hold for one version of its code."""
+
+    def __init__(self, model: Any, options: Options, starts: list[Start], no_shortcuts: str | None) -> None:
+        self._model, self._options, self._starts, self._no_shortcuts = model, options, starts, no_shortcuts
+        backend = self._backend = options.backend
+        if no_shortcuts or not options.reuse_layers:
+            self._backend = backend.replace(lowers_layers_once=False)
+        begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
+        function = frame.frame_function(model, begin)
+        self._compiled = frame.under_dynamo(function, _Noting(self._backend, self), options.dynamic, end)
+        weakref.finalize(self, frame.forget, function.__code__).atexit = False
+        self._cache = None if global_state.caches_are_disabled() else Cache.of(backend.cache)
+        self._obstacle = no_shortcuts or (obstacle_in(backend) if self._cache else "the cache is off")
+        """Why no capture is stored or loaded, if so."""
+        self._warm = None
+        if self._cache and self._obstacle is None:
+            self._warm = warm.WarmStarts(self._cache, model, function, self._backend, options.dynamic)
+        self._loaded: list[warm.StoredCapture] = []
+        self._attempt: _Attempt | None = None
+        self._has_captured = False
+        self._untried: set[int] = set()
+        """The threads whose call has gone to Dynamo without a look at the stored captures."""
+        self._lock = threading.RLock()
+        self.code = _own_code(model)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {"model": self._model, "args": args, "kwargs": kwargs}
+        for loaded in self._loaded:
+            if loaded.serves(given):
+                return self._call_stored(loaded, args, kwargs)
+        if self._starts:
+            return self._find_or_capture(given, args, kwargs)
+        with young_collections_only():
+            return self._find_or_capture(given, args, kwargs)
+
+    def stored(self, given: Mapping[str, Any]) -> tuple[warm.StoredCapture | None, list[str]]:
+        if self._warm is None:
+            return None, [str(self._obstacle)]
+        return self._warm.load(given, of_this_program=False), self._warm.take_misses()
+
+    def run_eagerly(self, reason: str) -> None:
+        """Have every later call run the model as it is."""
+        self._compiled = frame.call_eagerly
+        self._report(Start(warm=False, not_stored=reason, eager=reason))
+
+    def _find_or_capture(self, given: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._warm is None or not self._warm.may_load:
+            return self._call_dynamo(args, kwargs)
+        if self._has_captured:  # Trying stored captures is too slow for each call that Dynamo has code for.
+            self._untried.add(threading.get_ident())
+            try:
+                return self._call_dynamo(args, kwargs)
+            except _TryStoredFirst:
+                pass
+            finally:
+                self._untried.discard(threading.get_ident())
+        with self._lock:
+            loaded = next((loaded for loaded in self._loaded if loaded.serves(given)), None)
+            if loaded is None and (loaded := self._warm.load(given)) is not None:
+                self.code = self.code.extended(loaded.functions, loaded.classes)
+                self._loaded.append(loaded)
+                self._report(Start(warm=True))
+        return self._call_dynamo(args, kwargs) if loaded is None else self._call_stored(loaded, args, kwargs)
+
+    def _call_stored(self, loaded: warm.StoredCapture, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with contextlib.suppress(warm.Overlapping):
+            return loaded.call(self._model, args, kwargs)
+        return self._call_dynamo(args, kwargs)
+
+    def _call_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._compiled(self._model, args, kwargs)
+        except Exception as error:
+            attempt = self._attempt
+            if attempt is None or attempt.thread != threading.get_ident():
+                raise
+            self._attempt = None
+            attempt.capture.close()
+            if attempt.is_in_backend:
+                raise
+            raise ShortcutFailed from error
+
+    def _begin(self, context: Any) -> None:
+        if threading.get_ident() in self._untried:
+            raise _TryStoredFirst
+        self._has_captured = True
+        if self._attempt is not None:
+            self._attempt.capture.close()
+        no_reuse = None if self._options.reuse_layers else "reuse_layers is False"
+        self._attempt = _Attempt(frame.Capture(context, no_reuse), warm.Draft(self._obstacle))
+        if self._warm is not None:
+            self._warm.begin(self._attempt.draft)
+        self._backend.piece_compiler.start()
+
+    def compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        attempt, backend = self._attempt, self._backend
+        if self._no_shortcuts:
+            call = backend(module, inputs)
+            self._report(Start(warm=False, not_stored=self._no_shortcuts, no_shortcuts=self._no_shortcuts))
+            return call
+        if attempt is None or not attempt.capture.is_being_compiled():
+            return backend(module, inputs)
+        attempt.capture.note_traced()
+        draft = attempt.draft
+        attempt.graphs += 1
+        if attempt.graphs > 1:
+            draft.obstacle = "DistributedDataParallel has cut the graph at its buckets"
+        elif draft.obstacle is None:
+            draft.ops, draft.obstacle = ops_and_obstacle(module)
+        attempt.is_in_backend = True
+        compiled = backend.compile_graph(module, inputs, to_store=draft.obstacle is None)
+        attempt.is_in_backend = False
+        if draft.obstacle is None:
+            draft.program, draft.obstacle = compiled.program, compiled.not_storable
+        return compiled.call
+
+    def _end(self, frame_guards: Any) -> None:
+        attempt, self._attempt = self._attempt, None
+        if attempt is None:
+            return
+        with contextlib.closing(attempt.capture) as captured:
+            obstacle = attempt.draft.obstacle
+            if not captured.is_whole(frame_guards):
+                obstacle = "the model has a graph break"
+            elif obstacle is None and self._warm is not None:
+                obstacle = self._warm.save(captured, attempt.draft)
+            self.code = self.code.extended(captured.reuse.inlined.functions, captured.classes())
+            tallies = captured.reuse.tallies.items()
+            layers = {kind.__name__: tally for kind, tally in tallies if tally.traced + tally.reused > 1}
+        self._report(Start(False, self._warm.take_misses() if self._warm else (), obstacle, layers))
+
+    def _report(self, start: Start) -> None:
+        is_news = (start.eager or start.no_shortcuts) and all(seen.outcome != start.outcome for seen in self._starts)
+        log.log(logging.WARNING if is_news else logging.INFO, "%s: %s", warm.name_of(self._model), start)
+        self._starts.append(start)
+        if self._cache is not None:
+            outcomes.note(self._cache, warm.name_of(self._model), start.outcome)
+
+
+class _Noting:
+    """The backend as Dynamo sees it. Frames after a graph break are shared with other models that have this backend."""
+
+    __name__ = "fxgraft"
+
+    def __init__(self, backend: Backend, captures: Captures) -> None:
+        self.backend, self._captures = backend, weakref.ref(captures)
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        captures = self._captures()
+        return self.backend(module, inputs) if captures is None else captures.compile_graph(module, inputs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Noting) and other.backend is self.backend
+
+    def __hash__(self) -> int:
+        return id(self.backend)
+
+
+def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap a method for Dynamo's tables, which must not keep the model alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda argument: alive(argument) if (alive := reference()) else None
+
+
+def _own_code(model: Any) -> LiveCode:
+    """Return a guard on the function and the class that a call begins in."""
+    function = model.forward if isinstance(model, nn.Module) else model
+    owner = getattr(function, "__self__", model)
+    function = getattr(function, "__func__", function)
+    return LiveCode([function] if inspect.isfunction(function) else [], [type(owner)])

@@ -1,0 +1,44 @@
+"""The public record of how one version of a model came to run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fxgraft.capture.reuse.layer_reuse import Tally
+
+
+@dataclass(frozen=True)
+class Start:
+    """How one version of the model came to run: from the cache, or by a capture."""
+
+    warm: bool
+    misses: Sequence[str] = ()
+    """Why no stored capture was used."""
+    not_stored: str | None = None
+    """Why this capture is not in the cache."""
+    layers: Mapping[str, Tally] = field(default_factory=dict)
+    """For each class of module that was called more than once."""
+    no_shortcuts: str | None = None
+    """Why layer reuse and the warm start were both off."""
+    eager: str | None = None
+    """Why the model runs eagerly, with no rule applied."""
+
+    @property
+    def outcome(self) -> str:
+        if self.warm:
+            return "warm start"
+        if self.eager:
+            return f"runs eagerly, because {self.eager}"
+        if self.no_shortcuts:
+            return f"captured with no layer reused and nothing stored, because {self.no_shortcuts}"
+        text = "captured" + (f", because {'; '.join(dict.fromkeys(self.misses))}" if self.misses else "")
+        return f"{text}. Not stored, because {self.not_stored}" if self.not_stored else text
+
+    def __str__(self) -> str:
+        lines = [
+            f"  {name}: {tally.traced} traced, {tally.reused} reused"
+            + (f" ({tally.reason})" if tally.traced > 1 and tally.reason else "")
+            for name, tally in self.layers.items()
+        ]
+        return "\n".join([self.outcome, *lines])
