@@ -43,7 +43,25 @@ from fxgraft.tune.autotuner import Autotuner
 
 
 class Backend:
-    """A `torch.compile` backend. `docs/backend.md` describes the arguments."""
+    """Compiles graphs for `torch.compile` or `fg.compile`.
+
+    Args:
+        passes: Rules and passes. None is `fg.default_rules()`.
+        compiler: "inductor", "eager", or a function of `(graph_module, example_inputs)` that returns a callable.
+        split_at: Ops that stay outside the compiled pieces.
+        lowering: An `fg.Lowering`, which says which ops are decomposed.
+        offload: An `fg.Offload`, which runs what another runtime supports on it.
+        tune: Whether kernels are picked by measurement.
+        sizes: Values of the dynamic size that get an extra compile.
+        cuda_graphs: Whether each piece is replayed as a CUDA graph.
+        cache: A folder, True for the default one, or False.
+        post_grad_passes: Passes that run inside Inductor, after its own.
+        inductor_config: Inductor's settings, for this backend alone.
+
+    Example:
+        >>> fast = torch.compile(torch.nn.GELU(), backend=fg.Backend(compiler="eager"))
+        >>> y = fast(torch.randn(4))
+    """
 
     __name__ = "fxgraft"
 
@@ -81,11 +99,11 @@ class Backend:
 
     @property
     def tunes(self) -> bool:
-        """Whether kernels are chosen by measurement."""
+        """Return whether kernels are chosen by measurement."""
         return self.tune and self.piece_compiler.is_built_in
 
     def replace(self, **changes: Any) -> Backend:
-        """A copy with other values for some attributes, such as `observer`. Passes are held in dicts, by name."""
+        """Return a copy with other values for some attributes, such as `observer`. Passes are in dicts, by name."""
         if unknown := changes.keys() - vars(self).keys():
             raise TypeError(f"A Backend has no {', '.join(sorted(unknown))}")
         changed = copy.copy(self)
@@ -109,7 +127,7 @@ class Backend:
             return _Stages(self, self.observer.captured(captured), to_store).run(captured, inputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Backend:
-        """A backend holds no state, and Dynamo would compile again for a copy."""
+        """Return the backend itself: it holds no state, and Dynamo would compile again for a copy."""
         return self
 
     def __repr__(self) -> str:
@@ -118,7 +136,7 @@ class Backend:
 
 @dataclass(frozen=True)
 class Compiled:
-    """What runs in a captured graph's place, and the `Program` of its inference or forward graph."""
+    """Holds what runs in a captured graph's place, and the `Program` of its inference or forward graph."""
 
     call: Callable[..., Any]
     program: Program | None
@@ -126,7 +144,7 @@ class Compiled:
 
 
 class _Stages:
-    """The stages of one captured graph. AOTAutograd calls `rewrite` and `build` back, for a backward graph later."""
+    """Runs the stages of one graph. AOTAutograd calls `rewrite` and `build` back, for a backward graph later."""
 
     def __init__(self, backend: Backend, observer: Observer, to_store: bool) -> None:
         self._backend, self._observer, self._to_store = backend, observer, to_store
@@ -236,5 +254,5 @@ def shared_default() -> Backend:
 
 
 def default_backend(graph_module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
-    """What `torch.compile(backend="fxgraft")` runs."""
+    """Compile a graph for `torch.compile(backend="fxgraft")`."""
     return shared_default()(graph_module, example_inputs, **options)

@@ -1,4 +1,4 @@
-"""Our passes on stock Inductor."""
+"""Our passes on stock Inductor: `options` for one compile, and `partition_rules` for a block."""
 
 from __future__ import annotations
 
@@ -18,9 +18,13 @@ __all__ = ["options", "partition_rules"]
 
 
 def options(passes: Iterable[Pass] = (), cudagraph_split_at: Iterable[OpName] = ()) -> dict[str, Any]:
-    """For `torch.compile(model, options=...)`: run `passes` after Inductor's own, and keep ops out of CUDA graphs.
+    """Return `torch.compile` options that run `passes` after Inductor's, and keep some ops out of CUDA graphs.
 
     Inductor caches the result under a digest of all that the passes reach, or not at all if there can be none.
+
+    Example:
+        >>> rule = fg.Rule(lambda x: x.cos().acos().cos(), lambda x: x.cos(), example=(torch.ones(2),))
+        >>> fast = torch.compile(torch.nn.GELU(), options=fg.inductor.options(passes=[rule]))
     """
     found: dict[str, Any] = {}
     if named := name_passes(passes):
@@ -29,7 +33,12 @@ def options(passes: Iterable[Pass] = (), cudagraph_split_at: Iterable[OpName] = 
 
 
 def partition_rules(ops: Iterable[OpName]) -> AbstractContextManager[None]:
-    """For a `with` block, have Inductor's scheduler keep `ops` out of CUDA graphs."""
+    """Have Inductor's scheduler keep `ops`, which are ops or their names, out of CUDA graphs for a `with` block.
+
+    Example:
+        >>> with fg.inductor.partition_rules(["aten::histc"]):
+        ...     y = torch.compile(torch.sin)(torch.randn(4))
+    """
     entries = _partition_entries(ops)
     return config.configured(entries) if entries else nullcontext()
 

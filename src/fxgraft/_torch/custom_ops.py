@@ -1,7 +1,5 @@
 """The Python code that tracing runs for an op that is not torch's own."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

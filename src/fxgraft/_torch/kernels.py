@@ -1,7 +1,5 @@
 """Kernels that torch has but does not expose."""
 
-from __future__ import annotations
-
 import torch
 
 
@@ -12,5 +10,5 @@ def has_onednn_linear(dtype: torch.dtype) -> bool:
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """`F.linear` by oneDNN, on plain weights. Inductor takes the op itself only with frozen ones."""
+    """Run `F.linear` by oneDNN, on plain weights. Inductor takes the op itself only with frozen ones."""
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

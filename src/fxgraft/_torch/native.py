@@ -1,7 +1,5 @@
 """Building C++ with Inductor's toolchain, and loading what was built without importing Inductor."""
 
-from __future__ import annotations
-
 import functools
 import os
 import tempfile
@@ -9,19 +7,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from fxgraft._torch import toolchain
-
-Library = TypeVar("Library")
 
 
 @functools.cache
 def build(source: str, flags: tuple[str, ...] = ()) -> Callable[[], bytes]:
-    """Starts to build a shared library for this CPU, once a process. What it returns waits for that.
-
-    `flags` come after Inductor's own.
-    """
+    """Start to build a shared library, once a process, and return what waits for it. `flags` follow Inductor's."""
     from torch._inductor.codecache import CppCodeCache
 
     def work() -> bytes:
@@ -37,7 +30,7 @@ def build(source: str, flags: tuple[str, ...] = ()) -> Callable[[], bytes]:
 
 @functools.cache
 def giving_bytes(code_cache: type) -> Any:
-    """A code cache of Inductor's that gives a built library's bytes, and does not open it in the temp folder."""
+    """Return a code cache of Inductor's that gives a built library's bytes, and does not open it in the temp folder."""
 
     class GivingBytes(code_cache):
         cache: ClassVar[dict[str, Any]] = {}
@@ -49,7 +42,7 @@ def giving_bytes(code_cache: type) -> Any:
     return GivingBytes
 
 
-def load(binary: bytes, opener: Callable[[str], Library]) -> Library:
+def load(binary: bytes, opener: Callable[[str], Any]) -> Any:
     """Open a shared library from its bytes. On Linux they stay in memory, as any folder may be mounted noexec."""
     with ExitStack() as stack:
         # The loader knows a library by its path, so each needs a new one, even where that is only a link.

@@ -3,8 +3,6 @@
 Inductor builds a probe for each vector instruction set and precompiles its header, once a process, and waits for both.
 """
 
-from __future__ import annotations
-
 import logging
 import threading
 
@@ -16,7 +14,7 @@ _started: list[threading.Thread] = []
 
 
 def prepare(header: bool = True) -> None:
-    """Only the first call counts."""
+    """Start to probe the compiler in the background. Only the first call counts."""
     if _started or torch.cuda.is_initialized():
         return
     from torch._inductor import codecache, config, cpu_vec_isa
@@ -39,6 +37,6 @@ def prepare(header: bool = True) -> None:
 
 
 def wait() -> None:
-    """Before Inductor is used, or a kernel is timed."""
-    for each in _started:
-        each.join()
+    """Wait for the probe, as is needed before Inductor is used or a kernel is timed."""
+    for thread in _started:
+        thread.join()

@@ -7,7 +7,7 @@ _NEWEST_TESTED = (2, 16)
 
 
 def at_least(*release: int) -> bool:
-    """A nightly or a build from source counts as the release that it leads to."""
+    """Return whether torch is this release or later. A nightly counts as the release that it leads to."""
     return tuple(map(int, torch.__version__.split(".")[:2])) >= release
 
 

@@ -8,20 +8,20 @@ from typing import Any
 
 
 def code_digest(function: Any) -> str:
-    """For a function or a code object; any other callable gives its type. What the code reaches is not followed."""
+    """Return a digest of a function's own code, or of a code object. Any other callable gives the name of its type."""
     code = getattr(function, "__code__", function)
     return _digest(code) if isinstance(code, types.CodeType) else type(function).__qualname__
 
 
 def nested_codes(code: types.CodeType) -> list[types.CodeType]:
-    """The code, and that of each function defined in it."""
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return [code, *(each for child in inner for each in nested_codes(child))]
+    """Return the code, and that of each function defined in it."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [code, *(nested for child in inner for nested in nested_codes(child))]
 
 
 def names_in(code: types.CodeType) -> list[str]:
-    """The globals and attributes that the code, or a function defined in it, names."""
-    return list(dict.fromkeys(name for each in nested_codes(code) for name in each.co_names))
+    """Return the globals and attributes that the code, or a function defined in it, names."""
+    return list(dict.fromkeys(name for nested in nested_codes(code) for name in nested.co_names))
 
 
 def _digest(code: types.CodeType) -> str:

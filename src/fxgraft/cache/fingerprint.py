@@ -45,7 +45,7 @@ class Unkeyable(Exception):
 
 
 def fingerprint(value: Any) -> str | None:
-    """The same in every process for as long as the behaviour is; None if that cannot be promised."""
+    """Return a digest that is the same in every process while the behaviour is, or None if that cannot be promised."""
     try:
         return key_of(value)
     except Unkeyable as error:
@@ -156,7 +156,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
 
 
 def _imports(function: types.FunctionType, instructions: Sequence[dis.Instruction]) -> Iterator[Any]:
-    """The modules that the function imports as it runs, and what it takes from them."""
+    """Yield the modules that the function imports as it runs, and what it takes from them."""
     instructions = [step for step in instructions if step.opname != "EXTENDED_ARG"]
     for at, step in enumerate(instructions):
         if step.opname == "IMPORT_NAME":

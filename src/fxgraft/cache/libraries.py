@@ -32,7 +32,7 @@ _ABSENT = object()
 
 
 def is_versioned(module: str | None) -> bool:
-    """Whether a module is Python's own or a library's that keys name by version. A user's `trace.py` is neither."""
+    """Return whether a module is Python's own or a library's that keys name by version, unlike a user's `trace.py`."""
     top = (module or "").partition(".")[0]
     if top not in sys.stdlib_module_names:
         return top in _PACKAGES
@@ -55,7 +55,7 @@ def is_pythons_own(file: str) -> bool:
 
 
 def installed() -> list[str]:
-    """The modules that could be imported, and the releases that are installed."""
+    """Return the modules that could be imported, and the releases that are installed."""
     names = [name for folder in sys.path if os.path.isdir(folder or ".") for name in os.listdir(folder or ".")]
     return sorted(name for name in names if "." not in name or name.endswith((".py", ".so", ".pyd", "-info")))
 
@@ -81,15 +81,15 @@ def _is_at_home(name: str, function: Any) -> bool:
 
 
 def way_outside(names: Collection[str], reached: Iterable[Any]) -> str | None:
-    """By which of its `names`, or of the objects that it has `reached`, code may read files or the environment."""
-    library = [each for each in reached if is_versioned(_home(each))]
-    used = {*names, *(str(getattr(each, "__name__", "")) for each in library)}
-    found = (used & _READS_OUTSIDE) | ({_home(each).partition(".")[0] for each in library} & _OUTSIDE_MODULES)
+    """Return a name, or the module of a `reached` object, by which code may read files or the environment."""
+    library = [value for value in reached if is_versioned(_home(value))]
+    used = {*names, *(str(getattr(value, "__name__", "")) for value in library)}
+    found = (used & _READS_OUTSIDE) | ({_home(value).partition(".")[0] for value in library} & _OUTSIDE_MODULES)
     return min(found & _READS_OUTSIDE or found, default=None)
 
 
 def attributes(reached: Iterable[Any], names: Iterable[str]) -> Iterator[Any]:
-    """What code with these `names` may read from versioned modules: `sys.argv`, or a function that was patched in."""
+    """Yield what code with these `names` may read from versioned modules, such as `sys.argv` or a patched function."""
     modules = list(dict.fromkeys(filter(_is_library_module, reached)))
     for module in modules:
         for name in names:

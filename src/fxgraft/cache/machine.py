@@ -24,7 +24,7 @@ def machine() -> str:
 
 
 def place() -> list[Any]:
-    """Where this process runs. Dynamo writes these into the graph as constants, with no guard."""
+    """Return the rank and the device of this process, which Dynamo writes into the graph with no guard."""
     distributed = torch.distributed
     joined = distributed.is_available() and distributed.is_initialized()
     ranks = joined and (distributed.get_rank(), distributed.get_world_size())
@@ -32,14 +32,14 @@ def place() -> list[Any]:
 
 
 def gpus() -> list[str]:
-    """Those in use; asking would start CUDA in a process that has no use for it."""
+    """Return the GPUs' names if CUDA is in use. Asking would start it in a process that has no use for it."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return [f"{torch.cuda.get_device_name(i)} {torch.cuda.get_device_capability(i)}" for i in range(count)]
 
 
 @functools.cache
 def own_version() -> str:
-    """A digest of this package's files, which a version number would miss in a checkout."""
+    """Return a digest of this package's files, which a version number would miss in a checkout."""
     files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".cpp"))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
 

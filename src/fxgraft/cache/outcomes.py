@@ -22,6 +22,6 @@ def note(cache: Cache, model: str, outcome: str) -> None:
 
 
 def noted(cache: Cache) -> list[Outcome]:
-    """The latest first."""
+    """Return how each model last started, the latest first."""
     found = [(cache.read(entry), entry.last_used) for entry in cache.entries() if entry.kind == KIND]
     return [Outcome(*json.loads(data), time=time) for data, time in found if data is not None]  # type: ignore[misc]

@@ -56,7 +56,7 @@ def first_changed(stored: SourceFiles, in_this_program: bool = True) -> str | No
 
 
 def _modules() -> dict[str, types.ModuleType]:
-    """`isinstance` would make a lazy module load."""
+    """Return the loaded modules, without `isinstance`, which would make a lazy one load."""
     return {name: module for name, module in sys.modules.copy().items() if issubclass(type(module), types.ModuleType)}
 
 
@@ -84,7 +84,7 @@ def _is_edited(path: str, compiled: str | None, is_main: bool) -> bool:
 
 
 def _record_files() -> list[Path]:
-    """Leave out what a package vendors, which setuptools adds to the path as Inductor imports it."""
+    """Return each release's RECORD, less vendored ones, which setuptools adds to the path as Inductor imports it."""
     found = {Path(folder).absolute(): None for folder in sys.path}
     records = {folder: list(folder.glob("*.dist-info/RECORD")) for folder in found}
     return [record for folder in found if not any(map(records.get, folder.parents)) for record in records[folder]]

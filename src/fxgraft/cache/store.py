@@ -32,14 +32,14 @@ class Entry:
 
 @dataclass(frozen=True)
 class Cache:
-    """Entries by kind and key. No call raises for the state of the folder: what cannot be trusted is a miss."""
+    """Holds entries by kind and key. No call raises for the state of the folder: what cannot be trusted is a miss."""
 
     folder: Path
     max_bytes: int
 
     @staticmethod
     def of(option: CacheOption) -> Cache | None:
-        """The cache that `Backend(cache=option)` means."""
+        """Return the cache that `Backend(cache=option)` means."""
         if option is False:
             return None
         if option is not True and not isinstance(option, (str, os.PathLike)):
@@ -56,7 +56,7 @@ class Cache:
         return data
 
     def put(self, kind: str, key: str, data: bytes) -> None:
-        """Readers see the old entry or the new one. The least recently used ones make room."""
+        """Write an entry, so that readers see the old one or the new one. The least recently used ones make room."""
         if len(data) >= self.max_bytes:
             log.info("An entry of %d bytes is too large for the cache", len(data))
             return
@@ -67,15 +67,15 @@ class Cache:
             log.info("The cache in %s cannot be written: %s", self.folder, error)
 
     def entries(self) -> list[Entry]:
-        """Most recently used first."""
+        """Return the entries, the most recently used first."""
         return self._files(_SUFFIX)
 
     def read(self, entry: Entry) -> bytes | None:
-        """An entry's bytes. It does not count as a use."""
+        """Return an entry's bytes. It does not count as a use."""
         return self._read(entry.path)
 
     def clear(self) -> int:
-        """Removes the entries, and nothing else that lies in the folder. Gives their number."""
+        """Remove the entries, and nothing else that lies in the folder. Return their number."""
         entries = self.entries()
         for entry in entries + self._files(_UNFINISHED):
             entry.path.unlink(missing_ok=True)
@@ -145,12 +145,12 @@ def _max_bytes() -> int:
 
 
 def _seal(path: Path, data: bytes) -> bytes:
-    """Covers the entry's name, so that a whole entry under another's name counts as damaged."""
+    """Return a checksum that covers the entry's name, so that a whole entry under another name counts as damaged."""
     digest = hashlib.sha256(f"{path.parent.name}/{path.name}".encode())
     digest.update(data)
     return digest.digest()
 
 
 def _is_ours(status: os.stat_result) -> bool:
-    """Entries hold code, so only one that nobody else could have written is read."""
+    """Return whether nobody else could have written a file, which matters as entries hold code."""
     return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)

@@ -12,7 +12,7 @@ _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 
 @contextmanager
 def marked_dynamic(axes: Iterable[tuple[torch.Tensor, int]]) -> Iterator[None]:
-    """The tensors are the caller's, and are left as they were found."""
+    """Mark axes as dynamic for a block. The tensors are the caller's, and are left as they were found."""
     before: dict[int, tuple[torch.Tensor, dict[str, object]]] = {}
     try:
         for tensor, axis in axes:

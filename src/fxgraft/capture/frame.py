@@ -35,7 +35,7 @@ _numbers = itertools.count()
 
 
 def frame_function(model: Any, begin: Callable[[Any], None] | None) -> Any:
-    """A `ModelCall` with a code object of its own, so that Dynamo keeps what it compiles and learns apart from others.
+    """Return a `ModelCall` with its own code object, so that Dynamo keeps what it compiles and learns apart.
 
     `begin` is given what makes a `Capture`, each time that Dynamo starts to trace the function.
     """
@@ -60,7 +60,7 @@ def call_eagerly(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def _home(model: Any) -> dict[str, Any]:
-    """Dynamo reads any globals but its frame's through an import, which a script that was run by path would fail."""
+    """Return the frame's globals. Dynamo reads any others through an import, which a script run by path would fail."""
     function = inspect.unwrap(model.forward if isinstance(model, torch.nn.Module) else model)
     home = getattr(function, "__globals__", {})
     importable = getattr(sys.modules.get(home.get("__name__", "")), "__dict__", None) is home
@@ -70,14 +70,14 @@ def _home(model: Any) -> dict[str, Any]:
 def under_dynamo(
     function: ModelCall, backend: Any, dynamic: bool | None, end: Callable[[Any], None] | None
 ) -> ModelCall:
-    """`end` is called with the guards of each frame that has been compiled, before it runs."""
+    """Compile a frame function. `end` is called with the guards of each compiled frame, before it runs."""
     if end is None:
         return torch.compile(function, backend=backend, dynamic=dynamic)
     return torch._dynamo.optimize(backend, dynamic=dynamic, guard_export_fn=end)(function)
 
 
 class Capture:
-    """One attempt of Dynamo's at the frame."""
+    """Follows one attempt of Dynamo's at the frame."""
 
     def __init__(self, context: Any, no_reuse: str | None) -> None:
         tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
@@ -104,11 +104,11 @@ class Capture:
         )
 
     def is_whole(self, frame_guards: Any) -> bool:
-        """Whether the frame that has these guards is this one, captured with no graph break."""
+        """Return whether the frame that has these guards is this one, captured with no graph break."""
         return frame_guards is self._output.guards and not self._output.compile_subgraph_reason.graph_break
 
     def note_traced(self) -> None:
-        """Once the graph is whole, and before Dynamo builds its guards and drops its notes."""
+        """Take note of the whole graph, before Dynamo builds its guards and drops its notes."""
         self._class_attributes = list(getattr(self._output, "mro_source_cache", ()))
         for guard in list(filter(expressions.holds_hooks, self._output.guards)):  # A later hook must lead to a capture.
             if "forward" in guard.name[-20:] and isinstance(self.reuse.values.value(guard.originating_source), dict):
@@ -116,10 +116,10 @@ class Capture:
                 self._output.guards.add(length, collect_debug_stack=False)
 
     def traced_code(self) -> list[types.CodeType]:
-        return [each for each in self._output.tracing_context.traced_code if each is not self._code]
+        return [code for code in self._output.tracing_context.traced_code if code is not self._code]
 
     def frame(self, describe: Describe) -> CapturedFrame:
-        """Once the guards are built. Raises `Unkeyable` or `UnknownGuard`."""
+        """Return the frame as data, once its guards are built, or raise `Unkeyable`."""
         output, reuse = self._output, self.reuse
         code = convert_frame.output_codes.seen[-1]()
         if code is None or orig_code_map.get(code) is not self._code:
@@ -128,7 +128,7 @@ class Capture:
             raise Unkeyable("a torch function mode is on, or inputs that share storage are written")
         if reuse.assumed.count:
             raise Unkeyable("the result of a function is assumed to be constant")
-        if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in dis.get_instructions(code)):
+        if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code)):
             raise Unkeyable("the model assigns to a global")
         read = reuse.reads.evaluable()
         more = [
@@ -148,14 +148,14 @@ class Capture:
 
 
 def _is_portable(value: Any) -> bool:
-    """A named tuple's constructor has globals of its own, which hold nothing but `tuple.__new__`."""
+    """Return whether a value can be stored. The globals of a named tuple's constructor hold only `tuple.__new__`."""
     is_scope = isinstance(value, dict) and str(value.get("__name__")).startswith("namedtuple_")
     return is_scope or isinstance(value, (type, types.ModuleType))
 
 
 @dataclass(frozen=True)
 class CapturedFrame:
-    """The code that Dynamo wrote in the frame's place, the names that it added to the globals, and its guards."""
+    """Holds the code that Dynamo wrote in the frame's place, the names that it added to the globals, and its guards."""
 
     code: types.CodeType
     graph_name: str
@@ -165,7 +165,7 @@ class CapturedFrame:
     guards: SerializedGuards
 
     def check(self, function: Any, frame_locals: Mapping[str, Any], describe: Describe) -> GuardCheck:
-        """For the frame function of this process. Raises `Mismatch`."""
+        """Return the test of later calls for this process's frame function, or raise `Mismatch`."""
         return self.guards.bind(frame_locals, self._globals(function), describe)
 
     def function(self, function: Any, graph: Callable[..., Sequence[Any]]) -> ModelCall:

@@ -17,7 +17,7 @@ _SET_BY_DYNAMIC = ("automatic_dynamic_shapes", "assume_static_by_default")
 
 
 def is_ordinary() -> bool:
-    """Whether compiled code would run now, with no mode or transform around it."""
+    """Return whether compiled code would run now, with no mode or transform around it."""
     return (
         eval_frame._stance.stance in ("default", "fail_on_recompile", "eager_on_recompile")
         and eval_frame._stance.backend is None
@@ -47,21 +47,21 @@ def caches_are_disabled() -> bool:
 
 
 def modes() -> dict[str, Any]:
-    """By name. Those that Dynamo guards at each call."""
+    """Return, by name, the settings that Dynamo guards at each call."""
     found = json.loads(GlobalStateGuard().__getstate__())  # type: ignore[arg-type]
-    return {name.replace("_", " "): each for name, each in found.items()} | {
+    return {name.replace("_", " "): value for name, value in found.items()} | {
         "inference mode": torch.is_inference_mode_enabled()
     }
 
 
 def same_modes() -> Callable[[], bool]:
-    """A test that `modes` are still what they are now."""
+    """Return a test that `modes` are still what they are now."""
     guarded, inference = GlobalStateGuard().check, torch.is_inference_mode_enabled()
     return lambda: guarded() and torch.is_inference_mode_enabled() is inference and is_ordinary()
 
 
 def settings() -> list[Any]:
-    """Those that are read only while compiling."""
+    """Return the settings that are read only while compiling."""
     from torch._functorch import config as functorch_config
     from torch._inductor import config as inductor_config
     from torch.fx.experimental import _config as shapes_config
@@ -74,11 +74,11 @@ def settings() -> list[Any]:
     kernels = [backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()]
     attention = sdpa.enabled_backends()
     products: Any = backends, backends.cuda.matmul, backends.cudnn, backends.mkldnn, backends.mkldnn.matmul  # type: ignore[attr-defined]
-    return [entries, kernels, attention, [each.fp32_precision for each in products]]
+    return [entries, kernels, attention, [backend.fp32_precision for backend in products]]
 
 
 def _entries(config: Any) -> list[tuple[str, Any]]:
-    """Those that hold a set are left out: they name code to skip, and grow as modules are imported."""
+    """Return a config's entries. Sets are left out: they name code to skip, and grow as modules are imported."""
     entries = config.get_config_copy().items()
     idle = ("debug_dir_root", "base_dir", "compile_threads", "repro_level", "recompile_limit", "cache_size_limit")
     return [
@@ -89,7 +89,7 @@ def _entries(config: Any) -> list[tuple[str, Any]]:
 
 
 def marks(function: Any) -> list[Any]:
-    """What Dynamo has been told about a function, which decides whether it looks inside."""
+    """Return what Dynamo has been told about a function, which decides whether it looks inside."""
     from torch._dynamo import trace_rules
 
     told = sorted(name for name in getattr(function, "__dict__", ()) if name.startswith(("_dynamo", "_torchdynamo")))

@@ -22,7 +22,7 @@ _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).paramete
 
 @contextmanager
 def compiled_apart(function: Callable[..., Any], backend: Any, dynamic: bool | None) -> Iterator[Callable[..., Any]]:
-    """`torch.compile`, for a block. It neither learns from other compiles nor uses up their recompile limit."""
+    """Compile a function for a block. It neither learns from other compiles nor uses up their recompile limit."""
     options: Any = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
     with apart(lambda held: held is backend, _CAN_ISOLATE), config.patch(fail_on_recompile_limit_hit=True):
         yield torch.compile(function, backend=backend, dynamic=dynamic, **options)
@@ -56,13 +56,13 @@ def _compiled_codes() -> list[CodeType]:
 
 
 def _is_for(entry: Any, is_ours: Callable[[Any], object]) -> bool:
-    """An entry whose guarded objects have died has no backend."""
+    """Return whether a cache entry is ours, or has no backend, as when its guarded objects have died."""
     held = getattr(entry, "backend", None)
     return held is None or bool(is_ours(getattr(held, "compiler_fn", held)))
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """What was given to `torch.compile`, if `function` came from it."""
+    """Return what was given to `torch.compile`, if `function` came from it."""
     if isinstance(function, eval_frame.OptimizedModule):
         return function._orig_mod
     if getattr(function, "_torchdynamo_disable", False):  # Given it directly, `torch.compile` would undo that.
@@ -71,13 +71,13 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def recompile_reason() -> str | None:
-    """The guard that failed, if the frame now being compiled was compiled before."""
+    """Return the guard that failed, if the frame now being compiled was compiled before."""
     context = utils.get_metrics_context()
     return context._metrics.get("recompile_reason") if context.in_progress() else None
 
 
 def cause_of(error: BaseException) -> BaseException:
-    """The error inside Dynamo's and Inductor's wrappers."""
+    """Return the error inside Dynamo's and Inductor's wrappers."""
     while isinstance(error, (BackendCompilerFailed, InductorError)):
         error = error.inner_exception
     return error

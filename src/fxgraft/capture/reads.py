@@ -29,7 +29,7 @@ class Reads:
         """Those that cannot be evaluated."""
 
     def all(self) -> list[Source]:
-        """In order. This brings the other attributes up to date."""
+        """Return the sources in the order of reading, and bring the other attributes up to date."""
         traced, tracked = self._output.root_tracer.traced_sources, self._output.side_effects.id_to_variable
         new = list(itertools.islice(reversed(traced), len(traced) - len(self._all)))
         for source in reversed(new):
@@ -45,7 +45,7 @@ class Reads:
 
     def evaluable(self) -> list[Source]:
         read, lost = self.all(), set(self.lost)
-        return [each for each in read if each not in lost]
+        return [source for source in read if source not in lost]
 
     def value(self, source: Source) -> Any:
         try:
@@ -57,13 +57,13 @@ class Reads:
         return None if (value := self.value(source)) is _LOST else id(value)
 
     def ways_to(self, value: Any) -> dict[str, int]:
-        """The names of the sources that gave it, each with its place in `all`."""
+        """Return the names of the sources that gave a value, each with its place in `all`."""
         self.all()
         return self._ways.get(id(value), {})
 
 
 def _record_sources(output: Any) -> None:
-    """Torch 2.11 keeps no such record. The first thing that it does with a value is to ask if it knows it already."""
+    """Record the sources on torch 2.11, which does not. It first asks of each value whether it knows it already."""
     traced = output.root_tracer.traced_sources = OrderedSet[Source]()
 
     class Recording(SideEffects):

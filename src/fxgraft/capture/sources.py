@@ -14,7 +14,7 @@ from torch._guards import ChainedSource, Source
 
 @functools.cache
 def helpers() -> dict[str, Any]:
-    """The names that such an expression, or a guard on sizes, may use beside `L` and `G`."""
+    """Return the names that such an expression, or a guard on sizes, may use beside `L` and `G`."""
     from torch._dynamo.guards import _get_closure_vars
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
@@ -31,7 +31,7 @@ def group_facts(group: Any) -> tuple[str, str, int, int]:
 
 
 def step(source: Source) -> tuple[Source | None, str]:
-    """The source's base, if it has one, and its expression with `{0}` for the base."""
+    """Return the source's base, if it has one, and its expression with `{0}` for the base."""
     if not isinstance(source, ChainedSource):
         return None, source.name.replace("{", "{{").replace("}", "}}")
     template = source._name_template
@@ -43,12 +43,12 @@ def root(source: Source) -> Source:
 
 
 def is_argument(source: Source | None) -> bool:
-    """Whether the value is reached through an argument of the call, and not through the model or a global."""
+    """Return whether the value is reached through an argument of the call, and not through the model or a global."""
     return source is not None and getattr(root(source), "local_name", None) in ("args", "kwargs")
 
 
 def unwrapped(source: Source) -> Source:
-    """Without the marks that say that the value is a module."""
+    """Return a source without the marks which say that its value is a module."""
     return unwrapped(source.base) if isinstance(source, NNModuleSource) else source
 
 
@@ -87,8 +87,8 @@ class Move:
         if not isinstance(source, ChainedSource):
             return self._moved.get(source, source)
         if (moved := self._moved.get(source)) is None:
-            parts = {name: each for name, each in vars(source).items() if isinstance(each, Source)}
-            changes: Any = {name: new for name, each in parts.items() if (new := self(each)) is not each}
+            parts = {name: part for name, part in vars(source).items() if isinstance(part, Source)}
+            changes: Any = {name: new for name, part in parts.items() if (new := self(part)) is not part}
             moved = self._moved[source] = dataclasses.replace(source, **changes) if changes else False  # type: ignore[assignment]
         return moved or source
 
@@ -104,11 +104,11 @@ def under(ancestor: Source) -> Callable[[Source | None], bool]:
 
 
 def module_path(expression: str) -> str:
-    """A source's name as a node's `nn_module_stack` has it."""
+    """Return a source's name as a node's `nn_module_stack` has it."""
     return re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", expression)
 
 
 def describe(expression: str) -> str:
-    """A source's name as a user would write it."""
+    """Return a source's name as a user would write it."""
     text = re.sub(r"G\['__import_(\w+)'\]", lambda found: found[1].replace("_dot_", "."), module_path(expression))
     return re.sub(r"[LG]\['(\w+)'\]", r"\1", text)

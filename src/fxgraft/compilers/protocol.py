@@ -17,7 +17,7 @@ from fxgraft.tune.autotuner import Autotuner
 
 @dataclass(frozen=True)
 class Settings:
-    """What a compiler is told of the backend, for one captured graph."""
+    """Holds what a compiler is told of the backend, for one captured graph."""
 
     observer: Observer
     autotuner: Autotuner | None

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of one `fg.compile`."""
+    """Holds the arguments of one `fg.compile`."""
 
     backend: Backend
     dynamic: bool | None = None
@@ -47,7 +47,7 @@ class ShortcutFailed(Exception):
 
 @dataclass
 class _Attempt:
-    """A capture that is under way."""
+    """Holds a capture that is under way."""
 
     capture: frame.Capture
     draft: warm.Draft
@@ -57,7 +57,7 @@ class _Attempt:
 
 
 class Captures:
-    """The captures of a model, stored and Dynamo's, that hold for one version of its code."""
+    """Holds the captures of a model, stored and Dynamo's, for one version of its code."""
 
     def __init__(self, model: Any, options: Options, starts: list[Start], no_shortcuts: str | None) -> None:
         self._model, self._options, self._starts, self._no_shortcuts = model, options, starts, no_shortcuts
@@ -197,7 +197,7 @@ class Captures:
 
 
 class _Noting:
-    """The backend as Dynamo sees it. Frames after a graph break are shared with other models that have this backend."""
+    """Stands for the backend in Dynamo. Frames after a graph break are shared among the models of one backend."""
 
     __name__ = "fxgraft"
 

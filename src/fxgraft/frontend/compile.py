@@ -25,12 +25,20 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 def compile(
     model: Model, backend: Backend | None = None, *, dynamic: bool | Dynamic | None = None, reuse_layers: bool = True
 ) -> Model:
-    """`torch.compile`, but a repeated layer is captured once, and a warm start skips capture.
+    """Compile a model as `torch.compile` does, but capture a repeated layer once, and skip capture at a warm start.
 
     For a module, the result is the same module seen through a subclass: it shares all attributes with the original,
     and methods that call the module, such as `generate`, run compiled code. The original stays eager.
-    `dynamic` is `torch.compile`'s, or names the axes that vary, as in `{"input_ids": {1: fg.Dim("tokens", 1, 512)}}`.
-    With `reuse_layers=False`, every layer is traced and lowered.
+
+    Args:
+        model: A module or a function.
+        backend: An `fg.Backend`, or None for the default one.
+        dynamic: As for `torch.compile`, or the axes that vary, as in `{"input_ids": {1: fg.Dim("tokens", 1, 512)}}`.
+        reuse_layers: With False, every layer is traced and lowered.
+
+    Example:
+        >>> fast = fg.compile(torch.nn.Linear(4, 4), fg.Backend(compiler="eager"))
+        >>> y = fast(torch.randn(2, 4))
     """
     if backend is not None and not isinstance(backend, Backend):
         raise TypeError(f"fg.compile takes an fg.Backend, or None for the default one, not {backend!r}")
@@ -54,12 +62,28 @@ def compile(
 
 
 def starts(compiled: Any) -> list[Start]:
-    """How each version of what `fg.compile` returned came to run: warm or not and why, and which layers were reused."""
+    """Return a `Start` for each version of `compiled`, a result of `fg.compile`, that has run.
+
+    Example:
+        >>> fast = fg.compile(torch.nn.Tanh(), fg.Backend(compiler="eager", cache=False))
+        >>> y = fast(torch.randn(4))
+        >>> print(*fg.starts(fast))
+        captured. Not stored, because the cache is off
+    """
     return list(_required_starter(compiled, "starts").starts)
 
 
 def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
-    """Calls `run` with a size for each named dimension, as keywords, across their ranges. Gives the new starts."""
+    """Compile all that the ranges of the named dimensions need, and return the new starts.
+
+    Args:
+        compiled: What `fg.compile(..., dynamic={...})` returned.
+        run: Calls `compiled`. It is given a size for each `Dim`, as keywords.
+
+    Example:
+        >>> fast = fg.compile(lambda x: x.sin(), dynamic={"x": {0: fg.Dim("rows", 1, 64)}})
+        >>> starts = fg.warm_up(fast, lambda rows: fast(torch.randn(rows)))
+    """
     starter = _required_starter(compiled, "warm_up")
     if (dims := starter.options.dims) is None:
         raise ValueError("fg.warm_up needs dimensions named in fg.compile(..., dynamic={...})")

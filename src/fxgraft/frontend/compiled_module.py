@@ -21,7 +21,7 @@ STARTER = "fxgraft_compiled"
 
 
 def compiled_module(starter: Starter, again: Callable[[nn.Module], nn.Module]) -> Any:
-    """The only instance of a subclass. What asks for another, as a slice of a `Sequential` does, gets a plain one."""
+    """Return the only instance of a subclass. What asks for another, as a `Sequential`'s slice, gets a plain one."""
     model: nn.Module = starter.model
     kind = type(model)
 
@@ -56,7 +56,7 @@ def compiled_module(starter: Starter, again: Callable[[nn.Module], nn.Module]) -
 
 
 class _Unannounced:
-    """As a first base, it keeps the others from registering the subclass or wrapping its methods."""
+    """Keeps the other bases, when it is the first, from registering the subclass or wrapping its methods."""
 
     __slots__ = ()
 
@@ -65,7 +65,7 @@ class _Unannounced:
 
 
 class _Forward:
-    """The compiled object's `forward`: whatever the model's is at the time, compiled."""
+    """Gives the compiled object's `forward`: whatever the model's is at the time, compiled."""
 
     def __init__(self, starter: Starter) -> None:
         self._starter = starter

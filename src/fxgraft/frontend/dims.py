@@ -14,7 +14,11 @@ import torch
 
 @dataclass(frozen=True)
 class Dim:
-    """A size that varies from `min` to `max`, both included."""
+    """Names a size that varies from `min` to `max`, both included. `fg.warm_up` passes it by its `name`.
+
+    Example:
+        >>> fast = fg.compile(lambda x: x.sin(), dynamic={"x": {0: fg.Dim("rows", 1, 64)}})
+    """
 
     name: str
     min: int
@@ -34,9 +38,9 @@ Dynamic = Mapping[str, Mapping[int, Dim]]
 class NamedDims:
     def __init__(self, dynamic: Dynamic, function: Callable[..., Any]) -> None:
         parameters = inspect.signature(function).parameters.values()
-        self._positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        names = [each.name for each in parameters]
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._positional = [param.name for param in parameters if param.kind <= param.POSITIONAL_OR_KEYWORD]
+        names = [param.name for param in parameters]
+        takes_any = any(param.kind is param.VAR_KEYWORD for param in parameters)
         self._dims: dict[str, Dim] = {}
         for path, axes in dynamic.items():
             if not isinstance(axes, Mapping) or not all(type(a) is int and type(d) is Dim for a, d in axes.items()):
@@ -51,7 +55,7 @@ class NamedDims:
         """The paths at which no call has had a tensor."""
 
     def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[torch.Tensor, int]]:
-        """The tensors of a call with their dynamic axes. Raises for a size that is not as it was named."""
+        """Return the tensors of a call with their dynamic axes. Raise for a size that is not as it was named."""
         given = dict(zip(self._positional, args, strict=False), **kwargs)
         found = []
         sizes: dict[str, tuple[str, int]] = {}
@@ -73,21 +77,21 @@ class NamedDims:
         return found
 
     def samples(self) -> list[dict[str, int]]:
-        """Middling sizes first, as the compiler tunes for those that it sees. Then each mix of the ends.
+        """Return middling sizes, as the compiler tunes for the first that it sees, and then each mix of the ends.
 
         Torch compiles the sizes 0 and 1 apart from all others, so each counts as a range of its own.
         """
         dims = self._dims.values()
-        middle = tuple(min(round(math.sqrt(max(each.min, 2) * each.max)), each.max) for each in dims)
-        ends = [sorted({each.max, each.min, *range(each.min, min(each.max, 2) + 1)}, reverse=True) for each in dims]
-        return [dict(zip(self._dims, each, strict=True)) for each in dict.fromkeys([middle, *itertools.product(*ends)])]
+        middle = tuple(min(round(math.sqrt(max(dim.min, 2) * dim.max)), dim.max) for dim in dims)
+        ends = [sorted({dim.max, dim.min, *range(dim.min, min(dim.max, 2) + 1)}, reverse=True) for dim in dims]
+        return [dict(zip(self._dims, mix, strict=True)) for mix in dict.fromkeys([middle, *itertools.product(*ends)])]
 
 
 def _tensors_at(value: Any, steps: Sequence[str]) -> Iterator[torch.Tensor]:
     values = [value]
     for step in steps:
-        values = [child for each in values for child in _children(each, step)]
-    return (each for each in values if isinstance(each, torch.Tensor))
+        values = [child for parent in values for child in _children(parent, step)]
+    return (found for found in values if isinstance(found, torch.Tensor))
 
 
 def _children(value: Any, step: str) -> Sequence[Any]:

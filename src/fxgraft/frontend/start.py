@@ -10,7 +10,7 @@ from fxgraft.capture.reuse.layer_reuse import Tally
 
 @dataclass(frozen=True)
 class Start:
-    """How one version of the model came to run: from the cache, or by a capture."""
+    """Tells how one version of the model came to run: from the cache, which is `warm`, or by a capture."""
 
     warm: bool
     misses: Sequence[str] = ()

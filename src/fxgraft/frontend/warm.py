@@ -38,7 +38,7 @@ _SLOTS = 16
 
 @dataclass
 class Draft:
-    """What is gathered to store one capture: the state as it began, its graph's ops, and the program."""
+    """Gathers what it takes to store one capture: the state as it began, its graph's ops, and the program."""
 
     obstacle: str | None
     """Why it cannot be stored."""
@@ -54,7 +54,7 @@ class Overlapping(Exception):
 
 @dataclass(frozen=True)
 class StoredCapture:
-    """A stored capture that runs the calls which it `serves`."""
+    """Runs the calls that it `serves` on a capture from the cache."""
 
     serves: Callable[[Mapping[str, Any]], bool]
     call: ModelCall
@@ -86,7 +86,7 @@ class _Entry:
 
 
 class WarmStarts:
-    """The stored captures of one model. `function` is its frame function in this process."""
+    """Stores and loads the captures of one model. `function` is its frame function in this process."""
 
     def __init__(self, cache: Cache, model: Any, function: Any, backend: Backend, dynamic: bool | None) -> None:
         self._cache, self._model, self._function = cache, model, function
@@ -99,7 +99,7 @@ class WarmStarts:
         return self._waiting != []
 
     def take_misses(self) -> list[str]:
-        """Why the last call found no stored capture."""
+        """Return why the last call found no stored capture."""
         misses, self._misses = self._misses, []
         return misses or ["no stored capture serves this call"]
 
@@ -109,7 +109,7 @@ class WarmStarts:
         Unless `of_this_program`, a capture that another script stored counts too, if that script's files are unchanged.
         """
         if self._waiting is None:
-            self._waiting = sorted(filter(None, self._slots().values()), key=lambda each: -each.made)
+            self._waiting = sorted(filter(None, self._slots().values()), key=lambda entry: -entry.made)
         self._misses = [] if self._waiting else ["no capture of this model is stored"]
         conditions = functools.cache(self._conditions)
         for entry in list(self._waiting) if global_state.is_ordinary() else ():
@@ -127,8 +127,8 @@ class WarmStarts:
         return None
 
     def _conditions(self) -> dict[str, str]:
-        """By name, what a capture depends on besides the model, its inputs and the modes. Raises `Unkeyable`."""
-        options = {name: each for name, each in vars(self._backend).items() if name not in ("cache", "observer")}
+        """Return what a capture depends on besides the model, its inputs and the modes, or raise `Unkeyable`."""
+        options = {name: value for name, value in vars(self._backend).items() if name not in ("cache", "observer")}
         return {
             "the CPU, the GPU, or the version of Python or torch": f"{machine()} {gpus()}",
             "an installed package": source_files.installed_packages(),
@@ -176,13 +176,13 @@ class WarmStarts:
             frozenset(function.__qualname__ for function in capture.reuse.inlined.functions),
         )
         self._cache.put("graph", graph_key, code)
-        made = {key: each.made if each else 0 for key, each in self._slots().items()}
+        made = {key: entry.made if entry else 0 for key, entry in self._slots().items()}
         self._cache.put("start", min(made, key=made.__getitem__), pickle.dumps(entry))
 
     def _slots(self) -> dict[str, _Entry | None]:
         key = f"{name_of(self._model)} {_structure(self._model)} {place()} {own_version()}"
         found = {slot: self._cache.get("start", slot) for slot in (f"{key} {number}" for number in range(_SLOTS))}
-        return {slot: None if each is None else pickle.loads(each) for slot, each in found.items()}
+        return {slot: None if data is None else pickle.loads(data) for slot, data in found.items()}
 
     def _load(self, entry: _Entry, frame_locals: Mapping[str, Any], of_this_program: bool) -> StoredCapture:
         frame, describe = entry.frame, Descriptions()
@@ -214,10 +214,10 @@ def name_of(model: Any) -> str:
 
 
 def _structure(model: Any) -> str:
-    """Keeps apart the captures of one class at different sizes. The guards would tell them apart too."""
+    """Return the weights' shapes, so that one class at different sizes does not compete for slots."""
     module = getattr(model, "__self__", model)
     parameters = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
-    return str([(name, tuple(each.shape)) for name, each in parameters if not torch.nn.parameter.is_lazy(each)])
+    return str([(name, tuple(weight.shape)) for name, weight in parameters if not torch.nn.parameter.is_lazy(weight)])
 
 
 def _op_keys(names: Iterable[str]) -> dict[str, str]:
@@ -226,7 +226,7 @@ def _op_keys(names: Iterable[str]) -> dict[str, str]:
 
 
 def _same_ops(names: Iterable[str]) -> Callable[[], bool]:
-    """A test that none has been registered again."""
+    """Return a test that none of the ops has been registered again."""
     own = [(op, op.reference) for name in names if (op := ops.lookup(name)) is not None]
     return lambda: all(op.reference is reference for op, reference in own)
 

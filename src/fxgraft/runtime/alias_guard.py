@@ -15,17 +15,17 @@ from fxgraft.graph.values import value_of
 
 @dataclass(frozen=True)
 class InputAliasGuard:
-    """The inputs that could come to overlap a written one, and how many storages they had when they were captured."""
+    """Holds the inputs that could come to overlap a mutated one, and how many storages they had when captured."""
 
     positions: Sequence[int]
     storages: int
 
     @staticmethod
     def of(captured: fx.Graph, inputs: Sequence[Any]) -> InputAliasGuard:
-        """A parameter that is only read is left out, as a model has hundreds."""
+        """Make the guard of a captured graph. A parameter that is only read is left out, as a model has hundreds."""
         values = enumerate(map(value_of, captured.find_nodes(op="placeholder")))
-        dense = {at: each for at, each in values if type(each) is fakes.FakeTensor and each.layout == torch.strided}
-        written = {at for at, each in dense.items() if fakes.was_written(each)}
+        dense = {at: fake for at, fake in values if type(fake) is fakes.FakeTensor and fake.layout == torch.strided}
+        written = {at for at, fake in dense.items() if fakes.was_written(fake)}
         watched = [at for at in dense if written and (at in written or not isinstance(inputs[at], torch.nn.Parameter))]
         return InputAliasGuard(watched, len({fakes.storage_address(inputs[at]) for at in watched}))
 
@@ -33,7 +33,7 @@ class InputAliasGuard:
         return len({fakes.storage_address(inputs[at]) for at in self.positions}) >= self.storages
 
     def guarding(self, compiled: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
-        """`compiled`, but for a call in which more inputs share storage."""
+        """Return a function that runs `compiled`, or `otherwise` for a call in which more inputs share storage."""
         if self.storages < 2:
             return compiled
         return lambda *inputs: (compiled if self.holds(inputs) else otherwise)(*inputs)

@@ -24,7 +24,7 @@ _MOST_RECORDINGS = 4
 
 
 def replayed(pieces: Sequence[Piece], codes: Sequence[Code]) -> list[Code]:
-    """The codes, with CUDA graphs for the pieces that can have them. Those of one device share their memory."""
+    """Return the codes, with CUDA graphs for the pieces that can have them. Those of one device share their memory."""
     recorders = functools.cache(_recorder)
     lock = threading.Lock()
     return [
@@ -50,7 +50,7 @@ class _Shape:
 
 
 class Replayed:
-    """A piece's code. The first call with some sizes runs as it is, the second is recorded, and the rest replay.
+    """Runs a piece's code: as it is at the first call with some sizes, recorded at the second, and replayed later.
 
     Weights and written inputs are never copied: one that has moved gets a new recording.
     """
@@ -66,17 +66,17 @@ class Replayed:
                 for position, copy in recording.copies.items():
                     _unexpanded(copy).copy_(_unexpanded(args[position]))
                 recording.replay()
-                return [_copy(each) if isinstance(each, torch.Tensor) else each for each in recording.outputs]
+                return [_copy(output) if isinstance(output, torch.Tensor) else output for output in recording.outputs]
         return self._code(*args)
 
     def _recording_for(self, args: Sequence[Any]) -> _Recording | None:
         # The guards of the whole graph fix all else, and a piece takes each size that it depends on as an argument.
-        key = tuple(each for each in args if not isinstance(each, torch.Tensor))
+        key = tuple(arg for arg in args if not isinstance(arg, torch.Tensor))
         shape = self._shapes.get(key)
         if shape is None:
             if len(self._shapes) < _MOST_SHAPES:
-                tensors = [(at, each) for at, each in enumerate(args) if isinstance(each, torch.Tensor)]
-                self._shapes[key] = _Shape({at: each.data_ptr() for at, each in tensors})
+                tensors = [(at, arg) for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+                self._shapes[key] = _Shape({at: arg.data_ptr() for at, arg in tensors})
             return None
         for recording in shape.recordings:
             if all(args[at].data_ptr() == address for at, address in recording.addresses.items()):
@@ -89,18 +89,18 @@ class Replayed:
     def _new_recording(self, shape: _Shape, args: Sequence[Any]) -> _Recording:
         shape.still = {at: address for at, address in shape.still.items() if args[at].data_ptr() == address}
         addresses, copies = {}, {}
-        for at, each in enumerate(args):
-            if at in shape.still or at in self._written or isinstance(each, torch.nn.Parameter):
-                addresses[at] = each.data_ptr()
-            elif isinstance(each, torch.Tensor):
+        for at, arg in enumerate(args):
+            if at in shape.still or at in self._written or isinstance(arg, torch.nn.Parameter):
+                addresses[at] = arg.data_ptr()
+            elif isinstance(arg, torch.Tensor):
                 with torch.inference_mode(False), torch.no_grad():  # Later calls write to it, in either mode.
-                    copies[at] = _copy(each)
-        inputs = [copies.get(at, each) for at, each in enumerate(args)]
+                    copies[at] = _copy(arg)
+        inputs = [copies.get(at, arg) for at, arg in enumerate(args)]
         return _Recording(addresses, copies, *self._record(lambda: self._code(*inputs)))
 
 
 def _recorder(device: torch.device) -> Record:
-    """Outputs are copied right after each replay, so graphs that share a pool may replay in any order."""
+    """Return a recorder with one pool. Outputs are copied after each replay, so its graphs may replay in any order."""
     pool = torch.cuda.graph_pool_handle()
 
     def record(call: Callable[[], Sequence[Any]]) -> tuple[Callable[[], None], Sequence[Any]]:
@@ -113,14 +113,14 @@ def _recorder(device: torch.device) -> Record:
 
 
 def _only_gpu(piece: Piece) -> torch.device | None:
-    """The GPU that a piece runs on, if nothing in it needs the CPU or other ranks."""
+    """Return the GPU that a piece runs on, if nothing in it needs the CPU or other ranks."""
     nodes = piece.graph.graph.nodes
     values = fakes.tree_leaves([value_of(node) for node in nodes if node.op != "output"])
-    devices = {each.device for each in values if isinstance(each, torch.Tensor)}
+    devices = {value.device for value in values if isinstance(value, torch.Tensor)}
     branches = any(isinstance(child, torch.fx.GraphModule) for child in piece.graph.children())
     if len(devices) != 1 or branches or any(map(effects.is_ordered, nodes)) or any(map(fakes.depends_on_data, values)):
         return None
-    return next((each for each in devices if each.type == "cuda"), None)
+    return next((device for device in devices if device.type == "cuda"), None)
 
 
 def _written(piece: Piece) -> set[int]:
@@ -136,6 +136,6 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """`copy_` refuses to write one element several times."""
+    """Return a view that has each element once, as `copy_` refuses to write one several times."""
     strides = tensor.stride()
     return tensor[tuple(slice(None if step else 1) for step in strides)] if 0 in strides else tensor

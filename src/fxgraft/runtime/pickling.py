@@ -18,7 +18,7 @@ from fxgraft.graph.codegen import PythonCode
 
 
 def dumps(value: Any) -> tuple[bytes, set[str]]:
-    """The bytes, and the names of the ops that the graphs among them call. Raises `Unkeyable`."""
+    """Return the pickle, and the names of the ops that the graphs in it call, or raise `Unkeyable`."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:

@@ -22,7 +22,7 @@ from fxgraft.tune.first_call import original_name
 
 
 class PieceCall:
-    """The place where the outer graph runs a piece. Its `code` can be swapped."""
+    """Runs a piece for the outer graph. Its `code` can be swapped."""
 
     __name__ = "piece"
 
@@ -35,7 +35,7 @@ class PieceCall:
 
 @dataclass
 class Program:
-    """The outer graph of one inference, forward or backward graph, with its pieces' code.
+    """Holds the outer graph of one inference, forward or backward graph, with its pieces' code.
 
     It holds no model, graph of fake tensors or observer. Call it with a list of inputs, which it empties.
     """

@@ -35,15 +35,15 @@ class BySize:
 
 def checked(sizes: Iterable[int]) -> tuple[int, ...]:
     given = tuple(sizes) if isinstance(sizes, Iterable) else None
-    if given is None or not all(hasattr(each, "__index__") and type(each) is not bool and each > 0 for each in given):
+    if given is None or not all(hasattr(size, "__index__") and type(size) is not bool and size > 0 for size in given):
         raise ValueError(f"sizes must be a list of positive integers, not {sizes!r}")
     return tuple(sorted(set(map(operator.index, given))))
 
 
 def dynamic_size(graph: fx.Graph) -> sympy.Symbol | None:
-    """The first dynamic dimension of the first input that has one, or else the first dynamic integer."""
+    """Return the first dynamic dimension of the first input that has one, or else the first dynamic integer."""
     values = [value_of(node) for node in graph.find_nodes(op="placeholder")]
-    numbers = [size for each in values if isinstance(each, torch.Tensor) for size in each.shape] + values
+    numbers = [size for value in values if isinstance(value, torch.Tensor) for size in value.shape] + values
     dynamic = [size for size in numbers if isinstance(size, torch.SymInt) and not fakes.depends_on_data(size)]
     return next((size for size in map(fakes.to_sympy, dynamic) if isinstance(size, sympy.Symbol)), None)
 
@@ -55,7 +55,7 @@ def specialise(
     sizes: Sequence[int],
     compile_all: Callable[[list[Piece]], list[Code]],
 ) -> list[Code]:
-    """Each piece's code, joined by one for each size. Other dynamic sizes stay dynamic in those."""
+    """Return each piece's code, joined by one for each size. Other dynamic sizes stay dynamic in those."""
     positions = {index: at for index, piece in enumerate(pieces) if (at := _position(piece, symbol)) is not None}
     if not positions:
         return list(codes)

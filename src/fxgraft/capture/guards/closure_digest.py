@@ -20,7 +20,7 @@ _HOLDERS += (functools.partial, functools.partialmethod, *objects.WRAPPERS)
 
 
 class ClosureDigest(Digest):
-    """A fingerprint without the globals of functions, which Dynamo always guards. It serves one call."""
+    """Takes one fingerprint that leaves out the globals of functions, which Dynamo always guards."""
 
     def __init__(self, describe: Descriptions) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class ClosureDigest(Digest):
 
 
 def _held_by(function: types.FunctionType, closure: bool) -> list[Any]:
-    """Leave out a method's `__class__`, which it was found in, and the defaults of a library's function."""
+    """Return defaults and closure, less a library's defaults and a method's `__class__`, which it was found in."""
     held = [value for name, value in objects.closure(function).items() if closure and name != "__class__"]
     if libraries.is_library_function(function):
         return held

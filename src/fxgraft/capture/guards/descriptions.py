@@ -31,7 +31,7 @@ _PATCHED_BY_DYNAMO = ("__init__", "__setstate__")
 
 
 class Descriptions:
-    """Raises `Unkeyable` for an object that it cannot describe."""
+    """Describes objects, and raises `Unkeyable` for one that it cannot describe."""
 
     def __init__(self) -> None:
         self._classes: dict[type, str] = {}
@@ -82,9 +82,9 @@ class Descriptions:
         return key_of(value)
 
     def uncovered(self, codes: Iterable[types.CodeType]) -> list[types.CodeType]:
-        """Those of the traced `codes` that are neither torch's nor Python's, nor part of anything described so far."""
-        covered = {id(each) for code in self._codes for each in nested_codes(code)}
-        return [each for each in codes if id(each) not in covered and not is_library_file(each.co_filename)]
+        """Return the traced `codes` that are neither torch's nor Python's, nor part of anything described so far."""
+        covered = {id(inner) for code in self._codes for inner in nested_codes(code)}
+        return [code for code in codes if id(code) not in covered and not is_library_file(code.co_filename)]
 
     def _function(self, function: Any) -> str:
         self.functions[function] = None
@@ -94,7 +94,7 @@ class Descriptions:
         return f"{self._home(function.__globals__)} {code} {_names(function)} {marks} {more}"
 
     def _home(self, scope: dict[str, Any]) -> str:
-        """Dynamo takes it that a name which was a builtin stays one."""
+        """Return a module's name and the builtins that it shadows, as Dynamo takes a builtin to stay one."""
         if id(scope) not in self._homes:
             shadowed = sorted(name for name in scope.keys() & vars(builtins) if not name.startswith("_"))
             self._homes[id(scope)] = f"{scope.get('__name__')} {shadowed}"
@@ -111,15 +111,15 @@ class Descriptions:
             ]
             found += [] if is_versioned(kind.__module__) else [(name, "") for name in _names(kind)]
             if isinstance(kind, abc.ABCMeta) and not is_versioned(kind.__module__):
-                found += [(repr(each()), "registered") for each in abc._get_dump(kind)[0]]  # type: ignore[attr-defined]
+                found += [(repr(ref()), "registered") for ref in abc._get_dump(kind)[0]]  # type: ignore[attr-defined]
             if isinstance(kind, enum.EnumMeta):  # Torch 2.11 puts no guard on a member's value.
-                found += [(name, repr(each.value)) for name, each in kind.__members__.items()]  # type: ignore[var-annotated]
+                found += [(name, repr(member.value)) for name, member in kind.__members__.items()]  # type: ignore[var-annotated]
             self._classes[kind] = hashlib.blake2b(repr(sorted(found)).encode(), digest_size=8).hexdigest()
         return self._classes[kind]
 
 
 def _names(owner: Any) -> list[str]:
-    """Less the globals that Dynamo adds to a module, such as `__compiled_fn_1`."""
+    """Return an object's attribute names, less the globals that Dynamo adds to a module, such as `__compiled_fn_1`."""
     names = vars(owner).keys() - _ADDED_BY_PYTHON
     return sorted(name for name in names if name.endswith("__") or not name.startswith("__"))
 

@@ -17,7 +17,7 @@ from fxgraft.capture import sources
 
 @dataclass(frozen=True)
 class GuardExpr:
-    """One expression, with `{0}` for the guarded value, and how to compare what it gives.
+    """Holds an expression, with `{0}` for the guarded value, and how to compare what it gives.
 
     That is `is`, `==`, `function` or `tensor`; or `once`, which is `==` at a warm start and not at each call.
     """
@@ -71,7 +71,7 @@ def exprs_of(guard: Guard, values: sources.Evaluator) -> list[SourcedExpr]:
     if guard.create_fn_name() == "HASATTR" and not hasattr(guard.create_fn, "keywords"):
         source = sources.unwrapped(source)  # In torch 2.11 it is the attribute's, which may be missing.
         return [(source.base, _has_attribute("HASATTR", getattr(source, "member", "__code__")))]
-    return [(source, each) for each in _exprs(guard, values.value(source) if guard.name else None)]
+    return [(source, expr) for expr in _exprs(guard, values.value(source) if guard.name else None)]
 
 
 def _exprs(guard: Guard, value: Any) -> tuple[GuardExpr, ...]:
@@ -105,17 +105,17 @@ def _braced(literal: Any) -> str:
 
 
 def holds_hooks(guard: Guard) -> bool:
-    """Whether the value is a table of hooks. Dynamo does not notice one that is added after the capture."""
+    """Return whether a guard is on a table of hooks. Dynamo does not notice a hook that is added later."""
     return guard.name.endswith("_hooks") and guard.create_fn_name() in ("TYPE_MATCH", "EMPTY_NN_MODULE_HOOKS_DICT")
 
 
 def same_object(guard: Guard) -> Source | None:
-    """For a guard that two sources give one object, the other source."""
+    """Return the other source of a guard that two sources give one object, and None for any other guard."""
     return guard.create_fn.keywords["source_b"] if guard.create_fn_name() == "DUPLICATE_INPUT" else None  # type: ignore[attr-defined]
 
 
 def tensor_kind(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """What is guarded of a tensor, less its sizes and strides."""
+    """Return what is guarded of a tensor, less its sizes and strides."""
     marks = [getattr(tensor, f"_dynamo_{name}", None) for name in _MARKS]
     keys = str(torch._C._dispatch_keys(tensor))
     return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, tensor.dim(), keys, marks
@@ -125,11 +125,11 @@ _MARKS = ("dynamic_indices", "weak_dynamic_indices", "unbacked_indices", "strict
 
 
 def agree(expr: GuardExpr, first: Any, second: Any) -> bool:
-    """Whether two results of the expr's expression are the same to a guard."""
+    """Return whether two results of an expression are the same to its guard."""
     if first is second:
         return True
     if expr.comparison == "tensor":
-        layouts = [(each.shape, each.stride()) for each in (first, second) if isinstance(each, torch.Tensor)]
+        layouts = [(value.shape, value.stride()) for value in (first, second) if isinstance(value, torch.Tensor)]
         return len(layouts) == 2 and layouts[0] == layouts[1] and tensor_kind(first) == tensor_kind(second)
     if expr.comparison == "function":
         same_code = first.__code__ is getattr(second, "__code__", None)
@@ -138,5 +138,5 @@ def agree(expr: GuardExpr, first: Any, second: Any) -> bool:
 
 
 def _unguarded(function: Any) -> list[Any]:
-    """Which attributes it has, and its defaults, which torch 2.11 does not guard."""
+    """Return a function's attribute names, and its defaults, which torch 2.11 does not guard."""
     return [*vars(function), *map(id, [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])]

@@ -65,7 +65,7 @@ class SerializedGuards:
 
     @staticmethod
     def of(output: Any, values: sources.Evaluator, more: Iterable[SourcedExpr], describe: Describe) -> SerializedGuards:
-        """From a capture whose guards have been built. Raises `Unkeyable` for one that cannot be stored."""
+        """Serialize a capture's guards once they are built. Raise `Unkeyable` for one that cannot be stored."""
         numbers: dict[_Step, int] = {}
         known: dict[Source, int] = {}
 
@@ -96,7 +96,7 @@ class SerializedGuards:
         return SerializedGuards(steps, guards, about_call, tests, _check_code(steps, guards, tests))
 
     def bind(self, frame_locals: Mapping[str, Any], frame_globals: Mapping[str, Any], describe: Describe) -> GuardCheck:
-        """The test of later calls, if all guards hold for this one. Otherwise it raises `Mismatch`."""
+        """Return the test of later calls if all guards hold for this one, and else raise `Mismatch`."""
         evaluator, describer = sources.Evaluator(frame_locals, frame_globals), _Describer(describe)
         values: list[Any] = []
         seen = []
@@ -165,7 +165,7 @@ def _check_code(steps: Sequence[_Step], guards: Sequence[SerializedGuard], tests
 
 
 class _Describer:
-    """Adds which of the objects that are guarded by identity are the same one."""
+    """Describes guarded values, and tells which of those that are guarded by identity are one object."""
 
     def __init__(self, describe: Describe) -> None:
         self._describe = describe

@@ -27,7 +27,7 @@ _KEEP_NOTES = ("torch", "fxgraft", "builtins", "collections")
 
 
 class MissingKeys:
-    """The keys that the traced code has looked up in vain, as `os.environ.get` does. Dynamo puts no guard on them."""
+    """Notes the keys that traced code looks up in vain, as `os.environ.get` does. Dynamo puts no guard on them."""
 
     def __init__(self) -> None:
         self.exprs: dict[GuardExpr, None] = {}
@@ -45,7 +45,7 @@ class MissingKeys:
 
 
 class Inlined:
-    """The functions that were traced. Dynamo guards few defaults, and no closure that it has no source for."""
+    """Notes the functions that are traced. Dynamo guards few defaults, and no closure that it has no source for."""
 
     def __init__(self) -> None:
         self.functions: dict[types.FunctionType, bool] = {}
@@ -72,7 +72,7 @@ class Assumed:
 
 
 def exprs_of(read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys) -> Iterator[SourcedExpr]:
-    """Which attributes each object has, which dicts lack the `missing` keys, classes, and methods of tensors."""
+    """Yield guards on each object's attribute names, on the `missing` keys, and on classes and methods of tensors."""
     for source in read:
         value = values.value(source)
         if isinstance(value, dict) and not source.name.endswith(_MODULE_TABLES):
@@ -98,7 +98,7 @@ def across_processes(read: Iterable[Source], values: sources.Evaluator) -> Itera
 def shared_class_attributes(
     looked_up: Iterable[tuple[int, str]], read: Iterable[Source], values: sources.Evaluator
 ) -> Iterator[SourcedExpr]:
-    """Where two classes hold one object under one name, as with `size = 2` in each, Dynamo guards only the first."""
+    """Yield guards on an object that two classes hold under one name, as `size = 2`. Dynamo guards only the first."""
     ways: dict[type, tuple[Source, str]] = {}
     for source in read:
         value = values.value(source)

@@ -22,7 +22,7 @@ from fxgraft.capture.reuse.mutations import Mutations, holds_attributes_only
 
 
 def is_index(variable: Any) -> bool:
-    """Whether it is a whole number that was read from somewhere, and has not been looked at yet."""
+    """Return whether a variable is an integer that was read from somewhere, and has not been looked at yet."""
     lazy = issubclass(type(variable), LazyVariableTracker) and not variable.is_realized()
     return lazy and variable.peek_type() is int
 
@@ -36,21 +36,21 @@ def is_method_of(function: Any, owner: VariableTracker) -> bool:
 
 
 class IndexedCall:
-    """One such call. `args` begin with the object, and `indices` are among them."""
+    """Stands for one such call. `args` begin with the object, and `indices` are among them."""
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], indices: Sequence[Any]) -> None:
         self._function, self._args, self._kwargs = function, args, kwargs
-        self.owner, self.indices = args[0].unwrap(), {id(each): each.source for each in indices}
+        self.owner, self.indices = args[0].unwrap(), {id(index): index.source for index in indices}
         self._arguments = Arguments(args, kwargs, opens_dicts=True)
         self.examples: dict[fx.Node, Any] = {node: node.meta.get("example_value") for node in self._arguments.nodes}
 
     def run(self, tx: Any, mutations: Mutations) -> VariableTracker:
-        """Traces it with bare numbers for the indices, so that they get no guard unless the layer reads them too."""
+        """Trace the call with bare numbers for the indices, so that only the layer's own reads guard them."""
 
-        def bare(each: Any) -> Any:
-            return variables.ConstantVariable.create(each.peek_value()) if id(each) in self.indices else each
+        def bare(value: Any) -> Any:
+            return variables.ConstantVariable.create(value.peek_value()) if id(value) in self.indices else value
 
-        args, kwargs = list(map(bare, self._args)), {name: bare(each) for name, each in self._kwargs.items()}
+        args, kwargs = list(map(bare, self._args)), {name: bare(value) for name, value in self._kwargs.items()}
         first_mutation, first_read = len(mutations.log), len(mutations.attributes_read)
         self.last_before, self._before = layer_calls.last_node(tx.output.graph), self._tensors()
         self._modes, self.module_stack = layer_calls.modes(tx.output), tuple(tx.nn_module_stack.items())
@@ -61,10 +61,10 @@ class IndexedCall:
         return result
 
     def _tensors(self) -> list[Any]:
-        return [(layer_calls.TracedLayout(each), layer_calls.version(each)) for each in self.examples.values()]
+        return [(layer_calls.TracedLayout(value), layer_calls.version(value)) for value in self.examples.values()]
 
     def require_apart(self, mutations: Mutations, set_by_layer: Collection[int]) -> None:
-        """That it has left its arguments alone, and has read nothing that the layer sets for a while."""
+        """Raise `NotReusable` if the call mutated an argument, or read what the layer sets for a while."""
         mutated = {id(mutations.log[at]) for at in self._mutations}
         if self._before != self._tensors() or not mutated.isdisjoint(self._arguments.containers):
             raise NotReusable(f"an argument of {self._function.get_name()} is changed")
@@ -72,29 +72,29 @@ class IndexedCall:
             raise NotReusable(f"{self._function.get_name()} reads what the layer has set")
 
     def require_repeatable(self, arguments: Arguments, own: Collection[fx.Node], modes: Hashable) -> None:
-        """That all it takes and gives has a counterpart in a later call of the layer."""
-        given = {id(each.unwrap()) for each in arguments.leaves}
+        """Raise `NotReusable` unless all that the call takes and gives has a counterpart in a later layer."""
+        given = {id(leaf.unwrap()) for leaf in arguments.leaves}
 
-        def is_known(each: Any) -> bool:
-            made = type(each) is variables.TensorVariable and each.proxy.node in own
-            return id(each.unwrap()) in given or layer_calls.is_constant(each) or made
+        def is_known(leaf: Any) -> bool:
+            made = type(leaf) is variables.TensorVariable and leaf.proxy.node in own
+            return id(leaf.unwrap()) in given or layer_calls.is_constant(leaf) or made
 
-        def is_new(each: Any) -> bool:
-            node = layer_calls.node_of(each)
+        def is_new(leaf: Any) -> bool:
+            node = layer_calls.node_of(leaf)
             return node is not None and (node in self.nodes or sources.is_argument(layer_calls.source_of(node)))
 
         self.result.require_unchanged()
         if not (
             self._modes == modes
             and id(self.owner) in given
-            and all(id(each) in self.indices or is_known(each) for each in self._arguments.leaves)
-            and all(layer_calls.TracedLayout(each).is_dense for node, each in self.examples.items() if node in own)
-            and all(is_known(each.unwrap()) or is_new(each) for each in self.result.leaves)
+            and all(id(leaf) in self.indices or is_known(leaf) for leaf in self._arguments.leaves)
+            and all(layer_calls.TracedLayout(value).is_dense for node, value in self.examples.items() if node in own)
+            and all(is_known(leaf.unwrap()) or is_new(leaf) for leaf in self.result.leaves)
         ):
             raise NotReusable(f"its call of {self._function.get_name()} cannot be made for another layer")
 
     def again(self, stands_for: Callable[[Any], Any]) -> IndexedCall:
-        """The same call for another layer."""
+        """Return the same call for another layer."""
         leaves = self._arguments.leaves
         made = {key: stands_for(leaf) for key, leaf in {id(leaf): leaf for leaf in leaves}.items()}
         args, kwargs = self._arguments.rebuild([made[id(leaf)] for leaf in leaves])
@@ -104,10 +104,10 @@ class IndexedCall:
 def apart_from(
     calls: Sequence[IndexedCall], mutations: Mutations, first_mutation: int, first_read: int
 ) -> tuple[list[Any], list[tuple[Any, str]]]:
-    """What a layer that began there has changed and read itself. It must not have used the objects of its calls."""
-    owners = {id(each.owner) for each in calls}
-    changed = _outside(mutations.log, first_mutation, [each._mutations for each in calls])
-    read = _outside(mutations.attributes_read, first_read, [each._reads for each in calls])
+    """Return what a layer has mutated and read outside its indexed calls, whose objects it must not have used."""
+    owners = {id(call.owner) for call in calls}
+    changed = _outside(mutations.log, first_mutation, [call._mutations for call in calls])
+    read = _outside(mutations.attributes_read, first_read, [call._reads for call in calls])
     if not owners.isdisjoint(map(id, changed)):
         raise NotReusable("it changes an object that it also passes its index to")
     for owner, name in read:
@@ -121,4 +121,4 @@ def _is_method(value: Any, name: str) -> bool:
 
 
 def _outside(entries: Sequence[Any], first: int, spans: Sequence[range]) -> list[Any]:
-    return [entries[at] for at in range(first, len(entries)) if not any(at in each for each in spans)]
+    return [entries[at] for at in range(first, len(entries)) if not any(at in span for span in spans)]

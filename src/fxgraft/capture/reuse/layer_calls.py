@@ -22,7 +22,7 @@ class NotReusable(Exception):
 
 
 def modes(output: Any) -> Hashable:
-    """The state that ops behave by, and that a `with` block in the model can change."""
+    """Return the state that ops behave by, and that a `with` block in the model can change."""
     return (
         torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
         torch.is_inference_mode_enabled(),
@@ -33,14 +33,14 @@ def modes(output: Any) -> Hashable:
 
 
 def bookkeeping(output: Any) -> Hashable:
-    """How much Dynamo has noted down to do outside the graph."""
+    """Return how much Dynamo has noted down to do outside the graph."""
     effects = output.side_effects
     notes = (output.random_calls, output.backward_state, output.root_tx.debug_locals, output.register_finalizer_fns)
     return *map(len, notes), len(effects.tensor_hooks), len(effects.save_for_backward)
 
 
 class TracedLayout:
-    """What a traced op can tell of a value. Sizes are compared by what is known of them when they are compared."""
+    """Holds what a traced op can tell of a value. Sizes compare by what is known of them at that time."""
 
     def __init__(self, value: Any) -> None:
         self.is_dense = type(value) is fakes.FakeTensor and value.layout == torch.strided and value.constant is None
@@ -51,11 +51,11 @@ class TracedLayout:
             self._numbers = (*value.shape, *value.stride(), value.storage_offset())
 
     def __eq__(self, other: Any) -> bool:
-        mine, others = (list(map(fakes.to_sympy, each._numbers)) for each in (self, other))
+        mine, others = (list(map(fakes.to_sympy, layout._numbers)) for layout in (self, other))
         return self._kind == other._kind and mine == others
 
     def guard_equal(self, other: TracedLayout) -> None:
-        """If the two are equal in this call, it has them stay so."""
+        """Guard that the two stay equal, if they are in this call."""
         pairs = list(zip(self._numbers, other._numbers, strict=False))
         if all(fakes.hint(a) is not None and fakes.hint(a) == fakes.hint(b) for a, b in pairs):
             all(a == b for a, b in pairs)
@@ -75,7 +75,7 @@ def nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
 
 
 class Arguments:
-    """Tensors and sizes may be others in a later call. Constants must be equal, and all else the very same."""
+    """Flattens a call's arguments. In a later call, only tensors and sizes may be others, and constants equal ones."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], opens_dicts: bool = False) -> None:
         self.containers: list[int] = []
@@ -111,14 +111,14 @@ class Arguments:
 
     @property
     def nodes(self) -> list[fx.Node]:
-        return [node for each in self.leaves if (node := node_of(each)) is not None]
+        return [node for leaf in self.leaves if (node := node_of(leaf)) is not None]
 
     @property
     def opaque(self) -> list[VariableTracker]:
-        return [each for each in self.leaves if node_of(each) is None]
+        return [leaf for leaf in self.leaves if node_of(leaf) is None]
 
     def require_unchanged(self) -> None:
-        """After the call. An input of the frame that the call was the first to read is noted now."""
+        """Raise `NotReusable` if the call has changed a layout. Note the inputs that it was the first to read."""
         for node in self.nodes:
             now = TracedLayout(node.meta.get("example_value"))
             if self._layouts.setdefault(node, now) != now:
@@ -129,7 +129,7 @@ class Arguments:
             self._layouts[mine].guard_equal(later._layouts[other])
 
     def renaming(self, later: Arguments, pinned: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
-        """Which of a later call's nodes stands for each of this one's."""
+        """Return which of a later call's nodes stands for each of this one's."""
         if (self._names, self._trees) != (later._names, later._trees):
             raise NotReusable("it takes other arguments than an earlier one")
         pairs = []
@@ -149,20 +149,20 @@ class Arguments:
 
 
 def is_constant(variable: Any) -> bool:
-    """`isinstance` would have Dynamo look at a value that it has left alone so far, and guard it."""
+    """Test for a constant without `isinstance`, which would have Dynamo look at a lazy value and guard it."""
     return issubclass(type(variable), variables.ConstantVariable)
 
 
 def is_inert(variable: VariableTracker) -> bool:
-    """Whether it is a constant or a tensor, and so leads to no other object."""
+    """Return whether a variable is a constant or a tensor, and so leads to no other object."""
     if issubclass(type(variable), LazyVariableTracker):
         return variable.peek_type() in (bool, int, float, str, type(None), torch.Tensor)  # type: ignore[attr-defined]
     return is_constant(variable) or node_of(variable) is not None
 
 
 def is_iterator(variable: VariableTracker) -> bool:
-    """Dynamo advances most kinds without noting a change."""
-    return any("Iterator" in each.__name__ or "GeneratorObject" in each.__name__ for each in type(variable).__mro__)
+    """Return whether a variable is an iterator, most kinds of which Dynamo advances without noting a mutation."""
+    return any("Iterator" in base.__name__ or "GeneratorObject" in base.__name__ for base in type(variable).__mro__)
 
 
 def node_of(variable: VariableTracker) -> fx.Node | None:
@@ -183,7 +183,7 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 class LayerResult:
-    """Tuples and lists of constants, of the call's arguments, and of tensors with storage of their own."""
+    """Holds a layer's result: tuples and lists of constants, of arguments, and of tensors with their own storage."""
 
     def __init__(self, result: Any, own: Collection[fx.Node], inputs: Sequence[fx.Node], arguments: Arguments) -> None:
         self._passed = {id(leaf.unwrap()): at for at, leaf in enumerate(arguments.leaves)}
@@ -202,7 +202,7 @@ class LayerResult:
         }
 
     def _checked(self, value: Any) -> torch.Tensor:
-        """A copy, as later code may change the shape of the tensor itself."""
+        """Return a copy of a new, dense tensor, as later code may change the shape of the tensor itself."""
         if not TracedLayout(value).is_dense or value.is_conj() or 0 in map(fakes.to_sympy, value.stride()):
             raise NotReusable("it returns a tensor that is not dense")
         if fakes.storage_of(value) in self._storages or fakes.to_sympy(value.storage_offset()) != 0:
@@ -218,7 +218,7 @@ class LayerResult:
 
 
 def tensor_variable(tx: Any, node: fx.Node, like: torch.Tensor) -> VariableTracker:
-    """For a copied node, with a fake tensor of its own."""
+    """Return a variable for a copied node, with a fake tensor of its own."""
     from torch._dynamo.variables.builder import construct_tensor_variable
 
     proxy = fx.Proxy(node, tx.output.root_tracer)

@@ -30,7 +30,7 @@ _MOST_FAILURES = 3
 
 @dataclass
 class Tally:
-    """How the calls of one class of module were captured."""
+    """Counts how the calls of one class of module were captured."""
 
     traced: int = 0
     reused: int = 0
@@ -116,5 +116,5 @@ def _watched(base: Any) -> type:
 
 
 _WATCHED: dict[type, type] = {
-    each: _watched(each) for each in (UnspecializedNNModuleVariable, UnspecializedBuiltinNNModuleVariable)
+    base: _watched(base) for base in (UnspecializedNNModuleVariable, UnspecializedBuiltinNNModuleVariable)
 }

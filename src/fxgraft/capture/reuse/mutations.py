@@ -15,7 +15,7 @@ Net = dict[tuple[VariableTracker, str], VariableTracker]
 
 
 class Mutations:
-    """`log` has an object each time it is changed. `on_track` sees each object that Dynamo begins to follow."""
+    """Logs an object each time it is mutated. `on_track` sees each object that Dynamo begins to follow."""
 
     def __init__(self, output: Any, on_track: Callable[[VariableTracker], None]) -> None:
         self.log: list[VariableTracker] = []
@@ -48,11 +48,11 @@ class Mutations:
 
     @property
     def lost_track(self) -> bool:
-        """Dynamo goes back to a copy of its notes after a higher-order op, and that copy is not watched."""
+        """Return whether Dynamo now uses an unwatched copy of its notes, as it does after a higher-order op."""
         return self._output.side_effects is not self._effects
 
     def net(self) -> Net:
-        """The attributes of older objects that now have another value. One that was set and set back is not here."""
+        """Return the attributes of older objects that now have another value, and so none that was set back."""
         return {
             (owner, name): value
             for owner in self.older.values()
@@ -61,13 +61,13 @@ class Mutations:
         }
 
     def has_tensor_with_attributes(self, roots: Iterable[Any], value_at: Callable[[Any], Any]) -> bool:
-        """Among `roots`, and in those that are tuples or lists. `value_at` gives the object behind a source."""
-        for each in (root.unwrap() for root in roots):
-            if type(each) is variables.TensorVariable:
-                own = getattr(value_at(each.source), "__dict__", ()) if each.source else ()
-                if self._effects.store_attr_mutations.get(each) or any(name[0] != "_" for name in own):
+        """Look among `roots`, and in their tuples and lists. `value_at` gives the object behind a source."""
+        for variable in (root.unwrap() for root in roots):
+            if type(variable) is variables.TensorVariable:
+                own = getattr(value_at(variable.source), "__dict__", ()) if variable.source else ()
+                if self._effects.store_attr_mutations.get(variable) or any(name[0] != "_" for name in own):
                     return True
-            elif type(each) in SEQUENCES and self.has_tensor_with_attributes(each.items, value_at):
+            elif type(variable) in SEQUENCES and self.has_tensor_with_attributes(variable.items, value_at):
                 return True
         return False
 
@@ -86,7 +86,7 @@ class Mutations:
 
 
 def holds_attributes_only(variable: VariableTracker) -> bool:
-    """Whether `net` shows every change to it, as it does not for a list or a dict."""
+    """Return whether `net` shows every mutation of a variable, as it does not for a list or a dict."""
     return type(variable) is variables.UserDefinedObjectVariable
 
 

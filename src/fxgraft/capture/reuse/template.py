@@ -43,31 +43,31 @@ class Template:
         self._source, self._name = sources.unwrapped(module.source), _path(module)
         self._under, self._calls = start.under, reuse.indexed_calls[start.calls :]
         read = reuse.reads.all()
-        self._reads, self._parts = len(read), [each for each in read if self._under(each)]
+        self._reads, self._parts = len(read), [source for source in read if self._under(source)]
         self._aliases = self._find_aliases()
         set_outside, self._read = indexed.apart_from(
             self._calls, reuse.mutations, start.mutations, start.attributes_read
         )
-        self._set = {id(each): each for each in set_outside if id(each) in reuse.mutations.older}
+        self._set = {id(variable): variable for variable in set_outside if id(variable) in reuse.mutations.older}
         self._uses = {id(owner) for owner, _ in self._read} | self._set.keys()
         self._find_reachable()
         if any(map(layer_calls.is_iterator, self._reachable.values())):
             raise NotReusable("it can get at an iterator")
         self._require_bare_tensors([*arguments.leaves, result])
-        for each in reuse.mutations.log[start.mutations :]:
-            if self._under(each.source) or id(each) in arguments.containers:
-                raise NotReusable(f"it changes {name_of(each)}")
+        for variable in reuse.mutations.log[start.mutations :]:
+            if self._under(variable.source) or id(variable) in arguments.containers:
+                raise NotReusable(f"it changes {name_of(variable)}")
         if (changed := self._first_mutation(start.mutations)) is not None:
             raise NotReusable(f"it changes {name_of(changed)}")
         if (modes(output), bookkeeping(output), reuse.assumed.count) != (start.modes, start.bookkeeping, start.assumed):
             raise NotReusable("it has an effect that is no part of the graph")
-        for each in output.tracked_fakes:
-            if fakes.symbols_in(each.fake) and self._under(each.source):
-                raise NotReusable(f"{sources.describe(each.source.name)} is dynamic")
+        for tracked in output.tracked_fakes:
+            if fakes.symbols_in(tracked.fake) and self._under(tracked.source):
+                raise NotReusable(f"{sources.describe(tracked.source.name)} is dynamic")
         self._steps = self._find_steps()
-        own = {each for each in self._steps if isinstance(each, fx.Node)}
-        used = [each for node in self._steps if isinstance(node, fx.Node) for each in node.all_input_nodes]
-        inputs = dict.fromkeys(each for each in used if each not in own)
+        own = {step for step in self._steps if isinstance(step, fx.Node)}
+        used = [given for node in self._steps if isinstance(node, fx.Node) for given in node.all_input_nodes]
+        inputs = dict.fromkeys(node for node in used if node not in own)
         arguments.require_unchanged()
         self._check_calls(own, inputs)
         passed_on = [node for call in self._calls for node in call.examples]
@@ -75,10 +75,10 @@ class Template:
         # Dynamo forgets what it knew of a tensor whose version moves, so these must move in a copy too.
         self._written = [node for node in inputs if layer_calls.version(node.meta.get("example_value"))]
         self._own_inputs = {node: source for node in inputs if self._under(source := source_of(node))}
-        self._guards = [each for each in output.guards if self._is_own(each)]
-        self._ordered = [each for each in output.guard_on_key_order if self._under(each)]
+        self._guards = [guard for guard in output.guards if self._is_own(guard)]
+        self._ordered = [source for source in output.guard_on_key_order if self._under(source)]
         self._aliases += [
-            (each.originating_source, other) for each in self._guards if (other := expressions.same_object(each))
+            (guard.originating_source, other) for guard in self._guards if (other := expressions.same_object(guard))
         ]
         self._pinned = self._also_reached()
         self._expected = self._evaluate_guards()
@@ -88,7 +88,7 @@ class Template:
             raise NotReusable("it takes or gives a tensor that has Python attributes")
 
     def _find_steps(self) -> list[fx.Node | indexed.IndexedCall]:
-        """The nodes to copy, with each indexed call in the place of the nodes that it made."""
+        """Return the nodes to copy, with each indexed call in the place of the nodes that it made."""
         nodes = layer_calls.nodes_after(self._reuse.output.graph, self._start.last_node)
         inside, after = {node for call in self._calls for node in call.nodes}, set(nodes)
         steps: list[Any] = [call for call in self._calls if call.last_before not in after]
@@ -117,8 +117,8 @@ class Template:
         return self._under(guard.originating_source) or self._under(expressions.same_object(guard))
 
     def _find_aliases(self) -> list[tuple[Source, Source]]:
-        """Pairs of sources that gave one object. Dynamo reads it through the first alone, at times with no guard."""
-        if lost := [each for each in self._reuse.reads.lost if self._under(each)]:
+        """Return the pairs of sources that gave one object. Dynamo reads through the first, at times with no guard."""
+        if lost := [source for source in self._reuse.reads.lost if self._under(source)]:
             raise NotReusable(f"{sources.describe(lost[0].name)} cannot be read again")
         return [
             (source, first)
@@ -127,36 +127,38 @@ class Template:
         ]
 
     def _find_reachable(self) -> None:
-        """What the layer can get at, of all that changes: older objects but the frame's arguments, and their parts."""
-        mutations, owners = self._reuse.mutations, {id(each.owner) for each in self._calls}
-        passed = [each for each in self._start.arguments.opaque if id(each.unwrap()) not in owners]
-        outside = [each for each in mutations.older.values() if not sources.is_argument(each.source)]
+        """Find the mutable objects that the layer can get at: older ones but the frame's arguments, and their parts."""
+        mutations, owners = self._reuse.mutations, {id(call.owner) for call in self._calls}
+        passed = [variable for variable in self._start.arguments.opaque if id(variable.unwrap()) not in owners]
+        outside = [variable for variable in mutations.older.values() if not sources.is_argument(variable.source)]
         self._reachable = mutations.reachable([*passed, *outside])
-        leads = [each.source for each in self._reachable.values() if not is_inert(each)]
+        leads = [variable.source for variable in self._reachable.values() if not is_inert(variable)]
         self._sees_arguments = any(map(sources.is_argument, [*leads, *itertools.chain(*self._aliases)]))
         if self._sees_arguments:
             self._reachable |= mutations.reachable(mutations.older.values())
 
     def _first_mutation(self, since: int) -> VariableTracker | None:
-        """An object that the layer can get at, and that is not as it was when the layer was traced."""
+        """Return an object that the layer can get at, and that is not as it was when the layer was traced."""
         mutations = self._reuse.mutations
         before, now = self._start.net, mutations.net()
         differ = {key[0] for key in before.keys() | now.keys() if before.get(key) is not now.get(key)}
-        for each in mutations.log[since:]:
-            if id(each) not in mutations.older:
-                if id(each) in self._reachable:
-                    return each
-            elif (self._sees_arguments or not sources.is_argument(each.source)) and (
-                not holds_attributes_only(each) or (each in differ and id(each) in self._uses)
+        for variable in mutations.log[since:]:
+            if id(variable) not in mutations.older:
+                if id(variable) in self._reachable:
+                    return variable
+            elif (self._sees_arguments or not sources.is_argument(variable.source)) and (
+                not holds_attributes_only(variable) or (variable in differ and id(variable) in self._uses)
             ):
-                return each
+                return variable
         return None
 
     def _also_reached(self) -> set[fx.Node]:
-        """The arguments that the layer may have got at in another way too. A later call must pass these very ones."""
+        """Return the arguments that the layer may have reached in another way too, and so must be the same later."""
         passed = set(self._start.arguments.nodes)
         duplicates = {other for guard in self._reuse.output.guards if (other := expressions.same_object(guard))}
-        held = {proxy.node for each in self._reachable.values() if (proxy := vars(each).get("proxy")) is not None}
+        held = {
+            proxy.node for variable in self._reachable.values() if (proxy := vars(variable).get("proxy")) is not None
+        }
         return passed & held | {
             node
             for node in passed
@@ -177,7 +179,7 @@ class Template:
             raise NotReusable(f"its guards cannot be moved to another layer: {error}") from None
 
     def fit(self, module: Any, arguments: Arguments) -> Callable[[Any], VariableTracker]:
-        """What adds this call to the graph. Raises `NotReusable`, with nothing changed, if it would differ."""
+        """Return what adds this call to the graph. Raise `NotReusable`, with nothing changed, if it would differ."""
         reuse = self._reuse
         nodes = self._start.arguments.renaming(arguments, self._pinned)
         self._require_bare_tensors(arguments.leaves)
@@ -198,7 +200,9 @@ class Template:
     def _compare(self, move: sources.Move) -> None:
         values = self._reuse.values
         older = self._reuse.mutations.older
-        changed = {key for key, each in self._reuse.output.side_effects.id_to_variable.items() if id(each) in older}
+        changed = {
+            key for key, tracked in self._reuse.output.side_effects.id_to_variable.items() if id(tracked) in older
+        }
         for (source, expr), expected in self._expected.items():
             try:
                 mine, other = values.value(source), values.value(move(source))
@@ -216,10 +220,10 @@ class Template:
                 raise NotReusable(f"{sources.describe(first.name)} is also {sources.describe(second.name)}")
 
     def _compare_identities(self, move: sources.Move, arguments: Arguments) -> None:
-        """Dynamo answers `a is b` with no guard, so the later layer's parts must be as distinct as this one's."""
+        """Raise `NotReusable` unless the later layer's parts are as distinct as this one's: `is` gets no guard."""
         reads, values = self._reuse.reads, self._reuse.values
-        given = [each.source for each in self._reachable.values()] + list(map(source_of, arguments.nodes))
-        passed = {reads.identity(each) for each in given if each is not None}
+        given = [variable.source for variable in self._reachable.values()] + list(map(source_of, arguments.nodes))
+        passed = {reads.identity(source) for source in given if source is not None}
         stands_for: dict[int, int] = {}
         for source in self._parts:
             moved = move(source)
@@ -260,14 +264,14 @@ class Template:
         stack = functools.cache(functools.partial(self._module_stack, dict(tx.nn_module_stack), _path(module)))
         for step in self._steps:
             if isinstance(step, fx.Node):
-                copy = nodes[step] = output.graph.node_copy(step, lambda each: nodes.get(each, each))
+                copy = nodes[step] = output.graph.node_copy(step, lambda node: nodes.get(node, node))
                 copy.meta["nn_module_stack"] = stack(tuple(step.meta.get("nn_module_stack", {}).items()))
             else:
                 call = self._repeat(step, arguments, nodes, move, tx)
                 call.module_stack = tuple(stack(step.module_stack).items())
                 for node in call.nodes:
                     node.meta["nn_module_stack"] = stack(step.module_stack)
-        torch.autograd.graph.increment_version([nodes.get(each, each).meta["example_value"] for each in self._written])
+        torch.autograd.graph.increment_version([nodes.get(node, node).meta["example_value"] for node in self._written])
         return self._result.rebuild(tx, nodes, arguments)
 
     def _repeat(
@@ -278,7 +282,7 @@ class Template:
         move: sources.Move,
         tx: Any,
     ) -> indexed.IndexedCall:
-        """Adds its results to `nodes`. Raises `NotReusable` if it turns out otherwise, when it is too late to trace."""
+        """Trace an indexed call and add its results to `nodes`. A `NotReusable` from here comes too late to trace."""
         reuse = self._reuse
         given = {id(a.unwrap()): b for a, b in zip(self._start.arguments.leaves, arguments.leaves, strict=True)}
 

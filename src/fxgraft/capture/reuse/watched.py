@@ -23,7 +23,7 @@ _NO_INDEXED_CALLS, _NO_REUSE = "fxgraft_no_indexed_calls", "fxgraft_no_reuse"
 
 
 class CallStart:
-    """The capture's state as a call begins."""
+    """Holds the capture's state as a call begins."""
 
     def __init__(self, reuse: WatchedCapture, tx: Any, module: Any, arguments: Arguments) -> None:
         output = reuse.output
@@ -91,7 +91,7 @@ class WatchedCapture:
         return result
 
     def _on_unclear_read(self, tx: Any, read: str) -> None:
-        """A copied layer's result has the layout of a traced one's, and nothing else of it."""
+        """Start over if a layer was copied, as its result has the layout of a traced one's and nothing else of it."""
         self.unclear_reads.append(read)
         if self._has_copied:
             self._start_over(tx, _NO_REUSE, read)

@@ -33,7 +33,7 @@ CppKernel = tuple[Sequence[str], str]
 
 
 def scheduler_hook() -> Any:
-    """Has the module that Inductor is writing hand its kernels to a `Build`."""
+    """Return a hook that has the module which Inductor is writing hand its kernels to a `Build`."""
     from torch._inductor.graph import GraphLowering
     from torch._inductor.virtualized import V
 
@@ -93,7 +93,7 @@ def _entry(index: int) -> str:
 
 
 def _start(kernels: Sequence[CppKernel], submit: Callable[..., Any]) -> Callable[[], bytes]:
-    """Each kernel gets Inductor's own bindings, in a namespace of its own."""
+    """Start one build, in which each kernel gets Inductor's own bindings and a namespace of its own."""
     from torch._inductor.async_compile import get_compile_threads
     from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
 
@@ -109,7 +109,7 @@ def _start(kernels: Sequence[CppKernel], submit: Callable[..., Any]) -> Callable
         )
         parts.append(f"namespace {name}_scope {{\n#define kernel {name}\n{source}{bindings}\n#undef kernel\n}}\n")
     text = "".join(parts)
-    includes = "\n".join(dict.fromkeys(each.strip() for each in _INCLUDE.findall(text)))
+    includes = "\n".join(dict.fromkeys(line.strip() for line in _INCLUDE.findall(text)))
     # With one thread, `submit` would run the build at once, and that waits for a lock which its caller holds.
     in_background = submit if get_compile_threads() > 1 else None
     return native.giving_bytes(Bindings).load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=in_background)
@@ -124,7 +124,7 @@ def _functions_in(count: int, path: str) -> list[Callable[..., Any]]:
 
 
 class BuiltPiece:
-    """The module that Inductor wrote for a piece on the CPU, called directly. It can be pickled."""
+    """Calls the module that Inductor wrote for a piece on the CPU directly. It can be pickled."""
 
     def __init__(self, scope: dict[str, Any], source: str, constants: Mapping[str, Any], held: Sequence[Any]) -> None:
         self.source, self._scope, self._constants, self._held = source, scope, constants, held
@@ -145,14 +145,14 @@ class BuiltPiece:
 
 
 def is_self_contained(source: str) -> bool:
-    """Whether a module's only kernels are those that its `Build` has."""
+    """Return whether a module's only kernels are those that its `Build` has."""
     return _HEADER in source and set(re.findall(r"\basync_compile\.(\w+)\(", source)) <= {"cpp_pybinding", "wait"}
 
 
 def _load(
     source: str, binaries: list[bytes], externs: dict[str, Any], constants: dict[str, Any], held: Sequence[Any]
 ) -> BuiltPiece:
-    """Importing Inductor would take most of a warm start, so the imports that the module does not need are left out."""
+    """Rebuild a pickled piece without the imports that it does not need: Inductor's would take most of a warm start."""
     build = Build(None, binaries)
     scope = {"AsyncCompile": lambda: build, "extern_kernels": types.SimpleNamespace(**externs), "__name__": __name__}
 

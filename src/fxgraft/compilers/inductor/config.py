@@ -19,7 +19,7 @@ class MissingCompiler(RuntimeError):
 
 
 def settings(mode: str | None = None, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """`torch.compile`'s `mode` and `options` as entries of Inductor's config. Raises for one that does not exist."""
+    """Return `torch.compile`'s `mode` and `options` as entries of Inductor's config. Raise for an unknown one."""
     if not options and not mode:
         return {}
     wrapper = torch._TorchCompileInductorWrapper(mode, None, None)
@@ -46,7 +46,7 @@ def setting(name: str, entries: Mapping[str, Any]) -> Any:
 
 
 def post_grad_hooks(entries: Mapping[str, Any]) -> list[Any]:
-    """The post-grad passes that Inductor would run with these entries."""
+    """Return the post-grad passes that Inductor would run with these entries."""
     hook = setting(POST_GRAD_HOOK, entries)
     return [] if hook is None else list(hook) if isinstance(hook, (list, tuple)) else [hook]
 
@@ -78,7 +78,7 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
 
 
 def is_lowered_by_inductor(op: OpOverload) -> bool:
-    """Whether Inductor writes the op's code itself or takes it apart, and so never calls it."""
+    """Return whether Inductor writes the op's code itself or takes it apart, and so never calls it."""
     from torch._inductor import lowering
 
     if op in decompositions() or op._can_decompose():
@@ -87,7 +87,7 @@ def is_lowered_by_inductor(op: OpOverload) -> bool:
 
 
 def partition_name(op: OpOverload) -> str:
-    """The name by which the scheduler knows exactly this overload."""
+    """Return the name by which the scheduler knows exactly this overload."""
     from torch._inductor.utils import get_op_names
 
     return get_op_names(op)[1]

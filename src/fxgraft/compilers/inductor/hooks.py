@@ -27,7 +27,7 @@ def post_grad_hook(
     before: Sequence[Any] = (),
     last: Callable[[fx.Graph], None] | None = None,
 ) -> Any:
-    """A hook that runs the user's own hooks `before`, then `passes`, then `last`, which changes no result.
+    """Return a hook that runs the user's own hooks `before`, then `passes`, then `last`, which changes no result.
 
     It also puts back the copies that Inductor has dropped, where a write needs them.
     """
@@ -45,7 +45,7 @@ def post_grad_hook(
         keep_arguments_apart(graph)
 
     def key() -> str | None:
-        others = [each.uuid() if hasattr(each, "uuid") else None for each in before]
+        others = [other.uuid() if hasattr(other, "uuid") else None for other in before]
         return fingerprint([list(passes.values()), others, last is None, place()]) if all(others) else None
 
     return config.custom_pass(run, key)

@@ -46,7 +46,7 @@ def note_overlaps(graph: fx.Graph) -> None:
 
 
 def keep_arguments_apart(graph: fx.Graph) -> None:
-    """Inductor drops a `clone`, and then has an op write in place what another of its arguments looks at."""
+    """Put back each `clone` without which an op would write in place what another of its arguments reads."""
     for node in graph.nodes:
         if node.target in _STORES:
             if readers := _sharing(node.args[1:], [effects.root(node.all_input_nodes[0])]):
@@ -60,7 +60,7 @@ def keep_arguments_apart(graph: fx.Graph) -> None:
 
 
 def _write_copies_of_parts(write: fx.Node) -> None:
-    """Lowering gives a write whole tensors. Inductor would copy a part from the start of its storage."""
+    """Copy each part of a tensor that is written, as Inductor would copy it from the start of its storage."""
     for path, base in writes.bases(write).items():
         whole = value_of(effects.root(base))
         if isinstance(whole, torch.Tensor) and fakes.to_sympy(value_of(base).numel()) != fakes.to_sympy(whole.numel()):
@@ -80,9 +80,9 @@ def _sharing(argument: Any, roots: Collection[fx.Node]) -> list[fx.Node]:
 
 
 def _overlapping(node: fx.Node, written: Sequence[fx.Node]) -> dict[str, list[fx.Node]]:
-    """By argument, the tensors that a call only reads, and that share storage with those it writes."""
+    """Return, by argument, the tensors that a call only reads, and that share storage with those it writes."""
     roots = set(map(effects.root, written))
     read = dict(arguments(node)) if roots else {}
-    for each in operators.written_arguments(called_op(node)):
-        read.pop(each.name, None)
+    for mutated in operators.written_arguments(called_op(node)):
+        read.pop(mutated.name, None)
     return {name: readers for name, given in read.items() if (readers := _sharing(given, roots))}
