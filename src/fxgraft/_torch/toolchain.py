@@ -23,7 +23,7 @@ def prepare(header: bool = True) -> None:
     # Each set still runs the probe of its own extension.
     trusted = config.cpp.vec_isa_ok is None and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
-    def look() -> None:
+    def probe() -> None:
         try:
             with config.patch({"cpp.vec_isa_ok": True} if trusted else {}):
                 cpu_vec_isa.pick_vec_isa()
@@ -32,7 +32,7 @@ def prepare(header: bool = True) -> None:
         except Exception:
             log.debug("The C++ compiler could not be prepared; the first build will say why", exc_info=True)
 
-    _started.append(threading.Thread(target=look, name="fxgraft toolchain"))
+    _started.append(threading.Thread(target=probe, name="fxgraft toolchain"))
     _started[0].start()
 
 

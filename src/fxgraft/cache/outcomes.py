@@ -11,7 +11,7 @@ KIND = "outcome"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LastStart:
     model: str
     outcome: str
     time: float
@@ -21,7 +21,7 @@ def note(cache: Cache, model: str, outcome: str) -> None:
     cache.put(KIND, model, json.dumps([model, outcome]).encode())
 
 
-def noted(cache: Cache) -> list[Outcome]:
+def noted(cache: Cache) -> list[LastStart]:
     """Return how each model last started, the latest first."""
     found = [(cache.read(entry), entry.last_used) for entry in cache.entries() if entry.kind == KIND]
-    return [Outcome(*json.loads(data), time=time) for data, time in found if data is not None]  # type: ignore[misc]
+    return [LastStart(*json.loads(data), time=time) for data, time in found if data is not None]  # type: ignore[misc]

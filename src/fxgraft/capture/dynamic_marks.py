@@ -13,16 +13,15 @@ _MARKS = ("_dynamo_weak_dynamic_indices", "_has_dynamo_dim_marking")
 @contextmanager
 def marked_dynamic(axes: Iterable[tuple[torch.Tensor, int]]) -> Iterator[None]:
     """Mark axes as dynamic for a block. The tensors are the caller's, and are left as they were found."""
-    before: dict[int, tuple[torch.Tensor, dict[str, object]]] = {}
+    before: list[tuple[torch.Tensor, dict[str, object]]] = []
     try:
         for tensor, axis in axes:
             own = vars(tensor)
-            if id(tensor) not in before:
-                before[id(tensor)] = tensor, {name: own[name] for name in _MARKS if name in own}
+            before.append((tensor, {name: own[name] for name in _MARKS if name in own}))
             own.update(zip(_MARKS, ({axis, *own.get(_MARKS[0], ())}, True), strict=True))
         yield
     finally:
-        for tensor, found in before.values():
+        for tensor, found in reversed(before):
             for name in _MARKS:
                 vars(tensor).pop(name, None)
             vars(tensor).update(found)

@@ -22,7 +22,7 @@ from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
 
 from fxgraft.cache.fingerprint import Unkeyable
-from fxgraft.capture.guards import expressions, unguarded
+from fxgraft.capture.guards import expressions
 from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
 from fxgraft.capture.reuse.layer_reuse import Reuse
 
@@ -89,6 +89,7 @@ class Capture:
     def close(self) -> None:
         """Let go of the model and its inputs. Dynamo's own objects, which hold our hooks, may outlive the capture."""
         self.reuse.values.clear()
+        self.reuse.unguarded.inlined.clear()
         vars(self.reuse).clear()
         vars(self).clear()
 
@@ -98,10 +99,8 @@ class Capture:
         return {value if isinstance(value, type) else type(value) for value in values}
 
     def is_being_compiled(self) -> bool:
-        return (
-            TracingContext.try_get() is not None
-            and TracingContext.get().guards_context.dynamo_guards is self._output.guards
-        )
+        context = TracingContext.try_get()
+        return context is not None and context.guards_context.dynamo_guards is self._output.guards
 
     def is_whole(self, frame_guards: Any) -> bool:
         """Return whether the frame that has these guards is this one, captured with no graph break."""
@@ -126,16 +125,11 @@ class Capture:
             raise Unkeyable("Dynamo wrote no code for the call")
         if self._has_modes or output.aotautograd_guards:
             raise Unkeyable("a torch function mode is on, or inputs that share storage are written")
-        if reuse.assumed.count:
+        if reuse.unguarded.assumed:
             raise Unkeyable("the result of a function is assumed to be constant")
         if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code)):
             raise Unkeyable("the model assigns to a global")
-        read = reuse.reads.evaluable()
-        more = [
-            *unguarded.exprs_of(read, reuse.values, reuse.missing_keys),
-            *unguarded.across_processes(read, reuse.values),
-            *unguarded.shared_class_attributes(self._class_attributes, read, reuse.values),
-        ]
+        more = reuse.unguarded.across_processes(reuse.reads.evaluable(), self._class_attributes)
         guards = SerializedGuards.of(output, reuse.values, more, describe)
         texts = " ".join([template for _, template in guards.steps] + guards.tests)
         used = [name for name in output.installed_globals if name in code.co_names or f"G['{name}']" in texts]

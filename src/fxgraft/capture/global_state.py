@@ -49,9 +49,8 @@ def caches_are_disabled() -> bool:
 def modes() -> dict[str, Any]:
     """Return, by name, the settings that Dynamo guards at each call."""
     found = json.loads(GlobalStateGuard().__getstate__())  # type: ignore[arg-type]
-    return {name.replace("_", " "): value for name, value in found.items()} | {
-        "inference mode": torch.is_inference_mode_enabled()
-    }
+    found["inference mode"] = torch.is_inference_mode_enabled()
+    return {name.replace("_", " "): value for name, value in found.items()}
 
 
 def same_modes() -> Callable[[], bool]:

@@ -46,11 +46,9 @@ class ShortcutFailed(Exception):
 
 
 @dataclass
-class _Attempt:
+class _Attempt(warm.Draft):
     """Holds a capture that is under way."""
 
-    capture: frame.Capture
-    draft: warm.Draft
     graphs: int = 0
     thread: int = field(default_factory=threading.get_ident)
     is_in_backend: bool = False
@@ -66,7 +64,7 @@ class Captures:
             self._backend = backend.replace(lowers_layers_once=False)
         begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
         function = frame.frame_function(model, begin)
-        self._compiled = frame.under_dynamo(function, _Noting(self._backend, self), options.dynamic, end)
+        self._compiled = frame.under_dynamo(function, _Noting(self._backend, weakref.ref(self)), options.dynamic, end)
         weakref.finalize(self, frame.forget, function.__code__).atexit = False
         self._cache = None if global_state.caches_are_disabled() else Cache.of(backend.cache)
         self._obstacle = no_shortcuts or (obstacle_in(backend) if self._cache else "the cache is off")
@@ -146,9 +144,9 @@ class Captures:
         if self._attempt is not None:
             self._attempt.capture.close()
         no_reuse = None if self._options.reuse_layers else "reuse_layers is False"
-        self._attempt = _Attempt(frame.Capture(context, no_reuse), warm.Draft(self._obstacle))
+        self._attempt = _Attempt(frame.Capture(context, no_reuse), self._obstacle)
         if self._warm is not None:
-            self._warm.begin(self._attempt.draft)
+            self._warm.begin(self._attempt)
         self._backend.piece_compiler.start()
 
     def compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -160,17 +158,16 @@ class Captures:
         if attempt is None or not attempt.capture.is_being_compiled():
             return backend(module, inputs)
         attempt.capture.note_traced()
-        draft = attempt.draft
         attempt.graphs += 1
         if attempt.graphs > 1:
-            draft.obstacle = "DistributedDataParallel has cut the graph at its buckets"
-        elif draft.obstacle is None:
-            draft.ops, draft.obstacle = ops_and_obstacle(module)
+            attempt.obstacle = "DistributedDataParallel has cut the graph at its buckets"
+        elif attempt.obstacle is None:
+            attempt.ops, attempt.obstacle = ops_and_obstacle(module)
         attempt.is_in_backend = True
-        compiled = backend.compile_graph(module, inputs, to_store=draft.obstacle is None)
+        compiled = backend.compile_graph(module, inputs, to_store=attempt.obstacle is None)
         attempt.is_in_backend = False
-        if draft.obstacle is None:
-            draft.program, draft.obstacle = compiled.program, compiled.not_storable
+        if attempt.obstacle is None:
+            attempt.program, attempt.obstacle = compiled.program, compiled.not_storable
         return compiled.call
 
     def _end(self, frame_guards: Any) -> None:
@@ -178,12 +175,12 @@ class Captures:
         if attempt is None:
             return
         with contextlib.closing(attempt.capture) as captured:
-            obstacle = attempt.draft.obstacle
+            obstacle = attempt.obstacle
             if not captured.is_whole(frame_guards):
                 obstacle = "the model has a graph break"
             elif obstacle is None and self._warm is not None:
-                obstacle = self._warm.save(captured, attempt.draft)
-            self.code = self.code.extended(captured.reuse.inlined.functions, captured.classes())
+                obstacle = self._warm.save(attempt)
+            self.code = self.code.extended(captured.reuse.unguarded.inlined, captured.classes())
             tallies = captured.reuse.tallies.items()
             layers = {kind.__name__: tally for kind, tally in tallies if tally.traced + tally.reused > 1}
         self._report(Start(False, self._warm.take_misses() if self._warm else (), obstacle, layers))
@@ -196,23 +193,17 @@ class Captures:
             outcomes.note(self._cache, warm.name_of(self._model), start.outcome)
 
 
+@dataclass(unsafe_hash=True)
 class _Noting:
     """Stands for the backend in Dynamo. Frames after a graph break are shared among the models of one backend."""
 
+    backend: Backend
+    captures: weakref.ref[Captures] = field(compare=False)
     __name__ = "fxgraft"
 
-    def __init__(self, backend: Backend, captures: Captures) -> None:
-        self.backend, self._captures = backend, weakref.ref(captures)
-
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        captures = self._captures()
+        captures = self.captures()
         return self.backend(module, inputs) if captures is None else captures.compile_graph(module, inputs)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Noting) and other.backend is self.backend
-
-    def __hash__(self) -> int:
-        return id(self.backend)
 
 
 def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,11 +87,10 @@ class NamedDims:
         return [dict(zip(self._dims, mix, strict=True)) for mix in dict.fromkeys([middle, *itertools.product(*ends)])]
 
 
-def _tensors_at(value: Any, steps: Sequence[str]) -> Iterator[torch.Tensor]:
-    values = [value]
-    for step in steps:
-        values = [child for parent in values for child in _children(parent, step)]
-    return (found for found in values if isinstance(found, torch.Tensor))
+def _tensors_at(value: Any, steps: Sequence[str]) -> list[torch.Tensor]:
+    if not steps:
+        return [value] if isinstance(value, torch.Tensor) else []
+    return [tensor for child in _children(value, steps[0]) for tensor in _tensors_at(child, steps[1:])]
 
 
 def _children(value: Any, step: str) -> Sequence[Any]:

@@ -40,6 +40,7 @@ _SLOTS = 16
 class Draft:
     """Gathers what it takes to store one capture: the state as it began, its graph's ops, and the program."""
 
+    capture: Capture
     obstacle: str | None
     """Why it cannot be stored."""
     modes: Mapping[str, Any] = field(default_factory=dict)
@@ -144,10 +145,10 @@ class WarmStarts:
         except Unkeyable as error:
             draft.obstacle = str(error)
 
-    def save(self, capture: Capture, draft: Draft) -> str | None:
+    def save(self, draft: Draft) -> str | None:
         """Store a capture, or return why it cannot be."""
         try:
-            self._save(capture, draft)
+            self._save(draft.capture, draft)
         except Exception as error:
             log.debug("The capture could not be stored", exc_info=True)
             return str(error) if isinstance(error, Unkeyable) else headline(error)
@@ -158,24 +159,23 @@ class WarmStarts:
             raise Unkeyable("there is no graph to compile")
         describe = Descriptions()
         frame = capture.frame(describe)
-        unguarded = ClosureDigest(describe).of_traced(capture.reuse.inlined.functions)
+        closures = ClosureDigest(describe).of_traced(capture.reuse.unguarded.inlined)
         if uncovered := describe.uncovered(capture.traced_code()):
             raise Unkeyable(f"a change to {uncovered[0].co_name} in {uncovered[0].co_filename} could not be seen")
         code, called = draft.program.dumps()
-        graph_key = hashlib.sha256(code).hexdigest()
         entry = _Entry(
-            time.time(),
-            draft.modes,
-            draft.conditions,
-            _op_keys({*called, *draft.ops}),
-            called,
-            pickling.dumps(frame)[0],
-            unguarded,
-            graph_key,
-            source_files.loaded(capture.traced_code()),
-            frozenset(function.__qualname__ for function in capture.reuse.inlined.functions),
+            made=time.time(),
+            modes=draft.modes,
+            conditions=draft.conditions,
+            ops=_op_keys({*called, *draft.ops}),
+            called=called,
+            pickled_frame=pickling.dumps(frame)[0],
+            closures=closures,
+            graph_key=hashlib.sha256(code).hexdigest(),
+            files=source_files.loaded(capture.traced_code()),
+            traced=frozenset(function.__qualname__ for function in capture.reuse.unguarded.inlined),
         )
-        self._cache.put("graph", graph_key, code)
+        self._cache.put("graph", entry.graph_key, code)
         made = {key: entry.made if entry else 0 for key, entry in self._slots().items()}
         self._cache.put("start", min(made, key=made.__getitem__), pickle.dumps(entry))
 

@@ -34,7 +34,7 @@ class Descriptions:
     """Describes objects, and raises `Unkeyable` for one that it cannot describe."""
 
     def __init__(self) -> None:
-        self._classes: dict[type, str] = {}
+        self._members_of: dict[type, str] = {}
         self._homes: dict[int, str] = {}
         self._codes: list[types.CodeType] = []
         self.functions: dict[types.FunctionType, None] = {}
@@ -101,7 +101,7 @@ class Descriptions:
         return self._homes[id(scope)]
 
     def _members(self, kind: type) -> str:
-        if kind not in self._classes:
+        if kind not in self._members_of:
             torch_own = str(kind.__module__).partition(".")[0] == "torch"
             found = [
                 (name, self._function(function))
@@ -114,8 +114,8 @@ class Descriptions:
                 found += [(repr(ref()), "registered") for ref in abc._get_dump(kind)[0]]  # type: ignore[attr-defined]
             if isinstance(kind, enum.EnumMeta):  # Torch 2.11 puts no guard on a member's value.
                 found += [(name, repr(member.value)) for name, member in kind.__members__.items()]  # type: ignore[var-annotated]
-            self._classes[kind] = hashlib.blake2b(repr(sorted(found)).encode(), digest_size=8).hexdigest()
-        return self._classes[kind]
+            self._members_of[kind] = hashlib.blake2b(repr(sorted(found)).encode(), digest_size=8).hexdigest()
+        return self._members_of[kind]
 
 
 def _names(owner: Any) -> list[str]:

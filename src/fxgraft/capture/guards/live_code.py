@@ -19,16 +19,9 @@ class LiveCode:
         self._codes = list(map(_CODE, self._functions))
         traced = {*(function.__name__ for function in self._functions), "forward", "__call__"}
         # Each class on the way to a method is watched, so an override that is added later shows too.
-        places = [
-            (base, name)
-            for kind in self._classes
-            for name in traced
-            if any(name in vars(base) for base in kind.__mro__)
-            for base in kind.__mro__
-            if base is not object
-        ]
-        self._members = [vars(base) for base, _ in dict.fromkeys(places)]
-        self._names = [name for _, name in dict.fromkeys(places)]
+        named = [(kind, name) for kind in self._classes for base in kind.__mro__ for name in traced & vars(base).keys()]
+        places = {(base, name) for kind, name in named for base in kind.__mro__ if base is not object}
+        self._members, self._names = [vars(base) for base, _ in places], [name for _, name in places]
         self._found = self._look_up()
 
     def extended(self, functions: Iterable[types.FunctionType], classes: Iterable[type]) -> LiveCode:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import TensorGuards
-from torch._dynamo.guards import convert_to_concrete_values, match_on_id_for_tensor
+from torch._dynamo.guards import match_on_id_for_tensor
 from torch._guards import Source
 
 from fxgraft.cache.fingerprint import Unkeyable
@@ -198,5 +198,7 @@ def _guarded(output: Any, values: sources.Evaluator) -> Iterator[SourcedExpr]:
 
 
 def _shape(output: Any, source: Source) -> _Shape:
+    from torch._dynamo.guards import convert_to_concrete_values
+
     recorded = output.input_source_to_sizes_strides[source]
     return convert_to_concrete_values(recorded["size"]), convert_to_concrete_values(recorded["stride"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,84 +26,70 @@ _KEEP_NOTES = ("torch", "fxgraft", "builtins", "collections")
 """Their objects gain attributes as they are used."""
 
 
-class MissingKeys:
-    """Notes the keys that traced code looks up in vain, as `os.environ.get` does. Dynamo puts no guard on them."""
+class Unguarded:
+    """Notes, as one capture is traced, what Dynamo relies on and keeps no record of."""
 
-    def __init__(self) -> None:
-        self.exprs: dict[GuardExpr, None] = {}
+    def __init__(self, output: Any, values: sources.Evaluator) -> None:
+        self.inlined: dict[types.FunctionType, bool] = {}
+        """For each traced function, whether its closure is unguarded, as it is when it has no source."""
+        self.assumed = 0
+        """How often a function under `assume_constant_result` was called."""
+        self._missing_keys: dict[GuardExpr, None] = {}
+        """Tests for the keys that the traced code has looked up in vain, as `os.environ.get` does."""
+        self._values, register = values, output.register_attr_or_module
+
+        def registering(*args: Any, **options: Any) -> Any:
+            self.assumed += isinstance(options.get("source"), ConstantSource)
+            return register(*args, **options)
+
+        output.register_attr_or_module = registering
 
     def watch(self, tx: Any) -> None:
+        """Watch one frame that is inlined."""
         tx._attach_traceback_to_exception = functools.partial(self._raised, tx)
+        variable = getattr(tx, "funcvar", None)
+        variable = getattr(variable, "im_func", variable)  # From torch 2.16 on, a method is no function.
+        if isinstance(variable, UserFunctionVariable) and isinstance(variable.fn, types.FunctionType):
+            self.inlined[variable.fn] = self.inlined.get(variable.fn) or not variable.get_source()
 
     def _raised(self, tx: Any, error: Any) -> None:
         if getattr(error, "exc_type", None) is KeyError:
             raiser = sys._getframe(2)  # Torch 2.11 puts a message into the error, and not the key.
             keys = [raiser.f_locals["arg"]] if raiser.f_code.co_name == _LOOKS_UP else error.args
             known = len(keys) == 1 and keys[0].is_python_constant()
-            self.exprs[expressions.contains(keys[0].as_python_constant()) if known else expressions.KEYS] = None
+            self._missing_keys[expressions.contains(keys[0].as_python_constant()) if known else expressions.KEYS] = None
         type(tx)._attach_traceback_to_exception(tx, error)
 
+    def across_layers(self, read: Iterable[Source]) -> Iterator[SourcedExpr]:
+        """Yield guards on each object's attribute names, on missing keys, and on classes and methods of tensors."""
+        for source in read:
+            value = self._values.value(source)
+            if isinstance(value, dict) and not source.name.endswith(_MODULE_TABLES):
+                yield from ((source, expr) for expr in self._missing_keys)
+            if _may_gain_attributes(value):
+                yield source, _ATTRIBUTES
+            if isinstance(value, _KNOWN_BY_IDENTITY):
+                yield source, expressions.ITSELF
 
-class Inlined:
-    """Notes the functions that are traced. Dynamo guards few defaults, and no closure that it has no source for."""
-
-    def __init__(self) -> None:
-        self.functions: dict[types.FunctionType, bool] = {}
-        """For each, whether its closure is unguarded."""
-
-    def watch(self, tx: Any) -> None:
-        variable = getattr(tx, "funcvar", None)
-        variable = getattr(variable, "im_func", variable)  # From torch 2.16 on, a method is no function.
-        if isinstance(variable, UserFunctionVariable) and isinstance(variable.fn, types.FunctionType):
-            self.functions[variable.fn] = self.functions.get(variable.fn) or not variable.get_source()
-
-
-class Assumed:
-    """Counts the calls of functions under `assume_constant_result`, of which Dynamo notes nothing but the result."""
-
-    def __init__(self, output: Any) -> None:
-        self.count, register = 0, output.register_attr_or_module
-
-        def registering(*args: Any, **options: Any) -> Any:
-            self.count += isinstance(options.get("source"), ConstantSource)
-            return register(*args, **options)
-
-        output.register_attr_or_module = registering
+    def across_processes(self, read: Sequence[Source], looked_up: Iterable[tuple[int, str]]) -> Iterator[SourcedExpr]:
+        """Yield those guards, and the ones that layer reuse can do without, as it compares the whole state."""
+        yield from self.across_layers(read)
+        ways: dict[type, tuple[Source, str]] = {}
+        for source in read:
+            value = self._values.value(source)
+            kind, expression = (value, "{0}") if isinstance(value, type) else (type(value), "type({0})")
+            ways.setdefault(kind, (source, expression))
+            if isinstance(value, torch.nn.Module):  # An attribute may have been looked for by `try` or in `__dict__`.
+                yield source, _MEMBERS
+            elif type(value) in (str, bytes, int, float, bool, type(None)) and is_from_skip_guard_source(source):
+                yield source, expressions.EQUAL  # Python's own functions read such values, as `os.getenv` does.
+        yield from _shared_class_attributes(looked_up, ways)
 
 
-def exprs_of(read: Iterable[Source], values: sources.Evaluator, missing: MissingKeys) -> Iterator[SourcedExpr]:
-    """Yield guards on each object's attribute names, on the `missing` keys, and on classes and methods of tensors."""
-    for source in read:
-        value = values.value(source)
-        if isinstance(value, dict) and not source.name.endswith(_MODULE_TABLES):
-            yield from ((source, expr) for expr in missing.exprs)
-        if _may_gain_attributes(value):
-            yield source, _ATTRIBUTES
-        if isinstance(value, _KNOWN_BY_IDENTITY):
-            yield source, expressions.ITSELF
-
-
-def across_processes(read: Iterable[Source], values: sources.Evaluator) -> Iterator[SourcedExpr]:
-    """Yield guards that only a warm start needs, as layer reuse compares the whole state of its layers."""
-    for source in read:
-        value = values.value(source)
-        if isinstance(
-            value, torch.nn.Module
-        ):  # It may lack an attribute that was looked for by `try` or in `__dict__`.
-            yield source, _MEMBERS
-        elif type(value) in (str, bytes, int, float, bool, type(None)) and is_from_skip_guard_source(source):
-            yield source, expressions.EQUAL  # Python's own functions read such values, as `os.getenv` does.
-
-
-def shared_class_attributes(
-    looked_up: Iterable[tuple[int, str]], read: Iterable[Source], values: sources.Evaluator
+def _shared_class_attributes(
+    looked_up: Iterable[tuple[int, str]], ways: Mapping[type, tuple[Source, str]]
 ) -> Iterator[SourcedExpr]:
     """Yield guards on an object that two classes hold under one name, as `size = 2`. Dynamo guards only the first."""
-    ways: dict[type, tuple[Source, str]] = {}
-    for source in read:
-        value = values.value(source)
-        kind, expression = (value, "{0}") if isinstance(value, type) else (type(value), "type({0})")
-        ways.setdefault(kind, (source, expression))
     for identity, name in looked_up:
         owners = {kind: next((base for base in kind.__mro__ if name in vars(base)), None) for kind in ways}
         holders = {owner: kind for kind, owner in owners.items() if owner and id(vars(owner)[name]) == identity}

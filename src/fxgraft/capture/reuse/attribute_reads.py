@@ -64,13 +64,10 @@ class AttributeReads:
         """Return whether a module of this class went where its reads cannot be followed."""
         return kind in self._read_whole
 
-    def is_read(self, kind: type, name: str) -> bool:
-        """Return whether the attribute was asked of an object of this class."""
-        return (kind, name) in self._results
-
-    def is_only_passed_on(self, kind: type, name: str) -> bool:
-        """Return whether the attribute is an integer whose value nothing has looked at."""
-        return all(map(is_index, self._results[kind, name]))
+    def would_be_seen(self, kind: type, name: str, value: Any) -> bool:
+        """Return whether the attribute was read, unless it is an integer that was only passed on as an index."""
+        results = self._results.get((kind, name), ())
+        return bool(results) and not (type(value) is int and all(map(is_index, results)))
 
     def _access(self, handler: Callable[[Any, Any], None], tx: Any, instruction: Any) -> None:
         owner, result = tx.stack[-1], None

@@ -32,13 +32,6 @@ def modes(output: Any) -> Hashable:
     )
 
 
-def bookkeeping(output: Any) -> Hashable:
-    """Return how much Dynamo has noted down to do outside the graph."""
-    effects = output.side_effects
-    notes = (output.random_calls, output.backward_state, output.root_tx.debug_locals, output.register_finalizer_fns)
-    return *map(len, notes), len(effects.tensor_hooks), len(effects.save_for_backward)
-
-
 class TracedLayout:
     """Holds what a traced op can tell of a value. Sizes compare by what is known of them at that time."""
 
@@ -112,10 +105,6 @@ class Arguments:
     @property
     def nodes(self) -> list[fx.Node]:
         return [node for leaf in self.leaves if (node := node_of(leaf)) is not None]
-
-    @property
-    def opaque(self) -> list[VariableTracker]:
-        return [leaf for leaf in self.leaves if node_of(leaf) is None]
 
     def require_unchanged(self) -> None:
         """Raise `NotReusable` if the call has changed a layout. Note the inputs that it was the first to read."""

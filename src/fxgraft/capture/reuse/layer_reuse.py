@@ -9,7 +9,7 @@ class or module of torch's is changed.
 from __future__ import annotations
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -43,8 +43,8 @@ class Reuse(WatchedCapture):
 
     def __init__(self, tx: Any, off: str | None) -> None:
         super().__init__(tx, off, _watch_calls)
-        self.tallies: dict[type, Tally] = {}
-        self._templates: dict[type, list[Template]] = {}
+        self.tallies: dict[type, Tally] = defaultdict(Tally)
+        self._templates: dict[type, list[Template]] = defaultdict(list)
         self._failures: Counter[type] = Counter()
         self.output.fxgraft_reuse = self
 
@@ -54,8 +54,8 @@ class Reuse(WatchedCapture):
         try:
             return self._call(tx, module, args, kwargs, trace)
         finally:
-            while self._unguarded and not self._open:  # Only now, so that no template takes these for its own.
-                self.output.guards.add(self._unguarded.pop().make_guard(GuardBuilder.CONSTANT_MATCH))
+            while self._indices_to_guard and not self._open:  # Only now, so that no template takes these for its own.
+                self.output.guards.add(self._indices_to_guard.pop().make_guard(GuardBuilder.CONSTANT_MATCH))
 
     def _obstacle(self, module: Any) -> str | None:
         if self.output.current_tracer is not self.output.root_tracer or module.source is None:
@@ -64,8 +64,7 @@ class Reuse(WatchedCapture):
 
     def _call(self, tx: Any, module: Any, args: Any, kwargs: Any, trace: Callable[[], VariableTracker]) -> Any:
         kind = type(module.value)
-        tally = self.tallies.setdefault(kind, Tally())
-        templates = self._templates.setdefault(kind, [])
+        tally, templates = self.tallies[kind], self._templates[kind]
         if (obstacle := self._obstacle(module)) is not None:
             tally.traced, tally.reason = tally.traced + 1, obstacle
             return trace()

@@ -70,4 +70,4 @@ def _matters(kind: type, label: str, other: Any, reads: AttributeReads) -> bool:
     name = label[1:]
     if name in _READ_BY_DYNAMO or not label.startswith(".") or callable(getattr(kind, name, None)):
         return True
-    return reads.is_read(kind, name) and not (type(other) is int and reads.is_only_passed_on(kind, name))
+    return reads.would_be_seen(kind, name, other)

@@ -16,17 +16,9 @@ from torch._guards import Guard, Source
 
 from fxgraft._torch import fakes
 from fxgraft.capture import sources
-from fxgraft.capture.guards import expressions, unguarded
+from fxgraft.capture.guards import expressions
 from fxgraft.capture.reuse import indexed, layer_calls
-from fxgraft.capture.reuse.layer_calls import (
-    Arguments,
-    LayerResult,
-    NotReusable,
-    bookkeeping,
-    is_inert,
-    modes,
-    source_of,
-)
+from fxgraft.capture.reuse.layer_calls import Arguments, LayerResult, NotReusable, is_inert, modes, source_of
 from fxgraft.capture.reuse.layer_state import first_difference
 from fxgraft.capture.reuse.mutations import holds_attributes_only, name_of
 from fxgraft.capture.reuse.watched import CallStart, WatchedCapture
@@ -35,31 +27,29 @@ from fxgraft.graph.captured import changes_metadata
 
 class Template:
     def __init__(self, reuse: WatchedCapture, module: Any, start: CallStart, result: VariableTracker) -> None:
-        output, arguments = reuse.output, start.arguments
+        output, mutations, arguments = reuse.output, reuse.mutations, start.arguments
         if unclear := reuse.unclear_reads[start.unclear_reads :]:
             raise NotReusable(unclear[0])
         self._module = module.value
-        self._reuse, self._start, self._mutations = reuse, start, len(reuse.mutations.log)
+        self._reuse, self._start, self._mutations = reuse, start, len(mutations.log)
         self._source, self._name = sources.unwrapped(module.source), _path(module)
         self._under, self._calls = start.under, reuse.indexed_calls[start.calls :]
         read = reuse.reads.all()
         self._reads, self._parts = len(read), [source for source in read if self._under(source)]
         self._aliases = self._find_aliases()
-        set_outside, self._read = indexed.apart_from(
-            self._calls, reuse.mutations, start.mutations, start.attributes_read
-        )
-        self._set = {id(variable): variable for variable in set_outside if id(variable) in reuse.mutations.older}
+        set_outside, self._read = indexed.apart_from(self._calls, mutations, start.mutations, start.attributes_read)
+        self._set = {id(variable): variable for variable in set_outside if id(variable) in mutations.older}
         self._uses = {id(owner) for owner, _ in self._read} | self._set.keys()
         self._find_reachable()
         if any(map(layer_calls.is_iterator, self._reachable.values())):
             raise NotReusable("it can get at an iterator")
         self._require_bare_tensors([*arguments.leaves, result])
-        for variable in reuse.mutations.log[start.mutations :]:
+        for variable in mutations.log[start.mutations :]:
             if self._under(variable.source) or id(variable) in arguments.containers:
                 raise NotReusable(f"it changes {name_of(variable)}")
         if (changed := self._first_mutation(start.mutations)) is not None:
             raise NotReusable(f"it changes {name_of(changed)}")
-        if (modes(output), bookkeeping(output), reuse.assumed.count) != (start.modes, start.bookkeeping, start.assumed):
+        if reuse.outside_the_graph() != start.outside_the_graph:
             raise NotReusable("it has an effect that is no part of the graph")
         for tracked in output.tracked_fakes:
             if fakes.symbols_in(tracked.fake) and self._under(tracked.source):
@@ -129,7 +119,8 @@ class Template:
     def _find_reachable(self) -> None:
         """Find the mutable objects that the layer can get at: older ones but the frame's arguments, and their parts."""
         mutations, owners = self._reuse.mutations, {id(call.owner) for call in self._calls}
-        passed = [variable for variable in self._start.arguments.opaque if id(variable.unwrap()) not in owners]
+        passed = [leaf for leaf in self._start.arguments.leaves if layer_calls.node_of(leaf) is None]
+        passed = [leaf for leaf in passed if id(leaf.unwrap()) not in owners]
         outside = [variable for variable in mutations.older.values() if not sources.is_argument(variable.source)]
         self._reachable = mutations.reachable([*passed, *outside])
         leads = [variable.source for variable in self._reachable.values() if not is_inert(variable)]
@@ -173,7 +164,7 @@ class Template:
             on_values = [guard for guard in self._guards if not expressions.same_object(guard)]
             wanted = [pair for guard in on_values for pair in expressions.exprs_of(guard, values)]
             wanted += [(source, expressions.KEYS) for source in self._ordered]
-            wanted += unguarded.exprs_of(self._parts, values, self._reuse.missing_keys)
+            wanted += self._reuse.unguarded.across_layers(self._parts)
             return {(source, expr): values.apply(expr.expression, values.value(source)) for source, expr in wanted}
         except Exception as error:
             raise NotReusable(f"its guards cannot be moved to another layer: {error}") from None
@@ -209,7 +200,7 @@ class Template:
                 agrees = expressions.agree(expr, expected, values.apply(expr.expression, other))
                 # A function's closure is guarded only once it is traced.
                 if expr.comparison == "function" and mine is not other:
-                    agrees &= mine in self._reuse.inlined.functions
+                    agrees &= mine in self._reuse.unguarded.inlined
             except Exception:
                 agrees = False
             if not agrees or (mine is not other and not changed.isdisjoint((id(mine), id(other)))):
@@ -221,16 +212,15 @@ class Template:
 
     def _compare_identities(self, move: sources.Move, arguments: Arguments) -> None:
         """Raise `NotReusable` unless the later layer's parts are as distinct as this one's: `is` gets no guard."""
-        reads, values = self._reuse.reads, self._reuse.values
+        reads = self._reuse.reads
         given = [variable.source for variable in self._reachable.values()] + list(map(source_of, arguments.nodes))
         passed = {reads.identity(source) for source in given if source is not None}
         stands_for: dict[int, int] = {}
         for source in self._parts:
             moved = move(source)
-            try:
-                mine, other = values.value(source), values.value(moved)
-            except Exception:
-                raise NotReusable(f"{sources.describe(moved.name)} is missing") from None
+            if reads.identity(moved) is None:
+                raise NotReusable(f"{sources.describe(moved.name)} is missing")
+            mine, other = reads.value(source), reads.value(moved)
             if not isinstance(mine, torch.Tensor) and not hasattr(mine, "__dict__") and type(mine) not in (list, dict):
                 continue
             ways = reads.ways_to(other)
@@ -295,7 +285,7 @@ class Template:
                 return given.get(id(leaf.unwrap()), leaf)
             return layer_calls.tensor_variable(tx, nodes[node], call.examples[node])
 
-        later, kept = call.again(stands_for), bookkeeping(reuse.output)
+        later, kept = call.again(stands_for), reuse.outside_the_graph()
         reuse.run_indexed(later, tx)
         later.require_apart(reuse.mutations, self._set)
         call.result.guard_equal(later.result)
@@ -303,7 +293,7 @@ class Template:
             if nodes.get(mine, other) is not other or (mine not in nodes and other in nodes.values()):
                 raise NotReusable("other tensors are one and the same")
             nodes[mine] = other
-        has_noted_more = kept != bookkeeping(reuse.output)
+        has_noted_more = kept != reuse.outside_the_graph()
         if reuse.mutations.lost_track or has_noted_more or self._first_mutation(self._mutations) is not None:
             raise NotReusable("it has another effect")
         return later

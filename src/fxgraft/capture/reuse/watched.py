@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 from torch._dynamo import exc
@@ -11,11 +11,11 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._guards import Source
 
 from fxgraft.capture import sources
-from fxgraft.capture.guards import unguarded
+from fxgraft.capture.guards.unguarded import Unguarded
 from fxgraft.capture.reads import Reads
 from fxgraft.capture.reuse import indexed, layer_calls
 from fxgraft.capture.reuse.attribute_reads import AttributeReads
-from fxgraft.capture.reuse.layer_calls import Arguments, bookkeeping, modes
+from fxgraft.capture.reuse.layer_calls import Arguments, modes
 from fxgraft.capture.reuse.mutations import Mutations
 
 _NO_INDEXED_CALLS, _NO_REUSE = "fxgraft_no_indexed_calls", "fxgraft_no_reuse"
@@ -33,8 +33,8 @@ class CallStart:
         self.last_node = layer_calls.last_node(output.graph)
         self.reads, self.calls = len(reuse.reads.all()), len(reuse.indexed_calls)
         self.attributes_read = len(reuse.mutations.attributes_read)
-        self.assumed, self.unclear_reads = reuse.assumed.count, len(reuse.unclear_reads)
-        self.modes, self.bookkeeping = modes(output), bookkeeping(output)
+        self.unclear_reads = len(reuse.unclear_reads)
+        self.modes, self.outside_the_graph = modes(output), reuse.outside_the_graph()
 
 
 class WatchedCapture:
@@ -47,19 +47,17 @@ class WatchedCapture:
         self.output = tx.output
         self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
         self.reads = Reads(self.output, self.values)
-        self.missing_keys, self.inlined = unguarded.MissingKeys(), unguarded.Inlined()
-        self.assumed = unguarded.Assumed(self.output)
+        self.unguarded = Unguarded(self.output, self.values)
         self.mutations = Mutations(self.output, on_track)
         self.indexed_calls: list[indexed.IndexedCall] = []
         self._open: list[CallStart] = []
         """The calls that are being traced to become templates, outermost first."""
-        self._unguarded: list[Source] = []
+        self._indices_to_guard: list[Source] = []
         self._is_in_indexed_call = self._has_copied = False
         enter, indexing = self.output.push_tx, not hasattr(tx.speculation_log, _NO_INDEXED_CALLS)
 
         def entered(inner: Any) -> None:
-            self.missing_keys.watch(inner)
-            self.inlined.watch(inner)
+            self.unguarded.watch(inner)
             if not self._off:
                 self.attribute_reads.watch(inner)
             if indexing and not self._off:
@@ -67,6 +65,16 @@ class WatchedCapture:
             enter(inner)
 
         self.output.push_tx = entered
+
+    def outside_the_graph(self) -> Hashable:
+        """Return the modes, and how much Dynamo has noted down to do outside the graph or has assumed."""
+        output, effects = self.output, self.output.side_effects
+        notes = output.random_calls, output.backward_state, output.root_tx.debug_locals, output.register_finalizer_fns
+        return (
+            modes(output),
+            self.unguarded.assumed,
+            *map(len, (*notes, effects.tensor_hooks, effects.save_for_backward)),
+        )
 
     def _inline(self, tx: Any, function: Any, args: Any, kwargs: Any, **options: Any) -> VariableTracker:
         is_at_top = self.output.current_tracer is self.output.root_tracer
@@ -80,7 +88,7 @@ class WatchedCapture:
 
     def run_indexed(self, call: indexed.IndexedCall, tx: Any) -> VariableTracker:
         self._is_in_indexed_call = True
-        self._unguarded += call.indices.values()
+        self._indices_to_guard += call.indices.values()
         try:
             result = call.run(tx, self.mutations)
         except exc.ObservedException:
