@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from fxgraft._torch.effects import is_dispatched
+from fxgraft._torch.operators import is_dispatched
 from fxgraft.compilers.inductor import config
 from fxgraft.compilers.inductor.hooks import post_grad_hook
 from fxgraft.graph import OpSet, op_name

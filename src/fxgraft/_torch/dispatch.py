@@ -19,37 +19,41 @@ from fxgraft._torch.operators import OpOverload, OpOverloadPacket, find_packet
 ANY_BACKEND = "CompositeExplicitAutograd"
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 _AUTOCAST_KEYS |= {"hpu": "AutocastHPU", "privateuseone": "AutocastPrivateUse1"}
-_NO_BACKEND = ("Autograd", "Autocast", "Composite", "Python", "Func", "ADInplace", "Backend", "Meta", "Undefined")
 _LAYOUT_TAGS = ("needs_exact_strides", "needs_fixed_stride_order", "needs_contiguous_strides", "flexible_layout")
 
 _bits = torch.DispatchKeySet.raw_repr
 bump_versions: Callable[[Sequence[torch.Tensor]], None] = torch._C._increment_version
+parse_schema = torch._C.parse_schema
+parse_key = torch._C._parse_dispatch_key
+key_of_device = torch._C._dispatch_key_for_device
+in_functional_transform = torch._C._are_functorch_transforms_active
+autocast_off = torch._C._DisableAutocast
 
 
-class Behaviour(Protocol):
-    """What an op does at each level of the dispatcher. Arguments come as the dispatcher passes them."""
+class Handlers(Protocol):
+    """Handlers say what an op does at each level of the dispatcher, and get arguments as that passes them."""
 
     def runner(self, key: str) -> Callable[..., Any]:
-        """The function that computes the op on the backend `key`."""
+        """Return the function that computes the op on the backend `key`."""
 
     def fake(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def with_gradient(
         self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_tangent: bool
     ) -> Any:
-        """A call that autograd must record, or follow in forward mode. `below` runs the op without autograd."""
+        """Run a call that autograd must record, or follow in forward mode. `below` runs the op without autograd."""
 
     def run_body(self, in_place_of: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call that a transform follows through the op's body."""
+        """Run a call that a transform follows through the op's body."""
 
     def with_autocast(self, dtype: torch.dtype, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call under autocast, which is already switched off."""
+        """Run a call made under autocast, which is already switched off."""
 
 
 class Registration:
-    """An op in the dispatcher. Its behaviour can be swapped while its schema and tags stay."""
+    """A registration is an op in the dispatcher. Its behaviour can be swapped while its schema and tags stay."""
 
-    def __init__(self, name: str, schema: str, tags: Sequence[torch.Tag], behaviour: Behaviour) -> None:
+    def __init__(self, name: str, schema: str, tags: Sequence[torch.Tag], behaviour: Handlers) -> None:
         namespace, _, self._base = name.partition("::")
         self.name, self.schema, self.tags = name, schema, tuple(tags)
         self.alive = True
@@ -66,20 +70,20 @@ class Registration:
         self._library.impl(self._base, self._any_backend_kernel(), ANY_BACKEND, with_keyset=True)
         self._library.impl(self._base, self._autograd_kernel(), "Autograd", with_keyset=True)
         for device, key in _AUTOCAST_KEYS.items():
-            if torch._C._parse_dispatch_key(key) is not None:
+            if parse_key(key) is not None:
                 self._library.impl(self._base, functools.partial(self._autocast, device), key)
         if not _vmap_can_loop(self.overload._schema):  # A rule from `register_vmap` comes before this key's.
             self._library.impl(self._base, self._batched, "FuncTorchBatchedDecomposition")
         torch.library.register_fake(name, self._fake, lib=self._library)
 
-    def update(self, behaviour: Behaviour) -> None:
-        """Takes up a new behaviour, or a change in the present one's kernels."""
+    def update(self, behaviour: Handlers) -> None:
+        """Take up a new behaviour, or a change in the present one's kernels."""
         self._behaviour = behaviour
         self._runners.clear()
         self._short_ways.clear()
 
     def serve(self, key: str) -> None:
-        """Gives a backend its own entry, which a key outside `ANY_BACKEND` needs."""
+        """Give a backend its own entry, which a key outside `ANY_BACKEND` needs."""
         if key != ANY_BACKEND and key not in self._keys:
             self._keys.add(key)
             runners = self._runners
@@ -94,7 +98,7 @@ class Registration:
         library._registration_handles.append(RegistrationHandle(self.remove))
 
     def remove(self) -> None:
-        """Takes the op out. Handles to it would point at freed memory, so they are made to look the name up."""
+        """Take the op out. Handles to it would point at freed memory, so they are made to look the name up."""
         if not self.alive:
             return
         self.alive = False
@@ -105,7 +109,8 @@ class Registration:
         self.overload._op_dk = lambda *args, **kwargs: _find_overload(name)._op_dk(*args, **kwargs)
         vars(self.overload).pop("_handle", None)
         self._library._destroy()
-        _forget_signature(name)
+        packet_name, _, overload_name = name.partition(".")
+        torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((packet_name, overload_name), None)
 
     def _fake(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._behaviour.fake(*args, **kwargs)
@@ -131,11 +136,11 @@ class Registration:
 
     def _autocast(self, device: str, /, *args: Any, **kwargs: Any) -> Any:
         dtype = torch.get_autocast_dtype(device)
-        with torch._C._DisableAutocast():
+        with autocast_off():
             return self._behaviour.with_autocast(dtype, device, args, kwargs)
 
     def _below_autograd(self, keyset: Any) -> Callable[..., Any]:
-        """What runs after autograd: the kernel itself, if the dispatcher has nothing else to do on the way."""
+        """Return what runs after autograd: the kernel itself, if the dispatcher has nothing else to do."""
         rest = keyset & torch._C._after_autograd_keyset
         key = rest.remove(DispatchKey.ADInplaceOrView).remove(DispatchKey.BackendSelect).highestPriorityTypeId()
         foreign = key.name not in self._keys and self.overload.has_kernel_for_dispatch_key(key)
@@ -169,11 +174,7 @@ class Registration:
                 return general(keyset, *args)
             return below(*args)
 
-        return general if any(each.kwarg_only for each in self.overload._schema.arguments) else positional
-
-
-def parse_schema(text: str) -> torch.FunctionSchema:
-    return torch._C.parse_schema(text)
+        return general if any(argument.kwarg_only for argument in self.overload._schema.arguments) else positional
 
 
 def is_defined(name: str) -> bool:
@@ -181,46 +182,14 @@ def is_defined(name: str) -> bool:
     return isinstance(packet, OpOverloadPacket) and (name.partition(".")[2] or "default") in packet.overloads()
 
 
-@functools.cache
-def backend_key(device: str) -> str:
-    """The dispatch key for a device type such as `cuda`, or a key's own name."""
-    if device == ANY_BACKEND:
-        return device
-    key = device
-    if torch._C._parse_dispatch_key(device) is None:
-        try:
-            key = torch._C._dispatch_key_for_device(device)
-        except RuntimeError:
-            raise ValueError(
-                f"{device!r} is neither a device type, such as 'cpu' or 'cuda', nor a dispatch key"
-            ) from None
-    if key.startswith(_NO_BACKEND):
-        raise ValueError(f"{device!r} is no backend that a kernel can run on; a shape rule goes in fake=")
-    return key
-
-
-def key_of_tensors(tensors: Sequence[torch.Tensor]) -> str:
-    """The backend key that a call on these tensors, real or fake, would run on."""
-    device = next((each.device for each in tensors if each.device.type != "cpu"), tensors[0].device)
-    key = torch._C._dispatch_key_for_device(device.type)
-    if any(each.is_quantized for each in tensors):
-        return f"Quantized{key}"
-    layouts = {each.layout for each in tensors} - {torch.strided}
-    return key if not layouts else f"Sparse{key}" if torch.sparse_coo in layouts else f"SparseCsr{key}"
-
-
 def _has_tangent(values: Any) -> bool:
-    """Whether forward-mode differentiation follows any tensor in `values`."""
+    """Return whether forward-mode differentiation follows any tensor in `values`."""
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
     return any(forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors)  # Levels do not nest.
 
 
-def in_functional_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
 def is_parameter(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is a module's parameter, or a view of one."""
+    """Return whether a tensor is a module's parameter, or a view of one."""
     return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
 
 
@@ -230,21 +199,21 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def recording_gradients() -> Iterator[None]:
-    """Autograd on and autocast off, also inside a kernel, where the dispatcher has switched autograd off."""
+    """Turn autograd on and autocast off, also inside a kernel, where the dispatcher has switched autograd off."""
     with contextlib.ExitStack() as stack:
         for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(DispatchKey, key), False))
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(autocast_off())
         stack.enter_context(torch.enable_grad())
         yield
 
 
 def _any_requires_grad(*args: Any, **kwargs: Any) -> bool:
-    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in tree_leaves((args, kwargs)))
+    return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in tree_leaves((args, kwargs)))
 
 
 def _vmap_can_loop(schema: torch.FunctionSchema) -> bool:
-    """Whether torch's fallback for `vmap`, which calls the op once for each sample, takes this schema."""
+    """Return whether torch's fallback for `vmap`, which calls the op once for each sample, takes this schema."""
     types = [str(argument.type) for argument in schema.arguments]
     gives_tensors = bool(schema.returns) and all(str(result.type) == "Tensor" for result in schema.returns)
     return gives_tensors and not schema.is_mutable and not any("List" in kind and "Tensor" in kind for kind in types)
@@ -257,13 +226,8 @@ def _find_overload(name: str) -> OpOverload:
     return getattr(find_packet(packet), overload or "default")
 
 
-def _forget_signature(name: str) -> None:
-    packet, _, overload = name.partition(".")
-    torch.fx.operator_schemas._SCHEMA_TO_SIGNATURE_CACHE.pop((packet, overload), None)
-
-
 def _with_default_tags(tags: Sequence[torch.Tag]) -> tuple[torch.Tag, ...]:
-    """Older Inductors feel free to restride the inputs of an op that has no layout tag."""
+    """Add the default tags. Older Inductors feel free to restride the inputs of an op that has no layout tag."""
     added = [torch.Tag.pt2_compliant_tag]
     if not hasattr(torch.Tag, "needs_exact_strides") and not any(tag.name in _LAYOUT_TAGS for tag in tags):
         added.append(torch.Tag.needs_fixed_stride_order)

@@ -23,6 +23,7 @@ from fxgraft.cache import libraries, objects
 from fxgraft.cache.code_digest import code_digest, names_in, nested_codes
 from fxgraft.cache.machine import own_version
 from fxgraft.errors import headline
+from fxgraft.graph import traits
 from fxgraft.graph.identity import tensor_digest
 from fxgraft.graph.names import OpSet
 
@@ -31,7 +32,6 @@ log = logging.getLogger(__name__)
 _SHOWN_BY_REPR: tuple[type, ...] = (*objects.CONSTANTS, PurePath, enum.Enum, torch.Tag, torch.finfo, torch.iinfo)
 _SHOWN_BY_REPR += (np.dtype, np.ufunc)
 BUILT_IN_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
-_TORCH_NAMESPACES = ("aten", "prims", "mkldnn", "_c10d_functional")
 _NOTES_IN_A_CLASS = re.compile(r"__.*|_abc.*|_[^_].*[^_]_")
 """The names under which Python, `abc` and `enum` keep their own records."""
 _MOST_OBJECTS = 200_000
@@ -151,7 +151,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[Any]:
     spaces = {value.name for value in reached + held if isinstance(value, custom_ops.NAMESPACES[1])}
     spaces |= strings & set(torch.ops) if "ops" in strings else set()
     op_names = [name for name in names if name.isidentifier() and not name.startswith("__")]
-    for space in sorted(spaces.difference(_TORCH_NAMESPACES)):
+    for space in sorted(spaces.difference(traits.TORCH_NAMESPACES)):
         yield [operators.find_packet(f"{space}::{name}") for name in op_names]
 
 
@@ -172,7 +172,7 @@ def _op_parts(overload: OpOverload) -> tuple[Any, ...]:
     code: list[Any] | None = []
     if (own := OWN_OPS.get(overload.name())) is not None and own.overload is overload:
         code = own.traced_parts()
-    elif overload.namespace not in _TORCH_NAMESPACES and (code := custom_ops.tracing_code(overload)) is None:
+    elif traits.is_custom(overload) and (code := custom_ops.tracing_code(overload)) is None:
         raise Unkeyable(f"{overload.name()} is a composite op, or has a rule that torch does not show")
     return str(operators.schema_of(overload)), tuple(overload.tags), code
 

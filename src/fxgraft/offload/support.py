@@ -9,16 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxgraft._torch import effects as schemas
 from fxgraft._torch import operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import OpSet, effects, op_name
+from fxgraft.graph import traits as schemas
 from fxgraft.graph.sizes import Sizes
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import is_number, value_of
 from fxgraft.lower.decompose import Decomposer
-from fxgraft.lower.options import is_preserved
-from fxgraft.lower.variants import with_lowered_variants
+from fxgraft.lower.options import is_preserved, with_lowered_variants
 from fxgraft.observer import Delegate, delegate_name
 
 
@@ -108,7 +107,8 @@ class Support:
         return f"it is not supported by {self.name}" + (f" ({detail})" if detail else "")
 
     def _takes_opened(self, node: fx.Node) -> bool:
-        body = None if is_preserved(node) else self._decomposer.body(node)
+        may_open = getattr(self.delegate, "decompose", True) and not is_preserved(node)
+        body = self._decomposer.body(node) if may_open else None
         if body is None or not all(self._sizes.knows(value_of(each)) for each in body.graph.nodes if _is_size(each)):
             return False
         self.bodies[node] = body

@@ -8,29 +8,26 @@ from collections.abc import Iterable
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes
-from fxgraft._torch.effects import CONTEXTS, SET_GRAD_MODE
-from fxgraft.graph import OpSet, op_name
+from fxgraft._torch import fakes, graph_modules
+from fxgraft._torch.graph_modules import CONTEXTS, SET_GRAD_MODE
+from fxgraft.graph import OpSet, captured, op_name, traits
 from fxgraft.graph.names import OpName
 from fxgraft.graph.outline import is_free, outline
 from fxgraft.graph.split_marks import runs_between
 from fxgraft.graph.values import attribute, value_of
 
-_VIEW_NAMES = "view reshape flatten unflatten squeeze unsqueeze t transpose permute expand select narrow slice movedim"
-_VIEWS = OpSet(
-    [
-        f"aten::{name}"
-        for name in (*_VIEW_NAMES.split(), "view_as", "diagonal", "chunk", "split", "unbind", "as_strided")
-    ]
-)
 _RESHAPES_IN_PLACE = {f"aten::{name}_" for name in ("t", "transpose", "squeeze", "unsqueeze", "resize", "as_strided")}
 
 
 def split_graph(graph_module: fx.GraphModule, at: OpName | Iterable[OpName]) -> fx.GraphModule:
-    """A module that calls the ops `at` itself, and a child for each run of nodes between them.
+    """Return a module that calls the ops `at` itself, and a child for each run of nodes between them.
 
     Each child stands alone: it opens and closes its own autocast and grad modes, takes no `torch.Size` or tuple, and
     makes its own views of storage that is written. `graph_module` is left as it was.
+
+    >>> split = fg.split_graph(torch.fx.symbolic_trace(lambda x: x.cos().sin() + 1), at=torch.sin)
+    >>> [name for name, child in split.named_children()]
+    ['piece_0', 'piece_1']
     """
     ops = OpSet(at)
     graph = fx.Graph()
@@ -50,7 +47,7 @@ def split_graph(graph_module: fx.GraphModule, at: OpName | Iterable[OpName]) -> 
     for call in outer.graph.find_nodes(op="call_module"):
         if isinstance(child := attribute(call), fx.GraphModule):  # With its code written, as a user expects it.
             setattr(outer, call.target, fx.GraphModule(child, child.graph))
-    aot.call_like(outer, graph_module)
+    graph_modules.call_like(outer, graph_module)
     return outer
 
 
@@ -59,7 +56,7 @@ def _sets_mode(node: fx.Node) -> bool:
 
 
 def _unpack_sizes(graph: fx.Graph) -> set[fx.Node]:
-    """Have each `torch.Size` built from plain numbers, which can cross a cut. Gives the nodes that build them."""
+    """Have each `torch.Size` built from plain numbers, which can cross a cut. Return the nodes that build them."""
     builders = set()
     for node in list(graph.nodes):
         size = value_of(node)
@@ -69,8 +66,8 @@ def _unpack_sizes(graph: fx.Graph) -> set[fx.Node]:
         with graph.inserting_before(node.next):
             items = [graph.call_function(operator.getitem, (node, dim)) for dim in range(len(size))]
             builder = graph.call_function(torch.Size, (items,))
-        for each, value in zip((*items, builder), (*size, size), strict=True):
-            each.meta["example_value"] = value
+        for added, value in zip((*items, builder), (*size, size), strict=True):
+            added.meta["example_value"] = value
         for user in users:
             user.replace_input_with(node, builder)
         builders.add(builder)
@@ -78,12 +75,13 @@ def _unpack_sizes(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _written_views(graph: fx.Graph) -> set[fx.Node]:
-    """The views, in a captured graph, of storage that is written."""
+    """Return the views, in a captured graph, of storage that is written."""
     views: set[fx.Node] = set()
     if any(op_name(node) in _RESHAPES_IN_PLACE for node in graph.nodes):
         return views  # A view that is made again later could differ from the first.
     for node in graph.nodes:
-        if not (_VIEWS.matches(node) or node.target in (operator.getitem, getattr)) or not node.all_input_nodes:
+        may_view = any(map(traits.is_view, captured.overloads_called(node)))
+        if not (may_view or node.target in (operator.getitem, getattr)) or not node.all_input_nodes:
             continue
         source = node.all_input_nodes[0]
         base, parts = value_of(source), fakes.tree_leaves(value_of(node))
@@ -104,13 +102,13 @@ def _is_written_view(view: object, base: torch.Tensor) -> bool:
 
 
 def _close_modes_at(graph: fx.Graph, cuts: set[fx.Node]) -> set[fx.Node]:
-    """Close and reopen every mode before and after each cut. Gives the new nodes that belong with the cuts."""
+    """Close and reopen every mode before and after each cut. Return the new nodes that belong with the cuts."""
     blocks: dict[fx.Node, fx.Node] = {}  # Each open `with` block: its first opener, and its latest.
     grad: list[bool] = []  # The grad mode at the start, and now. Dynamo records only changes.
     around: set[fx.Node] = set()
 
     def close() -> list[fx.Node]:
-        added = [graph.call_function(CONTEXTS[each.target], (each,)) for each in reversed(blocks.values())]
+        added = [graph.call_function(CONTEXTS[opener.target], (opener,)) for opener in reversed(blocks.values())]
         return added + ([graph.call_function(SET_GRAD_MODE, (grad[0],))] if grad and grad[0] != grad[1] else [])
 
     def reopen() -> list[fx.Node]:

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from fxgraft.report.data import ReportData
 from fxgraft.report.listing import changes, lines_of, shortened
 from fxgraft.report.text import nearest_misses
-
-if TYPE_CHECKING:
-    from fxgraft.report.report import Report
 
 _MOST_GRAPHS = 4
 _WIDEST = 200
 
 
-def sections(report: Report) -> Iterator[tuple[str, str]]:
-    """Each with its title: the sites, near misses, and the diff of each pass or, with none, the graph itself."""
+def sections(report: ReportData) -> Iterator[tuple[str, str]]:
+    """Yield a title and a text for the sites, near misses, and each pass's diff or, with none, the graph itself."""
     if report.matches:
         counts = [f"{name}: {sites}" for name, sites in report.matches.items()]
         yield "sites", "\n".join([*counts, *nearest_misses(report, every_rule=True)])
     diffs = list(changes(report))
-    blamed = [each for each in diffs if report.blame and each[0] == report.blame.name]
+    blamed = [diff for diff in diffs if report.blame and diff[0] == report.blame.name]
     for name, number, diff in (blamed or diffs)[:_MOST_GRAPHS]:
         yield f"what {name} did to graph {number}", "\n".join(diff)
     for number, record in enumerate([] if diffs else report.graphs[:_MOST_GRAPHS], 1):

@@ -9,9 +9,9 @@ from typing import Any
 from fxgraft.backend import Backend
 from fxgraft.graph.names import OpName
 from fxgraft.report.report import Report
-from fxgraft.testing.calls.program import Call, Program
+from fxgraft.testing.calls.workload import Call, Workload
 from fxgraft.testing.expectations import Expectations, Expected
-from fxgraft.testing.session import Session
+from fxgraft.testing.session import CheckRun
 from fxgraft.testing.values.tolerance import Tolerance
 
 log = logging.getLogger(__name__)
@@ -35,20 +35,38 @@ def check(
     timed: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> Report:
-    """Run `fn` eagerly and compiled, and report what fired, what differs and what is to blame.
+    """Run `fn` eagerly and compiled, and return a `Report` of what fired, what differs and what is to blame.
 
-    A finding does not raise; an error in the eager run does. `docs/check.md` describes the arguments.
+    A finding does not raise; an error in the eager run does. The model and the inputs are left as they were.
+
+    Args:
+        fn, args, kwargs: A function or module, and one call of it, made in the caller's grad and autocast modes.
+        backend: An `fg.Backend`. The default is `fg.Backend()`.
+        expect, forbid: Ops that must, or must not, be there after the last pass. `expect={op: n}` gives a count.
+        rtol, atol: As in `torch.allclose`. With neither, the tolerance comes from eager's own error.
+        grad: Compare gradients too. If nothing requires one, the floating inputs do.
+        dynamic: As for `torch.compile`.
+        then: Later calls as `(args, kwargs)`. Each sees the mutations of those before it.
+        expect_offloaded, forbid_offloaded: Like `expect` and `forbid`, for the blocks that run on a delegate.
+        timed: Also time a call, compiled and eager.
+        progress: A function that is called with the name of each step.
+
+    Example:
+        >>> backend = fg.Backend([fg.Rule(lambda x: x + x, lambda x: x * 2)], compiler="eager")
+        >>> fg.check(lambda x: x + x, (torch.randn(4),), backend=backend, forbid="aten::add").assert_ok()
     """
     if not callable(fn):
         raise TypeError(f"check needs a function or a module, not a {type(fn).__name__}")
     chosen, expectations, tolerance = _backend(backend), Expectations(expect, forbid), Tolerance(rtol, atol)
     offloaded = Expectations(expect_offloaded, forbid_offloaded, offloaded=True)
-    program = Program(fn, [_call(args, kwargs), *map(_later_call, then)], grad)
+    workload = Workload(fn, [_call(args, kwargs), *map(_later_call, then)], grad)
     try:
-        report = Session(program, chosen, tolerance, progress or log.debug).run(expectations, offloaded, dynamic, timed)
+        report = CheckRun(workload, chosen, tolerance, progress or log.debug).run(
+            expectations, offloaded, dynamic, timed
+        )
     finally:
-        program.restore()
-    report.name = getattr(program.function, "__name__", type(program.function).__name__)
+        workload.restore()
+    report.name = getattr(workload.function, "__name__", type(workload.function).__name__)
     return report
 
 

@@ -4,48 +4,28 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, fx
 
 from fxgraft._torch import fakes
 from fxgraft._torch.operators import OpOverload
-from fxgraft._torch.precision import widen
-from fxgraft._torch.stand_ins import can_stay_whole
 from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph import called_op, effects
+from fxgraft.graph.subgraphs import all_nodes
+from fxgraft.graph.traits import can_be_preserved
 from fxgraft.report.records import Measure
-from fxgraft.testing.trials.audit import Auditor, Breach
-from fxgraft.testing.trials.evaluate import call, evaluate, may_communicate, safe_to_write
-from fxgraft.testing.trials.frozen import all_nodes
-from fxgraft.testing.values import chance
-from fxgraft.testing.values.float64 import if_possible, in_float64
-from fxgraft.testing.values.randomness import seeded
-from fxgraft.testing.values.tensors import copies, same_bytes, storage_key, whole
+from fxgraft.testing.trials.audit import Fault
+from fxgraft.testing.trials.evaluate import Auditor, call, evaluate, may_communicate, safe_to_write
+from fxgraft.testing.values.float64 import Widened, if_possible, widen
+from fxgraft.testing.values.randomness import SEEDS, seeded, within_chance
+from fxgraft.testing.values.tensors import aliases, copies, layout_of, same_bytes, storage_key, whole
 from fxgraft.testing.values.tolerance import Tolerance
 from fxgraft.testing.values.uninitialized import Uninitialized
 
 Subject = fx.GraphModule | Callable[..., Sequence[Any]]
-
-
-@dataclass(frozen=True)
-class Fault:
-    """How a trial went wrong. With no `measure`, `breach` or `aliased`, it raised."""
-
-    sentence: str
-    measure: Measure | None = None
-    breach: Breach | None = None
-    aliased: bool = False
-    index: int = 0
-    """Of the value that differs, among the outputs followed by the inputs afterwards."""
-    values: tuple[Any, Any] = field(default=(None, None), repr=False)
-    """That value, and what it should be."""
-
-    @property
-    def kind(self) -> tuple[bool, ...]:
-        return self.measure is None, self.breach is None, self.aliased
 
 
 @dataclass(frozen=True)
@@ -58,7 +38,7 @@ class Trial:
     """Whether the outputs must also share storage as before."""
 
     def fault(self, tolerance: Tolerance) -> Fault | None:
-        """What `after` gets wrong. Inputs on which `before` cannot run prove nothing."""
+        """Return what `after` gets wrong. Inputs on which `before` cannot run prove nothing."""
         expected = None
         with if_possible():
             expected = self.run(self.before)
@@ -70,21 +50,20 @@ class Trial:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            sentence = f"it raised {headline(isolation.cause_of(error))}"
-            return Fault(auditor.breach.sentence if auditor.breach else sentence, breach=auditor.breach)
-        if auditor.breach is not None:
-            return Fault(auditor.breach.sentence, breach=auditor.breach)
+            return auditor.fault or Fault(f"it raised {headline(isolation.cause_of(error))}")
+        if auditor.fault is not None:
+            return auditor.fault
         if len(actual) != len(expected):
-            counts = (len(each) - len(self.inputs) for each in (actual, expected))
+            counts = (len(values) - len(self.inputs) for values in (actual, expected))
             return Fault("it has {} results, not {}".format(*counts), Measure("the results"))
         return self._difference(actual, expected, tolerance) or self._new_alias(actual, expected)
 
     def run(self, subject: Subject, auditor: Auditor | None = None, seed: int = 0) -> list[Any]:
-        """The outputs, followed by the inputs as they are afterwards."""
+        """Return the outputs, followed by the inputs as they are afterwards."""
         with seeded(seed):
             if isinstance(subject, fx.GraphModule):
                 inputs = safe_to_write(subject.graph, self.inputs)
-                return self._with_inputs(evaluate(subject.graph, inputs, caller=auditor or Auditor()), inputs)
+                return self._with_inputs(evaluate(subject.graph, inputs, caller=auditor), inputs)
             inputs = copies(self.inputs)
             with fakes.as_lowered():
                 return self._with_inputs(fakes.tree_leaves(subject(*inputs)), inputs)
@@ -96,13 +75,16 @@ class Trial:
         def afterwards(copy: Any, original: Any) -> Any:
             if copy is original or storage_key(copy) in returned | {None}:
                 return copy
-            same_layout = (copy.shape, copy.stride()) == (original.shape, original.stride())
-            return original if same_layout and same_bytes(whole(copy), whole(original)) else copy
+            return (
+                original
+                if layout_of(copy) == layout_of(original) and same_bytes(whole(copy), whole(original))
+                else copy
+            )
 
         return [*outputs, *map(afterwards, inputs, self.inputs)]
 
     def results(self, subject: Subject, inputs: Sequence[Any]) -> dict[str, Any]:
-        """The outputs on other inputs, and those of the inputs that were written, by name."""
+        """Return the outputs on other inputs, and those of the inputs that were written, by name."""
         values = self.on(inputs).run(subject)
         outputs = len(values) - len(inputs)
         given = [None] * outputs + list(inputs)
@@ -115,46 +97,45 @@ class Trial:
         precise = functools.cache(self.precise)
         if may_communicate(self.before.graph):
             precise()  # Every process makes the same calls, whatever its own values need.
-        draws = functools.cache(lambda: [self.run(self.before, seed=seed) for seed in chance.SEEDS])
+        draws = functools.cache(lambda: [self.run(self.before, seed=seed) for seed in SEEDS])
         outputs = len(expected) - len(self.inputs)
         defined = Uninitialized(
             lambda: expected if may_communicate(self.before.graph) else self.run(self.before), tolerance
         )
         for at, (got, want) in enumerate(zip(actual, expected, strict=True)):
             measure = defined.judge(at, _path(at, outputs), got, want, lambda at=at: (exact := precise()) and exact[at])  # type: ignore[misc]
-            if measure.fault and not (self._draws_otherwise() and chance.within_chance(got, [d[at] for d in draws()])):
+            if measure.fault and not (self._draws_otherwise() and within_chance(got, [d[at] for d in draws()])):
                 return Fault(str(measure), measure, index=at, values=(got, want))
         return None
 
     def _new_alias(self, actual: list[Any], expected: list[Any]) -> Fault | None:
-        got, want = ([keys.index(each) for each in keys] for keys in map(_storages, (actual, expected)))
-        if not self.aliasing or got == want:
+        if not self.aliasing or aliases(enumerate(actual)) == aliases(enumerate(expected)):
             return None
         return Fault("its results share memory with one another or with its inputs, unlike before", aliased=True)
 
     def precise(self) -> list[Any] | None:
-        """What `run` gives for `before` in float64, if it runs so."""
+        """Return what `run` gives for `before` in float64, if it runs so."""
         with if_possible(), seeded(0):
             inputs = safe_to_write(self.before.graph, self.inputs)
-            with in_float64():
+            with Widened():
                 outputs = evaluate(self.before.graph, inputs, caller=_call_wide)
             return self._with_inputs(outputs, inputs)
         return None
 
     def agrees_in_float64(self, tolerance: Tolerance) -> bool | None:
-        """Whether two graphs mean the same, their rounding and their kernels aside. None if that cannot be told."""
+        """Return whether two graphs mean the same, rounding and kernels aside; None if that cannot be told."""
         assert isinstance(self.after, fx.GraphModule)
         expected, actual = self.precise(), replace(self, before=self.after).precise()
         if expected is None or actual is None or len(expected) != len(actual) or self._draws_otherwise():
             return None
         for got, want, like in zip(actual, expected, self.run(self.before), strict=True):
-            pair = [each.to(like.dtype) if isinstance(each, Tensor) else each for each in (got, want)]
+            pair = [value.to(like.dtype) if isinstance(value, Tensor) else value for value in (got, want)]
             if got is not want and tolerance.judge("", pair[0], pair[1], lambda want=want: want).fault:  # type: ignore[misc]
                 return False
         return True
 
     def _draws_otherwise(self) -> bool:
-        """Whether the two may use the same random numbers in different places."""
+        """Return whether the two may use the same random numbers in different places."""
         own = _random_ops(self.before)
         is_same = isinstance(self.after, fx.GraphModule) and _random_ops(self.after) == own
         return bool(own) and not is_same and not may_communicate(self.before.graph)
@@ -167,14 +148,10 @@ def _path(at: int, outputs: int) -> str:
 
 
 def _call_wide(node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A composite op is opened before its weights are widened, and may print a warning about their dtype."""
-    is_composite = isinstance(node.target, OpOverload) and can_stay_whole(node.target)
+    """Widen a composite op's weights first, as it is opened before and may print a warning about their dtype."""
+    is_composite = isinstance(node.target, OpOverload) and can_be_preserved(node.target)
     return call(node, fakes.tree_map(widen, args) if is_composite else args, kwargs)
 
 
 def _random_ops(module: fx.GraphModule) -> list[Any]:
     return [node.target for node in all_nodes(module.graph) if node.op == "call_function" and effects.is_random(node)]
-
-
-def _storages(values: Sequence[Any]) -> list[Any]:
-    return [storage_key(each) or at if isinstance(each, Tensor) else at for at, each in enumerate(values)]
