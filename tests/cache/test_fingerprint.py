@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fxgraft as fg
 from fxgraft.cache.fingerprint import Unkeyable, fingerprint, key_of
 
 SOURCE = """
@@ -145,6 +146,16 @@ def test_what_cannot_be_seen_has_no_key(value, reason):
     assert fingerprint(value) is None
     with pytest.raises(Unkeyable, match=reason):
         key_of(value)
+
+
+def test_an_op_keeps_its_key_when_torch_makes_a_new_object_for_it():
+    @fg.op("fingerprints::double")
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    before = key_of(double)
+    del torch.ops.fingerprints.double  # As happens when the library of an earlier registration is collected.
+    assert key_of(double) == before
 
 
 def imports_inside():

@@ -170,7 +170,7 @@ def _imports(function: types.FunctionType, instructions: Sequence[dis.Instructio
 
 def _op_parts(overload: OpOverload) -> tuple[Any, ...]:
     code: list[Any] | None = []
-    if (own := OWN_OPS.get(overload.name())) is not None and own.overload is overload:
+    if (own := OWN_OPS.get(overload.name())) is not None and own.is_registered:  # Torch may make a new `overload`.
         code = own.traced_parts()
     elif traits.is_custom(overload) and (code := custom_ops.tracing_code(overload)) is None:
         raise Unkeyable(f"{overload.name()} is a composite op, or has a rule that torch does not show")

@@ -128,6 +128,11 @@ class Op:
                 self._twins[kernel] = _register(name, behaviour), behaviour
             return self._twins[kernel][0].overload
 
+    @property
+    def is_registered(self) -> bool:
+        """Return whether the op is still in the dispatcher, as it is until its library is destroyed."""
+        return self._registration.alive
+
     def traced_parts(self) -> list[Any]:
         """Return all that compiled code depends on. With `fake=` the body is no part of it, and may be opaque."""
         ours = ("Autocast", "FuncTorchBatchedDecomposition")
@@ -231,7 +236,7 @@ def lookup(overload: object) -> Op | None:
     """Return the `Op` behind an overload or its name, if `fg.op` made it."""
     name = overload.name() if isinstance(overload, OpOverload) else overload
     found = _ops.get(name) if isinstance(name, str) else None
-    return found if found is not None and found._registration.alive else None
+    return found if found is not None and found.is_registered else None
 
 
 def _by_name(name: str) -> Op:
