@@ -3,8 +3,6 @@
 Inductor builds a probe for each vector instruction set and precompiles its header, once a process, and waits for both.
 """
 
-from __future__ import annotations
-
 import logging
 import threading
 
@@ -16,7 +14,7 @@ _started: list[threading.Thread] = []
 
 
 def prepare(header: bool = True) -> None:
-    """Only the first call counts."""
+    """Start to probe the compiler in the background. Only the first call counts."""
     if _started or torch.cuda.is_initialized():
         return
     from torch._inductor import codecache, config, cpu_vec_isa
@@ -25,7 +23,7 @@ def prepare(header: bool = True) -> None:
     # Each set still runs the probe of its own extension.
     trusted = config.cpp.vec_isa_ok is None and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
-    def look() -> None:
+    def probe() -> None:
         try:
             with config.patch({"cpp.vec_isa_ok": True} if trusted else {}):
                 cpu_vec_isa.pick_vec_isa()
@@ -34,11 +32,11 @@ def prepare(header: bool = True) -> None:
         except Exception:
             log.debug("The C++ compiler could not be prepared; the first build will say why", exc_info=True)
 
-    _started.append(threading.Thread(target=look, name="fxgraft toolchain"))
+    _started.append(threading.Thread(target=probe, name="fxgraft toolchain"))
     _started[0].start()
 
 
 def wait() -> None:
-    """Before Inductor is used, or a kernel is timed."""
-    for each in _started:
-        each.join()
+    """Wait for the probe, as is needed before Inductor is used or a kernel is timed."""
+    for thread in _started:
+        thread.join()

@@ -40,7 +40,7 @@ def loaded(traced: Iterable[types.CodeType] = ()) -> SourceFiles:
         if _is_edited(files[name], vars(module).get("__cached__"), name == "__main__"):
             raise Unkeyable(f"{files[name]} has been edited since it was loaded")
     known = {vars(module).get("__file__") for module in _modules().values()}
-    files |= {code.co_filename: code.co_filename for code in traced if _is_unlisted(code.co_filename, known)}
+    files |= {path: path for path in {code.co_filename for code in traced} - known if _is_users(path)}
     return {name: (path, _digest(path)) for name, path in files.items()}
 
 
@@ -58,26 +58,24 @@ def first_changed(stored: SourceFiles, in_this_program: bool = True) -> str | No
 
 
 def _modules() -> dict[str, types.ModuleType]:
-    """`isinstance` would make a lazy module load."""
+    """Return the loaded modules, without `isinstance`, which would make a lazy one load."""
     return {name: module for name, module in sys.modules.copy().items() if issubclass(type(module), types.ModuleType)}
 
 
 def _unowned_modules() -> dict[str, types.ModuleType]:
-    owned = [_records(record)[0] for record in _record_files()]
-    everything = _union(*owned)
+    owned = _union(*(_records(record)[0] for record in _record_files()))
     return {
         name: module
         for name, module in _modules().items()
         if isinstance(path := object.__getattribute__(module, "__dict__").get("__file__"), str)
-        and path not in everything
+        and path not in owned
         and name.partition(".")[0] not in _KEYED_BY_VERSION
-        and not is_pythons_own(path)
-        and os.path.isfile(path)
+        and _is_users(path)
     }
 
 
-def _is_unlisted(path: str, known: set[str | None]) -> bool:
-    return path not in known and os.path.isfile(path) and not is_pythons_own(path)
+def _is_users(path: str) -> bool:
+    return not is_pythons_own(path) and os.path.isfile(path)
 
 
 def _is_edited(path: str, compiled: str | None, is_main: bool) -> bool:
@@ -88,7 +86,7 @@ def _is_edited(path: str, compiled: str | None, is_main: bool) -> bool:
 
 
 def _record_files() -> list[Path]:
-    """Leave out what a package vendors, which setuptools adds to the path as Inductor imports it."""
+    """Return each release's RECORD, less vendored ones, which setuptools adds to the path as Inductor imports it."""
     found = {Path(folder).absolute(): None for folder in sys.path}
     records = {folder: list(folder.glob("*.dist-info/RECORD")) for folder in found}
     return [record for folder in found if not any(map(records.get, folder.parents)) for record in records[folder]]

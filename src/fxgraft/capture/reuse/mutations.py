@@ -9,13 +9,13 @@ from torch._dynamo import variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting, VariableTracker
 
 from fxgraft.capture import sources
-from fxgraft.capture.reuse.layer_calls import is_constant
+from fxgraft.capture.reuse.layer_calls import SEQUENCES, is_constant
 
 Net = dict[tuple[VariableTracker, str], VariableTracker]
 
 
-class Changes:
-    """`log` has an object each time it is changed. `on_track` sees each object that Dynamo begins to follow."""
+class Mutations:
+    """Logs an object each time it is mutated. `on_track` sees each object that Dynamo begins to follow."""
 
     def __init__(self, output: Any, on_track: Callable[[VariableTracker], None]) -> None:
         self.log: list[VariableTracker] = []
@@ -23,16 +23,13 @@ class Changes:
         """Those in the log that were there before the capture began."""
         self.attributes_read: list[tuple[VariableTracker, str]] = []
         """Of plain objects. Before each read, Dynamo asks whether the attribute has been set."""
-        self._output, self._on_track = output, on_track
-        self.watch()
-
-    def watch(self) -> None:
-        effects = self._effects = self._output.side_effects
+        self._output = output
+        effects = self._effects = output.side_effects
         track, allow = effects.track_object_existing, effects.check_allowed_side_effect
         was_set = effects.has_pending_mutation_of_attr
 
         def tracked(value: Any, variable: VariableTracker, *args: Any, **kwargs: Any) -> VariableTracker:
-            self._on_track(variable)
+            on_track(variable)
             return track(value, variable, *args, **kwargs)
 
         def changing(variable: VariableTracker, *args: Any, **kwargs: Any) -> bool:
@@ -51,11 +48,11 @@ class Changes:
 
     @property
     def lost_track(self) -> bool:
-        """Dynamo goes back to a copy of its notes after a higher-order op, and that copy is not watched."""
+        """Return whether Dynamo now uses an unwatched copy of its notes, as it does after a higher-order op."""
         return self._output.side_effects is not self._effects
 
     def net(self) -> Net:
-        """The attributes of older objects that now have another value. One that was set and set back is not here."""
+        """Return the attributes of older objects that now have another value, and so none that was set back."""
         return {
             (owner, name): value
             for owner in self.older.values()
@@ -63,17 +60,14 @@ class Changes:
             if not _is_as_before(owner, name, value.unwrap())
         }
 
-    def has_tensor_with_attributes(self, roots: Iterable[VariableTracker], value_at: Callable[[Any], Any]) -> bool:
-        """Among `roots`, and in those that are tuples or lists. `value_at` gives the object behind a source."""
-        for each in (root.unwrap() for root in roots):
-            if type(each) is variables.TensorVariable:
-                own = getattr(value_at(each.source), "__dict__", ()) if each.source else ()
-                if self._effects.store_attr_mutations.get(each) or any(name[0] != "_" for name in own):
+    def has_tensor_with_attributes(self, roots: Iterable[Any], value_at: Callable[[Any], Any]) -> bool:
+        """Look among `roots`, and in their tuples and lists. `value_at` gives the object behind a source."""
+        for variable in (root.unwrap() for root in roots):
+            if type(variable) is variables.TensorVariable:
+                own = getattr(value_at(variable.source), "__dict__", ()) if variable.source else ()
+                if self._effects.store_attr_mutations.get(variable) or any(name[0] != "_" for name in own):
                     return True
-            elif type(each) in (variables.TupleVariable, variables.ListVariable) and self.has_tensor_with_attributes(
-                each.items,  # type: ignore[attr-defined]
-                value_at,
-            ):
+            elif type(variable) in SEQUENCES and self.has_tensor_with_attributes(variable.items, value_at):
                 return True
         return False
 
@@ -92,14 +86,12 @@ class Changes:
 
 
 def holds_attributes_only(variable: VariableTracker) -> bool:
-    """Whether `net` shows every change to it, as it does not for a list or a dict."""
+    """Return whether `net` shows every mutation of a variable, as it does not for a list or a dict."""
     return type(variable) is variables.UserDefinedObjectVariable
 
 
 def _is_as_before(owner: Any, name: str, value: Any) -> bool:
-    if not holds_attributes_only(owner):
-        return False
-    attributes = getattr(owner.value, "__dict__", {})
+    attributes = getattr(owner.value, "__dict__", {}) if holds_attributes_only(owner) else {}
     if name not in attributes:
         return False
     if is_constant(value):

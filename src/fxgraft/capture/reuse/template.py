@@ -16,9 +16,9 @@ from torch._guards import Guard, Source
 
 from fxgraft._torch import fakes
 from fxgraft.capture import sources
-from fxgraft.capture.guards import expressions, unguarded
+from fxgraft.capture.guards import expressions
 from fxgraft.capture.reuse import indexed, layer_calls
-from fxgraft.capture.reuse.layer_calls import Arguments, NotReusable, Result, bookkeeping, is_inert, modes, source_of
+from fxgraft.capture.reuse.layer_calls import Arguments, LayerResult, NotReusable, is_inert, modes, source_of
 from fxgraft.capture.reuse.layer_state import first_difference
 from fxgraft.capture.reuse.mutations import holds_attributes_only, name_of
 from fxgraft.capture.reuse.watched import CallStart, WatchedCapture
@@ -27,60 +27,58 @@ from fxgraft.graph.captured import changes_metadata
 
 class Template:
     def __init__(self, reuse: WatchedCapture, module: Any, start: CallStart, result: VariableTracker) -> None:
-        output, arguments = reuse.output, start.arguments
+        output, mutations, arguments = reuse.output, reuse.mutations, start.arguments
         if unclear := reuse.unclear_reads[start.unclear_reads :]:
             raise NotReusable(unclear[0])
         self._module = module.value
-        self._reuse, self._start, self._changes = reuse, start, len(reuse.changes.log)
+        self._reuse, self._start, self._mutations = reuse, start, len(mutations.log)
         self._source, self._name = sources.unwrapped(module.source), _path(module)
         self._under, self._calls = start.under, reuse.indexed_calls[start.calls :]
         read = reuse.reads.all()
-        self._reads, self._parts = len(read), [each for each in read if self._under(each)]
+        self._reads, self._parts = len(read), [source for source in read if self._under(source)]
         self._aliases = self._find_aliases()
-        set_outside, self._read = indexed.apart_from(self._calls, reuse.changes, start.changes, start.attributes_read)
-        self._set = {id(each): each for each in set_outside if id(each) in reuse.changes.older}
+        set_outside, self._read = indexed.apart_from(self._calls, mutations, start.mutations, start.attributes_read)
+        self._set = {id(variable): variable for variable in set_outside if id(variable) in mutations.older}
         self._uses = {id(owner) for owner, _ in self._read} | self._set.keys()
         self._find_reachable()
         if any(map(layer_calls.is_iterator, self._reachable.values())):
             raise NotReusable("it can get at an iterator")
         self._require_bare_tensors([*arguments.leaves, result])
-        for each in reuse.changes.log[start.changes :]:
-            if self._under(each.source) or id(each) in arguments.containers:
-                raise NotReusable(f"it changes {name_of(each)}")
-        if (changed := self._first_change(start.changes)) is not None:
+        for variable in mutations.log[start.mutations :]:
+            if self._under(variable.source) or id(variable) in arguments.containers:
+                raise NotReusable(f"it changes {name_of(variable)}")
+        if (changed := self._first_mutation(start.mutations)) is not None:
             raise NotReusable(f"it changes {name_of(changed)}")
-        if reuse.assumed.count != start.assumed or (modes(output), bookkeeping(output)) != (
-            start.modes,
-            start.bookkeeping,
-        ):
+        if reuse.outside_the_graph() != start.outside_the_graph:
             raise NotReusable("it has an effect that is no part of the graph")
-        for each in output.tracked_fakes:
-            if fakes.symbols_in(each.fake) and self._under(each.source):
-                raise NotReusable(f"{sources.describe(each.source.name)} is dynamic")
+        for tracked in output.tracked_fakes:
+            if fakes.symbols_in(tracked.fake) and self._under(tracked.source):
+                raise NotReusable(f"{sources.describe(tracked.source.name)} is dynamic")
         self._steps = self._find_steps()
-        own = {each for each in self._steps if isinstance(each, fx.Node)}
-        used = [each for node in self._steps if isinstance(node, fx.Node) for each in node.all_input_nodes]
-        inputs = dict.fromkeys(each for each in used if each not in own)
+        own = {step for step in self._steps if isinstance(step, fx.Node)}
+        used = [given for node in self._steps if isinstance(node, fx.Node) for given in node.all_input_nodes]
+        inputs = dict.fromkeys(node for node in used if node not in own)
         arguments.require_unchanged()
         self._check_calls(own, inputs)
         passed_on = [node for call in self._calls for node in call.examples]
-        self._result = Result(result, own, [*inputs, *arguments.nodes, *passed_on], arguments)
-        self._written = _written(inputs)
+        self._result = LayerResult(result, own, [*inputs, *arguments.nodes, *passed_on], arguments)
+        # Dynamo forgets what it knew of a tensor whose version moves, so these must move in a copy too.
+        self._written = [node for node in inputs if layer_calls.version(node.meta.get("example_value"))]
         self._own_inputs = {node: source for node in inputs if self._under(source := source_of(node))}
-        self._guards = [each for each in output.guards if self._is_own(each)]
-        self._ordered = [each for each in output.guard_on_key_order if self._under(each)]
+        self._guards = [guard for guard in output.guards if self._is_own(guard)]
+        self._ordered = [source for source in output.guard_on_key_order if self._under(source)]
         self._aliases += [
-            (each.originating_source, other) for each in self._guards if (other := expressions.same_object(each))
+            (guard.originating_source, other) for guard in self._guards if (other := expressions.same_object(guard))
         ]
         self._pinned = self._also_reached()
-        self._expected = self._look()
+        self._expected = self._evaluate_guards()
 
     def _require_bare_tensors(self, variables: Iterable[VariableTracker]) -> None:
-        if self._reuse.changes.has_tensor_with_attributes(variables, self._reuse.reads.value):
+        if self._reuse.mutations.has_tensor_with_attributes(variables, self._reuse.reads.value):
             raise NotReusable("it takes or gives a tensor that has Python attributes")
 
     def _find_steps(self) -> list[fx.Node | indexed.IndexedCall]:
-        """The nodes to copy, with each indexed call in the place of the nodes that it made."""
+        """Return the nodes to copy, with each indexed call in the place of the nodes that it made."""
         nodes = layer_calls.nodes_after(self._reuse.output.graph, self._start.last_node)
         inside, after = {node for call in self._calls for node in call.nodes}, set(nodes)
         steps: list[Any] = [call for call in self._calls if call.last_before not in after]
@@ -98,22 +96,19 @@ class Template:
 
     def _check_calls(self, own: set[fx.Node], inputs: Iterable[fx.Node]) -> None:
         for call in self._calls:
-            call.require_apart(self._reuse.changes, self._set)
+            call.require_apart(self._reuse.mutations, self._set)
             call.require_repeatable(self._start.arguments, own, self._start.modes)
             hidden = set(call.nodes).difference(call.result.nodes)
-            if (
-                self._sees_arguments
-                or not hidden.isdisjoint(inputs)
-                or not all(map(self._under, call.indices.values()))
-            ):
+            has_own_index = all(map(self._under, call.indices.values()))
+            if self._sees_arguments or not has_own_index or not hidden.isdisjoint(inputs):
                 raise NotReusable(f"it may see what it keeps in a {type(call.owner.value).__name__} in another way too")
 
     def _is_own(self, guard: Guard) -> bool:
         return self._under(guard.originating_source) or self._under(expressions.same_object(guard))
 
     def _find_aliases(self) -> list[tuple[Source, Source]]:
-        """Pairs of sources that gave one object. Dynamo reads it through the first alone, at times with no guard."""
-        if lost := [each for each in self._reuse.reads.lost if self._under(each)]:
+        """Return the pairs of sources that gave one object. Dynamo reads through the first, at times with no guard."""
+        if lost := [source for source in self._reuse.reads.lost if self._under(source)]:
             raise NotReusable(f"{sources.describe(lost[0].name)} cannot be read again")
         return [
             (source, first)
@@ -122,36 +117,39 @@ class Template:
         ]
 
     def _find_reachable(self) -> None:
-        """What the layer can get at, of all that changes: older objects but the frame's arguments, and their parts."""
-        changes, owners = self._reuse.changes, {id(each.owner) for each in self._calls}
-        passed = [each for each in self._start.arguments.opaque if id(each.unwrap()) not in owners]
-        outside = [each for each in changes.older.values() if not sources.is_argument(each.source)]
-        self._reachable = changes.reachable([*passed, *outside])
-        leads = [each.source for each in self._reachable.values() if not is_inert(each)]
+        """Find the mutable objects that the layer can get at: older ones but the frame's arguments, and their parts."""
+        mutations, owners = self._reuse.mutations, {id(call.owner) for call in self._calls}
+        passed = [leaf for leaf in self._start.arguments.leaves if layer_calls.node_of(leaf) is None]
+        passed = [leaf for leaf in passed if id(leaf.unwrap()) not in owners]
+        outside = [variable for variable in mutations.older.values() if not sources.is_argument(variable.source)]
+        self._reachable = mutations.reachable([*passed, *outside])
+        leads = [variable.source for variable in self._reachable.values() if not is_inert(variable)]
         self._sees_arguments = any(map(sources.is_argument, [*leads, *itertools.chain(*self._aliases)]))
         if self._sees_arguments:
-            self._reachable |= changes.reachable(changes.older.values())
+            self._reachable |= mutations.reachable(mutations.older.values())
 
-    def _first_change(self, since: int) -> VariableTracker | None:
-        """An object that the layer can get at, and that is not as it was when the layer was traced."""
-        changes = self._reuse.changes
-        before, now = self._start.net, changes.net()
+    def _first_mutation(self, since: int) -> VariableTracker | None:
+        """Return an object that the layer can get at, and that is not as it was when the layer was traced."""
+        mutations = self._reuse.mutations
+        before, now = self._start.net, mutations.net()
         differ = {key[0] for key in before.keys() | now.keys() if before.get(key) is not now.get(key)}
-        for each in changes.log[since:]:
-            if id(each) not in changes.older:
-                if id(each) in self._reachable:
-                    return each
-            elif (self._sees_arguments or not sources.is_argument(each.source)) and (
-                not holds_attributes_only(each) or (each in differ and id(each) in self._uses)
+        for variable in mutations.log[since:]:
+            if id(variable) not in mutations.older:
+                if id(variable) in self._reachable:
+                    return variable
+            elif (self._sees_arguments or not sources.is_argument(variable.source)) and (
+                not holds_attributes_only(variable) or (variable in differ and id(variable) in self._uses)
             ):
-                return each
+                return variable
         return None
 
     def _also_reached(self) -> set[fx.Node]:
-        """The arguments that the layer may have got at in another way too. A later call must pass these very ones."""
+        """Return the arguments that the layer may have reached in another way too, and so must be the same later."""
         passed = set(self._start.arguments.nodes)
         duplicates = {other for guard in self._reuse.output.guards if (other := expressions.same_object(guard))}
-        held = {proxy.node for each in self._reachable.values() if (proxy := vars(each).get("proxy")) is not None}
+        held = {
+            proxy.node for variable in self._reachable.values() if (proxy := vars(variable).get("proxy")) is not None
+        }
         return passed & held | {
             node
             for node in passed
@@ -160,34 +158,29 @@ class Template:
             and (source in duplicates or not sources.is_argument(source))
         }
 
-    def _look(self) -> dict[tuple[Source, expressions.GuardExpr], Any]:
+    def _evaluate_guards(self) -> dict[expressions.SourcedExpr, Any]:
         values = self._reuse.values
         try:
-            wanted = [
-                pair
-                for each in self._guards
-                if not expressions.same_object(each)
-                for pair in expressions.looks(each, values)
-            ]
+            on_values = [guard for guard in self._guards if not expressions.same_object(guard)]
+            wanted = [pair for guard in on_values for pair in expressions.exprs_of(guard, values)]
             wanted += [(source, expressions.KEYS) for source in self._ordered]
-            wanted += unguarded.looks(self._parts, values, self._reuse.missing_keys)
-            return {(source, look): values.apply(look.expression, values.value(source)) for source, look in wanted}
+            wanted += self._reuse.unguarded.across_layers(self._parts)
+            return {(source, expr): values.apply(expr.expression, values.value(source)) for source, expr in wanted}
         except Exception as error:
             raise NotReusable(f"its guards cannot be moved to another layer: {error}") from None
 
     def fit(self, module: Any, arguments: Arguments) -> Callable[[Any], VariableTracker]:
-        """What adds this call to the graph. Raises `NotReusable`, with nothing changed, if it would differ."""
+        """Return what adds this call to the graph. Raise `NotReusable`, with nothing changed, if it would differ."""
         reuse = self._reuse
         nodes = self._start.arguments.renaming(arguments, self._pinned)
         self._require_bare_tensors(arguments.leaves)
         if modes(reuse.output) != self._start.modes:
             raise NotReusable("it runs in another grad or autocast mode than an earlier one")
-        if (changed := self._first_change(self._changes)) is not None:
+        if (changed := self._first_mutation(self._mutations)) is not None:
             raise NotReusable(f"{name_of(changed)} changes between the layers")
         move = sources.Move(self._source, sources.unwrapped(module.source))
-        if not all(
-            type(reuse.reads.value(move(each))) is int for call in self._calls for each in call.indices.values()
-        ):
+        indices = [reuse.reads.value(move(source)) for call in self._calls for source in call.indices.values()]
+        if not all(type(index) is int for index in indices):
             raise NotReusable("its index is missing, or is no whole number")
         if (path := first_difference(self._module, module.value, reuse.attribute_reads)) is not None:
             raise NotReusable(f"{sources.describe(module.source.name + path)} differs from that of an earlier layer")
@@ -197,39 +190,37 @@ class Template:
 
     def _compare(self, move: sources.Move) -> None:
         values = self._reuse.values
-        older = self._reuse.changes.older
-        changed = {key for key, each in self._reuse.output.side_effects.id_to_variable.items() if id(each) in older}
-        for (source, look), expected in self._expected.items():
+        older = self._reuse.mutations.older
+        changed = {
+            key for key, tracked in self._reuse.output.side_effects.id_to_variable.items() if id(tracked) in older
+        }
+        for (source, expr), expected in self._expected.items():
             try:
                 mine, other = values.value(source), values.value(move(source))
-                agrees = expressions.agree(look, expected, values.apply(look.expression, other))
+                agrees = expressions.agree(expr, expected, values.apply(expr.expression, other))
                 # A function's closure is guarded only once it is traced.
-                if look.comparison == "function" and mine is not other:
-                    agrees &= mine in self._reuse.inlined.functions
+                if expr.comparison == "function" and mine is not other:
+                    agrees &= mine in self._reuse.unguarded.inlined
             except Exception:
                 agrees = False
             if not agrees or (mine is not other and not changed.isdisjoint((id(mine), id(other)))):
                 raise NotReusable(f"{sources.describe(move(source).name)} differs from that of an earlier layer")
         for first, second in self._aliases:
-            try:
-                shared = values.value(move(first)) is values.value(move(second))
-            except Exception:
-                shared = False
-            if not shared:
+            identity = self._reuse.reads.identity(move(first))
+            if identity is None or identity != self._reuse.reads.identity(move(second)):
                 raise NotReusable(f"{sources.describe(first.name)} is also {sources.describe(second.name)}")
 
     def _compare_identities(self, move: sources.Move, arguments: Arguments) -> None:
-        """Dynamo answers `a is b` with no guard, so the later layer's parts must be as distinct as this one's."""
-        reads, values = self._reuse.reads, self._reuse.values
-        given = [each.source for each in self._reachable.values()] + list(map(source_of, arguments.nodes))
-        passed = {reads.identity(each) for each in given if each is not None}
+        """Raise `NotReusable` unless the later layer's parts are as distinct as this one's: `is` gets no guard."""
+        reads = self._reuse.reads
+        given = [variable.source for variable in self._reachable.values()] + list(map(source_of, arguments.nodes))
+        passed = {reads.identity(source) for source in given if source is not None}
         stands_for: dict[int, int] = {}
         for source in self._parts:
             moved = move(source)
-            try:
-                mine, other = values.value(source), values.value(moved)
-            except Exception:
-                raise NotReusable(f"{sources.describe(moved.name)} is missing") from None
+            if reads.identity(moved) is None:
+                raise NotReusable(f"{sources.describe(moved.name)} is missing")
+            mine, other = reads.value(source), reads.value(moved)
             if not isinstance(mine, torch.Tensor) and not hasattr(mine, "__dict__") and type(mine) not in (list, dict):
                 continue
             ways = reads.ways_to(other)
@@ -246,9 +237,7 @@ class Template:
         output = self._reuse.output
         for guard in self._guards:
             other = expressions.same_object(guard)
-            create = (
-                guard.create_fn if other is None else functools.partial(guard.inner_create_fn(), source_b=move(other))
-            )
+            create = functools.partial(guard.inner_create_fn(), source_b=move(other)) if other else guard.create_fn
             if guard.create_fn_name() != "TENSOR_MATCH":
                 moved = Guard(move(guard.originating_source), create, stack=guard.stack, user_stack=guard.user_stack)
                 output.guards.add(moved, collect_debug_stack=False)
@@ -257,22 +246,22 @@ class Template:
         output.guard_on_key_order.update(map(move, self._ordered))
         # A template that is being traced around this call learns what the call would have read and set.
         output.root_tracer.traced_sources.update(map(move, self._parts))
-        self._reuse.changes.attributes_read += self._read
-        self._reuse.changes.log += self._set.values()
+        self._reuse.mutations.attributes_read += self._read
+        self._reuse.mutations.log += self._set.values()
         for node, source in self._own_inputs.items():
             variable = VariableBuilder(tx, move(source))(self._reuse.values.value(move(source)))
             nodes.setdefault(node, variable.as_proxy().node)
         stack = functools.cache(functools.partial(self._module_stack, dict(tx.nn_module_stack), _path(module)))
         for step in self._steps:
             if isinstance(step, fx.Node):
-                copy = nodes[step] = output.graph.node_copy(step, lambda each: nodes.get(each, each))
+                copy = nodes[step] = output.graph.node_copy(step, lambda node: nodes.get(node, node))
                 copy.meta["nn_module_stack"] = stack(tuple(step.meta.get("nn_module_stack", {}).items()))
             else:
                 call = self._repeat(step, arguments, nodes, move, tx)
                 call.module_stack = tuple(stack(step.module_stack).items())
                 for node in call.nodes:
                     node.meta["nn_module_stack"] = stack(step.module_stack)
-        torch.autograd.graph.increment_version([nodes.get(each, each).meta["example_value"] for each in self._written])
+        torch.autograd.graph.increment_version([nodes.get(node, node).meta["example_value"] for node in self._written])
         return self._result.rebuild(tx, nodes, arguments)
 
     def _repeat(
@@ -283,7 +272,7 @@ class Template:
         move: sources.Move,
         tx: Any,
     ) -> indexed.IndexedCall:
-        """Adds its results to `nodes`. Raises `NotReusable` if it turns out otherwise, when it is too late to trace."""
+        """Trace an indexed call and add its results to `nodes`. A `NotReusable` from here comes too late to trace."""
         reuse = self._reuse
         given = {id(a.unwrap()): b for a, b in zip(self._start.arguments.leaves, arguments.leaves, strict=True)}
 
@@ -296,30 +285,22 @@ class Template:
                 return given.get(id(leaf.unwrap()), leaf)
             return layer_calls.tensor_variable(tx, nodes[node], call.examples[node])
 
-        later, kept = call.again(stands_for), bookkeeping(reuse.output)
+        later, kept = call.again(stands_for), reuse.outside_the_graph()
         reuse.run_indexed(later, tx)
-        later.require_apart(reuse.changes, self._set)
+        later.require_apart(reuse.mutations, self._set)
         call.result.guard_equal(later.result)
         for mine, other in call.result.renaming(later.result, ()).items():
             if nodes.get(mine, other) is not other or (mine not in nodes and other in nodes.values()):
                 raise NotReusable("other tensors are one and the same")
             nodes[mine] = other
-        if (
-            reuse.changes.lost_track
-            or kept != bookkeeping(reuse.output)
-            or self._first_change(self._changes) is not None
-        ):
+        has_noted_more = kept != reuse.outside_the_graph()
+        if reuse.mutations.lost_track or has_noted_more or self._first_mutation(self._mutations) is not None:
             raise NotReusable("it has another effect")
         return later
 
     def _module_stack(self, outer: dict[str, Any], name: str, stack: tuple[Any, ...]) -> dict[str, Any]:
         inner = [(path.replace(self._name, name, 1), kind) for _, (path, kind) in stack[self._start.depth :]]
         return outer | {path: (path, kind) for path, kind in inner}
-
-
-def _written(inputs: Iterable[fx.Node]) -> list[fx.Node]:
-    """The inputs that may have been written: Dynamo forgets what it knew of a tensor whose version moves."""
-    return [node for node in inputs if layer_calls.version(node.meta.get("example_value"))]
 
 
 def _path(module: Any) -> str:

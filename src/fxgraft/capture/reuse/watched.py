@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 from torch._dynamo import exc
@@ -11,30 +11,30 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._guards import Source
 
 from fxgraft.capture import sources
-from fxgraft.capture.guards import unguarded
+from fxgraft.capture.guards.unguarded import Unguarded
 from fxgraft.capture.reads import Reads
 from fxgraft.capture.reuse import indexed, layer_calls
 from fxgraft.capture.reuse.attribute_reads import AttributeReads
-from fxgraft.capture.reuse.layer_calls import Arguments, bookkeeping, modes
-from fxgraft.capture.reuse.mutations import Changes
+from fxgraft.capture.reuse.layer_calls import Arguments, modes
+from fxgraft.capture.reuse.mutations import Mutations
 
 _NO_INDEXED_CALLS, _NO_REUSE = "fxgraft_no_indexed_calls", "fxgraft_no_reuse"
 """Notes on Dynamo's speculation log, which outlives a restart of the capture."""
 
 
 class CallStart:
-    """The capture's state as a call begins."""
+    """Holds the capture's state as a call begins."""
 
     def __init__(self, reuse: WatchedCapture, tx: Any, module: Any, arguments: Arguments) -> None:
         output = reuse.output
-        self.under = sources.Under(sources.unwrapped(module.source))
-        self.arguments, self.changes, self.depth = arguments, len(reuse.changes.log), len(tx.nn_module_stack)
-        self.net = reuse.changes.net()
+        self.under = sources.under(sources.unwrapped(module.source))
+        self.arguments, self.mutations, self.depth = arguments, len(reuse.mutations.log), len(tx.nn_module_stack)
+        self.net = reuse.mutations.net()
         self.last_node = layer_calls.last_node(output.graph)
         self.reads, self.calls = len(reuse.reads.all()), len(reuse.indexed_calls)
-        self.attributes_read = len(reuse.changes.attributes_read)
-        self.assumed, self.unclear_reads = reuse.assumed.count, len(reuse.unclear_reads)
-        self.modes, self.bookkeeping = modes(output), bookkeeping(output)
+        self.attributes_read = len(reuse.mutations.attributes_read)
+        self.unclear_reads = len(reuse.unclear_reads)
+        self.modes, self.outside_the_graph = modes(output), reuse.outside_the_graph()
 
 
 class WatchedCapture:
@@ -47,19 +47,17 @@ class WatchedCapture:
         self.output = tx.output
         self.values = sources.Evaluator(tx.f_locals, tx.f_globals)
         self.reads = Reads(self.output, self.values)
-        self.missing_keys, self.inlined = unguarded.MissingKeys(), unguarded.Inlined()
-        self.assumed = unguarded.Assumed(self.output)
-        self.changes = Changes(self.output, on_track)
+        self.unguarded = Unguarded(self.output, self.values)
+        self.mutations = Mutations(self.output, on_track)
         self.indexed_calls: list[indexed.IndexedCall] = []
         self._open: list[CallStart] = []
         """The calls that are being traced to become templates, outermost first."""
-        self._unguarded: list[Source] = []
+        self._indices_to_guard: list[Source] = []
         self._is_in_indexed_call = self._has_copied = False
         enter, indexing = self.output.push_tx, not hasattr(tx.speculation_log, _NO_INDEXED_CALLS)
 
         def entered(inner: Any) -> None:
-            self.missing_keys.watch(inner)
-            self.inlined.watch(inner)
+            self.unguarded.watch(inner)
             if not self._off:
                 self.attribute_reads.watch(inner)
             if indexing and not self._off:
@@ -68,27 +66,31 @@ class WatchedCapture:
 
         self.output.push_tx = entered
 
+    def outside_the_graph(self) -> Hashable:
+        """Return the modes, and how much Dynamo has noted down to do outside the graph or has assumed."""
+        output, effects = self.output, self.output.side_effects
+        notes = output.random_calls, output.backward_state, output.root_tx.debug_locals, output.register_finalizer_fns
+        return (
+            modes(output),
+            self.unguarded.assumed,
+            *map(len, (*notes, effects.tensor_hooks, effects.save_for_backward)),
+        )
+
     def _inline(self, tx: Any, function: Any, args: Any, kwargs: Any, **options: Any) -> VariableTracker:
-        if (
-            self._open
-            and args
-            and not self._is_in_indexed_call
-            and self.output.current_tracer is self.output.root_tracer
-        ):
+        is_at_top = self.output.current_tracer is self.output.root_tracer
+        if self._open and args and is_at_top and not self._is_in_indexed_call:
             start, owner = self._open[-1], args[0].unwrap()
-            if indexed.is_method_of(function, owner) and any(each.unwrap() is owner for each in start.arguments.leaves):
-                indices = [
-                    each for each in (*args, *kwargs.values()) if indexed.is_index(each) and start.under(each.source)
-                ]
-                if indices:
+            if indexed.is_method_of(function, owner) and any(leaf.unwrap() is owner for leaf in start.arguments.leaves):
+                given = (*args, *kwargs.values())
+                if indices := [value for value in given if indexed.is_index(value) and start.under(value.source)]:
                     return self.run_indexed(indexed.IndexedCall(function, args, kwargs, indices), tx)
         return type(tx).inline_user_function_return(tx, function, args, kwargs, **options)
 
     def run_indexed(self, call: indexed.IndexedCall, tx: Any) -> VariableTracker:
         self._is_in_indexed_call = True
-        self._unguarded += call.indices.values()
+        self._indices_to_guard += call.indices.values()
         try:
-            result = call.run(tx, self.changes)
+            result = call.run(tx, self.mutations)
         except exc.ObservedException:
             self._start_over(tx)
         finally:
@@ -97,7 +99,7 @@ class WatchedCapture:
         return result
 
     def _on_unclear_read(self, tx: Any, read: str) -> None:
-        """A copied layer's result has the layout of a traced one's, and nothing else of it."""
+        """Start over if a layer was copied, as its result has the layout of a traced one's and nothing else of it."""
         self.unclear_reads.append(read)
         if self._has_copied:
             self._start_over(tx, _NO_REUSE, read)
