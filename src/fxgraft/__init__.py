@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxgraft import delegates, graph, inductor, patterns, testing
     from fxgraft.backend import Backend
-    from fxgraft.frontend.compile import compile, starts, warm_up
+    from fxgraft.frontend.compile import compile, release_weights, starts, warm_up
     from fxgraft.frontend.dims import Dim
+    from fxgraft.kernels.fastest import Fastest
     from fxgraft.kernels.fused import triton_rules
+    from fxgraft.kernels.int8.rules import int8_rules
     from fxgraft.lower.options import Lowering
     from fxgraft.observer import Block
     from fxgraft.offload import Offload
     from fxgraft.ops import Op, op
+    from fxgraft.ops.prepare import prepare
     from fxgraft.patterns.defaults import default_rules
     from fxgraft.pieces.split import split_graph
     from fxgraft.rewrite import Pattern, Rule
@@ -26,6 +29,7 @@ __all__ = [
     "Backend",
     "Block",
     "Dim",
+    "Fastest",
     "Lowering",
     "Offload",
     "Op",
@@ -41,8 +45,11 @@ __all__ = [
     "delegates",
     "graph",
     "inductor",
+    "int8_rules",
     "op",
     "patterns",
+    "prepare",
+    "release_weights",
     "split_graph",
     "starts",
     "testing",
@@ -56,6 +63,7 @@ IMPORTED_AT = time.time()
 _HOMES = {
     "Backend": "backend",
     "Block": "observer",
+    "Fastest": "kernels.fastest",
     "Dim": "frontend.dims",
     "Lowering": "lower.options",
     "Offload": "offload",
@@ -70,6 +78,9 @@ _HOMES = {
     "compile": "frontend.compile",
     "default_rules": "patterns.defaults",
     "op": "ops",
+    "prepare": "ops.prepare",
+    "release_weights": "frontend.compile",
+    "int8_rules": "kernels.int8.rules",
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
     "warm_up": "frontend.compile",

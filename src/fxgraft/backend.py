@@ -24,12 +24,14 @@ from fxgraft.graph import OpSet, edit, split_marks
 from fxgraft.graph.effects import holds_collective, must_draw_outside_compiler
 from fxgraft.graph.listing import Listing, input_names
 from fxgraft.graph.names import OpName
+from fxgraft.kernels.fastest import Fastest
 from fxgraft.lower.functional import inline_regions, lower
 from fxgraft.lower.options import Lowering
 from fxgraft.lower.written_views import absolute_offset_readers
 from fxgraft.observer import Code, Observer, Piece, Role, Run
 from fxgraft.offload import Offload
 from fxgraft.passes.built_in import functional_passes, mutating_passes, run_built_in
+from fxgraft.passes.hoist import hoist_preparations
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.pieces import share
 from fxgraft.rewrite import Pass, name_passes, run_passes
@@ -38,7 +40,10 @@ from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.cuda_graphs import replayed
 from fxgraft.runtime.program import Program
 from fxgraft.runtime.sizes import checked, dynamic_size, specialise
+from fxgraft.tune import allowance
+from fxgraft.tune.allowance import Allowance
 from fxgraft.tune.autotuner import Autotuner
+from fxgraft.tune.pieces import tune_pieces
 
 
 class Backend:
@@ -50,7 +55,8 @@ class Backend:
         split_at: Ops that stay outside the compiled pieces.
         lowering: An `fg.Lowering`, which says which ops are decomposed.
         offload: An `fg.Offload`, which runs what another runtime supports on it.
-        tune: Whether kernels are picked by measurement.
+        tune: Whether kernels are picked by measurement; or a list of `fg.Fastest`, to pick among besides our own.
+        prepare: How many bytes kernel choice may spend on prepared weights. True is a quarter of the free memory.
         sizes: Values of the dynamic size that get an extra compile.
         cuda_graphs: Whether each piece is replayed as a CUDA graph.
         cache: A folder, True for the default one, or False.
@@ -72,7 +78,8 @@ class Backend:
         split_at: Iterable[OpName] = (),
         lowering: Lowering | None = None,
         offload: Offload | None = None,
-        tune: bool = True,
+        tune: bool | Iterable[Fastest] = True,
+        prepare: bool | int = True,
         sizes: Iterable[int] = (),
         cuda_graphs: bool = False,
         cache: bool | str | os.PathLike[str] = True,
@@ -81,7 +88,10 @@ class Backend:
     ) -> None:
         self.passes = name_passes(default_rules() if passes is None else passes)
         self.post_grad_passes = name_passes(post_grad_passes, taken=self.passes)
-        self.compiler, self.tune, self.cache = compiler, tune, cache
+        self.compiler, self.cache, self.prepare = compiler, cache, allowance.checked(prepare)
+        self.tune = tuple(tune) if isinstance(tune, Iterable) else bool(tune)
+        if isinstance(self.tune, tuple) and not all(isinstance(offer, Fastest) for offer in self.tune):
+            raise TypeError(f"tune must be True, False or a list of fg.Fastest, not {tune!r}")
         self.sizes, self.cuda_graphs = checked(sizes), cuda_graphs
         self.split_at = OpSet(split_at)
         self.lowering, self.offload = lowering or Lowering(), offload
@@ -99,7 +109,7 @@ class Backend:
     @property
     def tunes(self) -> bool:
         """Return whether kernels are chosen by measurement."""
-        return self.tune and self.piece_compiler.is_built_in
+        return self.tune is not False and self.piece_compiler.is_built_in
 
     def replace(self, **changes: Any) -> Backend:
         """Return a copy with other values for some attributes, such as `observer`. Passes are in dicts, by name."""
@@ -148,7 +158,8 @@ class _Stages:
     def __init__(self, backend: Backend, observer: Observer, to_store: bool) -> None:
         self._backend, self._observer, self._to_store = backend, observer, to_store
         self._compiler = backend.piece_compiler
-        self._autotuner = Autotuner(Cache.of(backend.cache), observer) if backend.tunes else None
+        offers = backend.tune if isinstance(backend.tune, tuple) else ()
+        self._autotuner = Autotuner(Cache.of(backend.cache), observer, offers) if backend.tunes else None
         self._settings = Settings(
             observer, self._autotuner, backend.post_grad_passes, backend.inductor_config, backend.cache is not False
         )
@@ -200,6 +211,8 @@ class _Stages:
             run_built_in(mutating_passes(rebuilt, observer), module, observer)
         observer.final(module, role)
         for_storing = self._for_storing(module, role) if self._to_store and role != "backward" else {}
+        hoisted = hoist_preparations(module)
+        allowed = Allowance.of(role == "inference" and backend.tunes and backend.prepare, module.graph, weights)
         if backend.offload is not None:
             with observer.stage("offload"):
                 module = backend.offload.apply(module, weights, observer, role, backend.cache)
@@ -208,6 +221,10 @@ class _Stages:
             split_marks.mark(absolute_offset_readers(module.graph))
             outer, pieces = share.cut_into_pieces(module, share=not backend.post_grad_passes)
         observer.shared(pieces, role)
+        if self._autotuner is not None and not self._compiler.has_later_passes(self._settings):
+            with observer.stage("tune"):  # Before any is compiled, as a C++ build beside the trials would spoil them.
+                pieces, more = tune_pieces(outer.graph, pieces, self._autotuner, allowed)
+                hoisted += more
         codes = self._compile(pieces)
         if backend.sizes and role != "backward":
             codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile)
@@ -215,7 +232,7 @@ class _Stages:
             codes = replayed(pieces, codes)
         if self._autotuner is not None:
             self._autotuner.choose_at_first_call(outer.graph)
-        program = replace(Program.link(outer, pieces, codes), autotuner=self._autotuner, **for_storing)
+        program = replace(Program.link(outer, pieces, codes, hoisted), autotuner=self._autotuner, **for_storing)
         self._program = self._program or program
         return observer.compiled(program, role)
 
@@ -231,9 +248,6 @@ class _Stages:
 
     def _compile(self, pieces: Sequence[Piece]) -> list[Code]:
         observer = self._observer
-        if self._autotuner is not None:
-            with observer.stage("tune"):  # Before any is compiled, as a C++ build beside the trials would spoil them.
-                self._autotuner.time_linear_layers({piece.key: piece.graph.graph for piece in pieces}.values())
 
         def compile_piece(piece: Piece) -> Code:
             observer.compiling(piece)
@@ -242,7 +256,7 @@ class _Stages:
         with observer.stage("compile"):
             each_apart = self._backend.post_grad_passes
             codes = list(map(compile_piece, pieces)) if each_apart else share.compile_once(compile_piece, pieces)
-            for code in codes if self._backend.sizes or not self._to_store else ():
+            for code in codes if not self._to_store else ():
                 self._compiler.wait(code)
         return codes
 

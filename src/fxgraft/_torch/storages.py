@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -29,6 +29,15 @@ def has_other_holders(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
-def address_for_reading(tensor: torch.Tensor) -> int:
-    """Return `tensor.data_ptr()` without clearing the copy-on-write flag."""
+def _address(tensor: torch.Tensor) -> int:
     return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+
+
+address_for_reading: Callable[[torch.Tensor], int] = getattr(torch.Tensor, "const_data_ptr", _address)
+"""It gives `tensor.data_ptr()` without clearing the copy-on-write flag."""
+lazy_clone = torch._lazy_clone
+
+
+def places(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """Return numbers that tell in which storage, and where in it, each tensor begins."""
+    return *map(torch._C._storage_address, tensors), *map(torch.Tensor.storage_offset, tensors)  # type: ignore[attr-defined, arg-type]

@@ -58,6 +58,13 @@ def key_of(value: Any) -> str:
     return Digest().of([sys.version, torch.__version__, own_version(), value])
 
 
+def reached(value: Any, kind: type) -> list[Any]:
+    """Return the objects of one class that a value leads to, in an order that is the same wherever its key is."""
+    digest = Digest()
+    digest.of(value)
+    return [found for _, found in digest._seen.values() if type(found) is kind]
+
+
 class Digest:
     """Hashes a value, and all that it leads to. A subclass changes what that is by overriding `parts`."""
 

@@ -55,6 +55,9 @@ class Cache:
                 os.utime(path)
         return data
 
+    def has(self, kind: str, key: str) -> bool:
+        return os.path.exists(self._path(kind, key))
+
     def put(self, kind: str, key: str, data: bytes) -> None:
         """Write an entry, so that readers see the old one or the new one. The least recently used ones make room."""
         if len(data) >= self.max_bytes:

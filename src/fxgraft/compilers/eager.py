@@ -11,6 +11,4 @@ from fxgraft.observer import Code
 
 class Eager(Compiler):
     def compile(self, module: fx.GraphModule, settings: Settings) -> Code:
-        if settings.autotuner is not None:
-            settings.autotuner(module.graph)
         return PythonCode.of(module)

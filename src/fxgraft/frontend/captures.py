@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxgraft.backend import Backend
+from fxgraft.backend import Backend, Compiled
 from fxgraft.cache import outcomes
 from fxgraft.cache.store import Cache
 from fxgraft.capture import frame, global_state
@@ -23,6 +23,7 @@ from fxgraft.frontend.dims import NamedDims
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.storable import obstacle_in, ops_and_obstacle
 from fxgraft.runtime.collector import young_collections_only
+from fxgraft.runtime.released import Released
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Options:
     dynamic: bool | None = None
     dims: NamedDims | None = None
     reuse_layers: bool = True
+    released: Released = field(default_factory=Released)
 
 
 class _TryStoredFirst(BaseException):
@@ -116,6 +118,7 @@ class Captures:
             if loaded is None and (loaded := self._warm.load(given)) is not None:
                 self.code = self.code.extended(loaded.functions, loaded.classes)
                 self._loaded.append(loaded)
+                self._options.released.note(loaded.program)
                 self._report(Start(warm=True))
         return self._call_dynamo(args, kwargs) if loaded is None else self._call_stored(loaded, args, kwargs)
 
@@ -150,13 +153,13 @@ class Captures:
         self._backend.piece_compiler.start()
 
     def compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        attempt, backend = self._attempt, self._backend
+        attempt = self._attempt
         if self._no_shortcuts:
-            call = backend(module, inputs)
+            call = self._compile(module, inputs).call
             self._report(Start(warm=False, not_stored=self._no_shortcuts, no_shortcuts=self._no_shortcuts))
             return call
         if attempt is None or not attempt.capture.is_being_compiled():
-            return backend(module, inputs)
+            return self._compile(module, inputs).call
         attempt.capture.note_traced()
         attempt.graphs += 1
         if attempt.graphs > 1:
@@ -164,11 +167,16 @@ class Captures:
         elif attempt.obstacle is None:
             attempt.ops, attempt.obstacle = ops_and_obstacle(module)
         attempt.is_in_backend = True
-        compiled = backend.compile_graph(module, inputs, to_store=attempt.obstacle is None)
+        compiled = self._compile(module, inputs, to_store=attempt.obstacle is None)
         attempt.is_in_backend = False
         if attempt.obstacle is None:
             attempt.program, attempt.obstacle = compiled.program, compiled.not_storable
         return compiled.call
+
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], to_store: bool = False) -> Compiled:
+        compiled = self._backend.compile_graph(module, inputs, to_store)
+        self._options.released.note(compiled.program)
+        return compiled
 
     def _end(self, frame_guards: Any) -> None:
         attempt, self._attempt = self._attempt, None

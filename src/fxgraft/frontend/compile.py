@@ -96,6 +96,30 @@ def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
     return starter.starts[earlier:]
 
 
+def release_weights(compiled: Any) -> int:
+    """Free the weights that only prepared values stand for, and return how many bytes that is.
+
+    Call the model first. A weight that any of its graphs so far reads itself stays. From then on only `compiled` can
+    run: eager use of a freed weight raises, as does saving or changing it.
+
+    Args:
+        compiled: What `fg.compile` returned for a module, or for one of its methods.
+
+    Example:
+        >>> fast = fg.compile(torch.nn.Linear(64, 64), fg.Backend(fg.int8_rules()))
+        >>> with torch.no_grad():
+        ...     y = fast(torch.randn(2, 64))
+        >>> freed = fg.release_weights(fast)
+    """
+    starter = _required_starter(compiled, "release_weights")
+    model = getattr(starter.model, "__self__", starter.model)
+    if not isinstance(model, nn.Module):
+        raise TypeError("fg.release_weights takes a compiled module, since a function does not tell its weights")
+    if not starter.starts:
+        raise ValueError("Call the compiled model before fg.release_weights, as that is when weights are prepared")
+    return starter.options.released.release(model.parameters())
+
+
 def _required_starter(compiled: Any, user: str) -> Starter:
     starter = _starter_of(compiled)
     if starter is None:

@@ -28,6 +28,12 @@ class Starter:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self.model(*args, **kwargs)
+        if self.options.released.weights:
+            with self.options.released.as_parameters():
+                return self._run_marked(args, kwargs)
+        return self._run_marked(args, kwargs)
+
+    def _run_marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.options.dims is None:
             return self._run(args, kwargs)
         with marked_dynamic(self.options.dims.find(args, kwargs)):

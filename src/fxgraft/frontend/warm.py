@@ -27,6 +27,7 @@ from fxgraft.capture.guards.closure_digest import ClosureDigest
 from fxgraft.capture.guards.descriptions import Descriptions
 from fxgraft.capture.guards.serialized import Mismatch
 from fxgraft.errors import headline
+from fxgraft.kernels import native
 from fxgraft.runtime import pickling
 from fxgraft.runtime.program import Program
 
@@ -61,6 +62,7 @@ class StoredCapture:
     call: ModelCall
     digest: str | None
     """That of the `Listing` of the graph after the last pass, if its sizes are fixed."""
+    program: Program
     functions: Collection[types.FunctionType]
     classes: Collection[type]
     """The functions that were traced and the classes that were met, as this process has them."""
@@ -162,7 +164,7 @@ class WarmStarts:
         closures = ClosureDigest(describe).of_traced(capture.reuse.unguarded.inlined)
         if uncovered := describe.uncovered(capture.traced_code()):
             raise Unkeyable(f"a change to {uncovered[0].co_name} in {uncovered[0].co_filename} could not be seen")
-        code, called = draft.program.dumps()
+        code, called = draft.program.dumps((self._backend.passes, self._backend.tune))
         entry = _Entry(
             made=time.time(),
             modes=draft.modes,
@@ -189,13 +191,14 @@ class WarmStarts:
         holds = frame.check(self._function, frame_locals, describe)
         if ClosureDigest(describe).of_named(entry.closures[0]) != entry.closures[1]:
             raise Mismatch("a default or a closure of a function has changed")
+        native.load_for(entry.ops, self._cache)
         _require_equal(entry.ops, _op_keys(entry.ops))
         if path := source_files.first_changed(entry.files, of_this_program):
             raise Mismatch(f"{path} has changed, or was not loaded before")
         code = self._cache.get("graph", entry.graph_key)
         if code is None:
             raise Mismatch("the compiled code is damaged, or has made room for other entries")
-        program = Program.loads(code, entry.called, self._cache)
+        program = Program.loads(code, entry.called, self._cache, (self._backend.passes, self._backend.tune))
         assert program.alias_guard is not None and program.bare_call is not None
         run = program.alias_guard.guarding(functools.partial(program.bare_call, program), otherwise=_refuse)
         same_modes, same_ops = global_state.same_modes(), _same_ops(entry.ops)
@@ -203,6 +206,7 @@ class WarmStarts:
             lambda given: same_modes() and holds(given) and same_ops(),
             frame.function(self._function, run),
             program.digest,
+            program,
             [function for function in describe.functions if function.__qualname__ in entry.traced],
             describe.classes,
         )

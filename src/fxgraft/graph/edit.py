@@ -156,6 +156,15 @@ def replace_items(call: fx.Node, results: Any) -> None:
     call.graph.erase_node(call)
 
 
+def ancestors(node: fx.Node, within: Callable[[fx.Node], object] = bool) -> set[fx.Node]:
+    """Return the node and all that it is computed from. The search ends at the first that is not `within`."""
+    found, waiting = {node}, [node]
+    while waiting and within(current := waiting.pop()):
+        waiting += [source for source in current.all_input_nodes if source not in found]
+        found.update(current.all_input_nodes)
+    return found
+
+
 def erase_unused(nodes: Iterable[fx.Node]) -> None:
     """Erase those of `nodes` that nothing uses, directly or through the others."""
     for node in sorted(set(nodes), reverse=True):

@@ -45,6 +45,8 @@ class Listing:
                 text = f"{next(unnamed) if position is None else inputs[position]} {self._text(value_of(node))}"
             elif node.op == "get_attr":
                 text = _constant(attribute(node))
+            elif op_name(node) == "fxgraft::prepare":  # Its last argument is a number of this process's.
+                text = f"prepare {self._text(node.args[:2])}"
             else:
                 text = f"{op_name(node)} {self._text((node.args, node.kwargs))}"
             self._digests[node] = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

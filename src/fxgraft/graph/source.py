@@ -12,7 +12,7 @@ from fxgraft.observer import Where
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n(?!\s*File ")(.*))?')
 _TORCH = str(Path(torch.__file__).parent) + "/"
-_MEMBER = re.compile(r"""\._modules\[['"]([^'"]*)['"]\]|\[['"]?(\w+)['"]?\]""")
+_MEMBER = re.compile(r"""\._(?:modules|parameters|buffers)\[['"]([^'"]*)['"]\]|\[['"]?(\w+)['"]?\]""")
 
 
 def where(node: fx.Node) -> Where:
@@ -21,10 +21,10 @@ def where(node: fx.Node) -> Where:
     stack = [entry[0] for entry in (node.meta.get("nn_module_stack") or {}).values()]
     # A global module that every layer calls, such as transformers' rotary embedding, is placed at its caller.
     own = [path for path in stack if not path.startswith("G[") or path.split("]")[0] == stack[0].split("]")[0]]
-    return Where(_module_path(own[-1]) if own else "", file, int(line), code.strip())
+    return Where(member_path(own[-1]) if own else "", file, int(line), code.strip())
 
 
-def _module_path(source: str) -> str:
+def member_path(source: str) -> str:
     """Turn Dynamo's way to reach a module, such as `L['self']._modules['layers'][3]`, into `layers.3`."""
     match = re.fullmatch(r"[LG]\[['\"](\w+)['\"]\](\[\d+\])?(.*)", source)
     if not match:

@@ -12,7 +12,8 @@ from torch import fx
 from fxgraft._torch import aot, fakes, graph_modules
 from fxgraft._torch.operators import packet_name
 from fxgraft.graph import edit, op_name
-from fxgraft.graph.meta import BACKWARD, OPEN_FLOAT
+from fxgraft.graph.meta import BACKWARD, OPEN_FLOAT, WEIGHT, WEIGHT_NAME
+from fxgraft.graph.source import member_path
 from fxgraft.graph.subgraphs import graph_modules_in
 from fxgraft.graph.values import attribute, nodes_in, tensors_in, value_of
 from fxgraft.lower import rng
@@ -40,6 +41,8 @@ def lower(
     stand_ins = StandIns(dialect.preserved_ops)
     given = enumerate(zip(captured.graph.find_nodes(op="placeholder"), inputs, strict=False))
     weights = {position: value for position, (node, value) in given if graph_modules.is_weight(node, value)}
+    paths = list(map(graph_modules.source_name, captured.graph.find_nodes(op="placeholder")))
+    names = {position: member_path(paths[position]) for position in weights}
     floats = _open_floats(captured.graph)
     rng.keep_unused_draws(captured)
     _preserve_ops(captured, dialect, stand_ins, lower_layers_once(captured, dialect, stand_ins) if layers_once else ())
@@ -52,6 +55,8 @@ def lower(
         for node in module.graph.find_nodes(op="placeholder"):
             if (position := aot.input_position(node)) in floats:
                 node.meta[OPEN_FLOAT] = floats[position]
+            if position in names:
+                node.meta.update({WEIGHT: True, WEIGHT_NAME: names[position]})
         module.graph.eliminate_dead_code()
         if dialect.finish is not None:
             dialect.finish(module)

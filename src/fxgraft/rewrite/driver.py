@@ -85,7 +85,7 @@ class Driver:
 
     def _skeletons(self, rule: RuleParts, index: GraphIndex) -> Iterator[tuple[Spelling, Skeleton]]:
         for spelling in rule.pattern.spellings_in(index):
-            if spelling.fused and rule.built_in:
+            if spelling.fused and rule.built_in and rule.keeps_fused_ops:
                 continue
             first = spelling.skeleton(rule.pattern.example, self._dialects[0])
             yield spelling, first

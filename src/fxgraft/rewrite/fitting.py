@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from fxgraft.graph.symbols import always_equal
 from fxgraft.graph.traits import aten
 from fxgraft.graph.values import describe, offset_of, sizes, strides, value_of
 from fxgraft.lower.tracing import Trace
+from fxgraft.ops.prepare import PREPARE
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.terms import Ref, holds, looks_at, seen_through
@@ -76,7 +78,9 @@ def _is_only_way(first: Ref, last: Ref) -> bool:
 def is_shared(replacement: Trace, index: int, taken: Sequence[int]) -> bool:
     """Return whether a replacement's value shares storage with an argument, a constant or a value already taken."""
     root = effects.root(replacement.outputs[index])
-    return root.op != "call_function" or any(effects.root(replacement.outputs[other]) is root for other in taken)
+    maker: Any = root.args[0] if root.target is operator.getitem else root
+    is_kept = root.op != "call_function" or maker.target is PREPARE
+    return is_kept or any(effects.root(replacement.outputs[other]) is root for other in taken)
 
 
 @dataclass(frozen=True)

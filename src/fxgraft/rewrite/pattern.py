@@ -129,6 +129,8 @@ class RuleParts(HasExample):
     when: Callable[..., Any] | None
     built_in = False
     """Whether it is one of the default rules, which are tested already and leave torch's fused ops alone."""
+    keeps_fused_ops = True
+    """Whether, being built in, it leaves torch's own op for the pattern alone."""
     aten_only = False
     """Whether it refuses each site where its replacement would call an op that is not torch's own."""
 

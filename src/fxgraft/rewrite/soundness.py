@@ -10,10 +10,12 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
-from fxgraft.graph import effects, op_name
+from fxgraft.graph import edit, effects, op_name
 from fxgraft.graph.meta import BACKWARD
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import dtype_name, value_of
+from fxgraft.graph.weights import weight_ancestors
+from fxgraft.ops.prepare import PREPARE
 from fxgraft.rewrite.compare import Miss
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.site import Site
@@ -52,8 +54,21 @@ def check_site(site: Site, index: GraphIndex) -> None:
     old_and_new = (*site.nodes, *site.replacement.graph.nodes)
     if any(fakes.depends_on_data(value_of(node)) and "unbacked_bindings" in node.meta for node in old_and_new):
         raise Miss(site.nodes[-1], "it makes a size that depends on data")
+    _check_prepared(site)
     position, moved = placement(site)
     _check_between(site, index, position, moved)
+
+
+def _check_prepared(site: Site) -> None:
+    """Refuse a site where an `fg.prepare` function would be given more than weights and constants."""
+    graph = site.replacement.graph
+    for call in graph.find_nodes(op="call_function", target=PREPARE):
+        read = edit.ancestors(call)
+        given = [
+            node for own, node in zip(graph.find_nodes(op="placeholder"), site.arguments, strict=True) if own in read
+        ]
+        if any(map(effects.has_effect, read)) or any(weight_ancestors(node) is None for node in given):
+            raise Miss(site.nodes[-1], f"an argument of {call.args[1]} does not come from weights alone", Miss.DECLINED)
 
 
 def _is_lost(node: fx.Node, inside: set[fx.Node], outputs: set[fx.Node]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import marshal
@@ -12,15 +13,20 @@ from typing import Any
 
 import torch
 
-from fxgraft.cache.fingerprint import Unkeyable
+from fxgraft.cache.fingerprint import Unkeyable, reached
+from fxgraft.cache.libraries import is_versioned
 from fxgraft.compilers.inductor.builds import BuiltPiece
 from fxgraft.graph.codegen import PythonCode
+from fxgraft.ops.prepare import Prepare
 
 
-def dumps(value: Any) -> tuple[bytes, set[str]]:
-    """Return the pickle, and the names of the ops that the graphs in it call, or raise `Unkeyable`."""
+def dumps(value: Any, passes: object = None) -> tuple[bytes, set[str]]:
+    """Return the pickle, and the names of the ops that the graphs in it call, or raise `Unkeyable`.
+
+    An `fg.prepare` function that the `passes` reach is stored as its place among those, so it may be a local one.
+    """
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(file, passes)
     try:
         pickler.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError) as error:
@@ -28,10 +34,28 @@ def dumps(value: Any) -> tuple[bytes, set[str]]:
     return file.getvalue(), pickler.ops
 
 
+def loads(data: bytes, passes: object = None) -> Any:
+    return _Unpickler(io.BytesIO(data), passes).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, passes: object) -> None:
+        super().__init__(file)
+        self._marked = functools.cache(lambda: reached(passes, Prepare))
+
+    def persistent_load(self, place: int) -> Prepare:
+        return self._marked()[place]
+
+
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, passes: object) -> None:
         super().__init__(file)
         self.ops: set[str] = set()
+        self._marked = functools.cache(lambda: reached(passes, Prepare))
+
+    def persistent_id(self, value: Any) -> int | None:
+        is_users = type(value) is Prepare and not is_versioned(value.__module__)
+        return self._marked().index(value) if is_users and value in self._marked() else None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxgraft._torch import aot
 from fxgraft._torch.aot import BareCall
 from fxgraft.cache.store import Cache
 from fxgraft.graph.codegen import PythonCode
-from fxgraft.kernels.linear import few_rows
+from fxgraft.graph.meta import WEIGHT
+from fxgraft.kernels import native
 from fxgraft.observer import Code, Piece
+from fxgraft.passes.hoist import Hoisted
 from fxgraft.runtime import pickling
 from fxgraft.runtime.alias_guard import InputAliasGuard
+from fxgraft.runtime.prepared import PreparedInputs
 from fxgraft.tune.autotuner import Autotuner
 from fxgraft.tune.first_call import original_name
+
+RELEASED = "fg.release_weights has freed a weight, and only what was prepared from it is left. Load the model again"
 
 
 class PieceCall:
@@ -33,7 +38,7 @@ class PieceCall:
         return self.code(*args)
 
 
-@dataclass
+@dataclass(eq=False)
 class Program:
     """Holds the outer graph of one inference, forward or backward graph, with its pieces' code.
 
@@ -42,6 +47,11 @@ class Program:
 
     outer: PythonCode
     pieces: list[PieceCall]
+    prepared: PreparedInputs
+    read: Sequence[int]
+    """The positions of the weights that it reads itself, and not only through what a user's rule has prepared."""
+    input_ids: Sequence[int] = ()
+    """The `id` of each input of the latest call."""
     autotuner: Autotuner | None = None
     """Picks among an op's kernels at their first call. It is not pickled."""
     bare_call: BareCall | None = None
@@ -51,33 +61,46 @@ class Program:
     """That of the `Listing` of the graph after the last pass, if it is to be stored and its sizes are fixed."""
 
     @staticmethod
-    def link(outer: fx.GraphModule, pieces: Sequence[Piece], codes: Sequence[Code]) -> Program:
+    def link(
+        outer: fx.GraphModule, pieces: Sequence[Piece], codes: Sequence[Code], hoisted: Sequence[Hoisted]
+    ) -> Program:
         """Take over the outer graph, and put each piece's code in the piece's place."""
         calls = list(map(PieceCall, codes))
         for piece, call in zip(pieces, calls, strict=True):
             delattr(outer, str(piece.call.target))
             piece.call.op, piece.call.target = "call_function", call
         aot.take_inputs_as_list(outer.graph)
-        return Program(PythonCode.of(outer), calls)
+        inputs = enumerate(outer.graph.find_nodes(op="placeholder"))
+        read = [at for at, node in inputs if node.meta.get(WEIGHT) and node.users]
+        return Program(PythonCode.of(outer), calls, PreparedInputs(hoisted), read)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        if not self.input_ids and any(_is_released(inputs[at]) for at in self.read):
+            raise RuntimeError(f"This call needs a graph that reads a weight itself, but {RELEASED}")
+        self.input_ids = list(map(id, inputs))
+        if self.prepared.hoisted:
+            inputs += self.prepared(inputs)
         return self.outer(inputs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"autotuner": None}
+        return vars(self) | {"autotuner": None, "input_ids": ()}
 
-    def dumps(self) -> tuple[bytes, dict[str, bool]]:
+    def dumps(self, passes: object = None) -> tuple[bytes, dict[str, bool]]:
         """Return the pickle, and the ops that it needs, each with whether its kernels are tuned. Raise `Unkeyable`."""
-        data, called = pickling.dumps(self)
+        data, called = pickling.dumps(self, passes)
         return data, {original_name(name): original_name(name) != name for name in sorted(called)}
 
     @staticmethod
-    def loads(data: bytes, ops: dict[str, bool], cache: Cache) -> Program:
+    def loads(data: bytes, ops: dict[str, bool], cache: Cache, passes: object = None) -> Program:
         """Make a program from what `dumps` gave, with the kernels and libraries that it needs."""
         autotuner = Autotuner(cache)
+        native.load_for(ops, cache)
         for name in filter(ops.get, ops):
             autotuner.twin_of(name)
-        few_rows.load_stored(cache)
-        program: Program = pickle.loads(data)
+        program: Program = pickling.loads(data, passes)
         program.autotuner = autotuner
         return program
+
+
+def _is_released(weight: torch.Tensor) -> bool:
+    return weight.layout == torch.strided and weight.numel() > 0 and not weight.untyped_storage().nbytes()

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes, toolchain
+from fxgraft._torch import toolchain
 from fxgraft._torch.operators import OpOverload
 from fxgraft.cache.machine import gpus, machine, own_version
 from fxgraft.cache.store import Cache
+from fxgraft.graph import op_name
+from fxgraft.graph.meta import WEIGHT
+from fxgraft.kernels import native
+from fxgraft.kernels.fastest import Fastest
+from fxgraft.kernels.linear.candidates import SMALLEST_WEIGHT
+from fxgraft.kernels.offers import built_in_offers
 from fxgraft.observer import Choice, Observer
+from fxgraft.rewrite.driver import Driver
 from fxgraft.tune import first_call
-from fxgraft.tune.linear_sites import ColdWeights, LinearSite, prepare_kernels
+from fxgraft.tune.allowance import Allowance, are_widened
+from fxgraft.tune.sites import TunedRule
 from fxgraft.tune.trials import Trials
 
 log = logging.getLogger(__name__)
@@ -34,38 +43,41 @@ _timing = threading.RLock()
 
 
 class Autotuner:
-    """A pass that gives linear layers, and ops with several kernels, the one that is fastest on this machine.
+    """Gives each site of a `Fastest`, and each op with several kernels, the one that is fastest on this machine.
 
-    Linear layers are timed now, on made-up values. Other ops are timed at their first call, on its arguments.
+    Sites are timed as they are compiled, on made-up values. Ops are timed at their first call, on its arguments.
     """
 
-    def __init__(self, cache: Cache | None, observer: Observer | None = None) -> None:
-        self.cache = cache
+    def __init__(self, cache: Cache | None, observer: Observer | None = None, offers: Sequence[Fastest] = ()) -> None:
+        self.cache, self._offers = cache, offers
         self._observer = weakref.ref(observer) if observer else lambda: None
         self._reported: set[str] = set()
-
-    def __call__(self, graph: fx.Graph) -> None:
-        self.choose_for_linear_layers(graph)
-        self.choose_at_first_call(graph)
+        self._dtypes: set[torch.dtype] = set()
+        self._widened = False
 
     def start(self, inputs: Iterable[object]) -> None:
         """Start to build the kernels that these inputs could use, beside the earlier stages."""
-        if not torch.are_deterministic_algorithms_enabled():
-            prepare_kernels(inputs, self.cache)
+        weights = [value for value in inputs if isinstance(value, torch.nn.Parameter) and value.is_cpu]
+        large = [
+            weight for weight in weights if type(weight) is torch.nn.Parameter and weight.numel() >= SMALLEST_WEIGHT
+        ]
+        self._dtypes, self._widened = {weight.dtype for weight in large}, are_widened(large)
+        for dtype in () if torch.are_deterministic_algorithms_enabled() else self._dtypes:
+            native.start(dtype, self.cache)
 
-    def time_linear_layers(self, graphs: Iterable[fx.Graph]) -> list[tuple[LinearSite, str | None]]:
-        """Return each site with its plan. The graphs stay as they are, and a process times no site twice."""
+    def choose_for_sites(self, graph: fx.Graph, allowance: Allowance | None = None, post_grad: bool = False) -> None:
+        """Put the fastest candidate at each site. Inputs that are marked as weights may be prepared."""
         if torch.are_deterministic_algorithms_enabled():
-            return []
+            return
         toolchain.wait()
-        weights, sites = ColdWeights(), [site for graph in graphs for site in LinearSite.all_in(graph)]
-        with fakes.real_tensors(), fakes.as_lowered():
-            return [(site, site.plan(weights, self.cache, self.choose)) for site in sites]
-
-    def choose_for_linear_layers(self, graph: fx.Graph) -> None:
-        for site, plan in self.time_linear_layers([graph]):
-            if plan is not None:
-                site.use(plan)
+        for dtype in self._dtypes:
+            native.load(dtype, self.cache)
+        marked = [node.meta.get(WEIGHT) for node in graph.find_nodes(op="placeholder")]
+        for fastest in (*self._offers, *built_in_offers(graph)):
+            for allowed in [allowance, None] if any(marked) else [None]:  # The second is for what the first refuses.
+                rule = TunedRule(fastest, self.choose, allowed, self._widened)
+                Driver(graph, {rule.name: rule}, Observer(), post_grad).apply(rule.name)
+        native.load_for(map(op_name, graph.nodes), self.cache)
 
     def choose_at_first_call(self, graph: fx.Graph) -> None:
         """Send each call that has a choice to its op's twin, which asks this autotuner for as long as it is alive."""
@@ -77,23 +89,27 @@ class Autotuner:
         """Return the twin of an `fg.op`, given as an overload or by name."""
         return first_call.Twin.of(op, self).op.overload
 
-    def choose(self, site: str, candidates: str, trials: Callable[[], Trials]) -> Choice:
-        """Return the choice that is known for this site and these `candidates`, or else measure one."""
-        key = f"{site} {candidates} {torch.get_num_threads()} {machine()} {gpus()} {own_version()}"
+    def choose(self, site: str, measured: str, trials: Callable[[], Trials], costly: Collection[str] = ()) -> Choice:
+        """Return the choice that is known for what is `measured`, or else time the trials.
+
+        A candidate that is `costly` in memory must clearly beat all that are not.
+        """
+        key = f"{measured} {torch.get_num_threads()} {machine()} {gpus()} {own_version()}"
         if stored := self.cache and self.cache.get("choice", key):
             choice = Choice(**json.loads(stored))
         else:
             with _timing:
-                choice = _measured[key] = _measured.get(key) or _measure(site, trials())
+                choice = _measured[key] = _measured.get(key) or _measure(site, trials(), costly)
             if self.cache is not None:
                 self.cache.put("choice", key, json.dumps(asdict(choice)).encode())
+        choice = replace(choice, site=site)
         if site not in self._reported and (observer := self._observer()) is not None:
             self._reported.add(site)
             observer.tuned(choice)
         return choice
 
 
-def _measure(site: str, trials: Mapping[str, Callable[[], float | None]]) -> Choice:
+def _measure(site: str, trials: Mapping[str, Callable[[], float | None]], costly: Collection[str]) -> Choice:
     """Time the candidates in turns, so that a change in the machine's load meets them all. Load only ever adds time."""
     times: dict[str, list[float]] = {name: [] for name, trial in trials.items() if trial() is not None}
     for done in range(_ROUNDS.stop):
@@ -109,5 +125,8 @@ def _measure(site: str, trials: Mapping[str, Callable[[], float | None]]) -> Cho
     if not times:
         return Choice(site, next(iter(trials)), {})
     seconds = {name: min(taken) for name, taken in times.items()}
-    usual, best = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
-    return Choice(site, best if seconds[best] <= _CLEAR_WIN * seconds[usual] else usual, seconds)
+    chosen = next(iter(seconds))
+    for names in ([name for name in seconds if name not in costly], seconds):
+        best = min(names, key=seconds.__getitem__, default=chosen)
+        chosen = best if seconds[best] <= _CLEAR_WIN * seconds[chosen] else chosen
+    return Choice(site, chosen, {name: taken for name, taken in seconds.items() if taken < math.inf})

@@ -101,7 +101,7 @@ class Twin:
     def _time(self, site: str, kernels: Sequence[ops.Kernel], bench: Callable[[], Bench]) -> list[ops.Kernel]:
         """The kernels that were right in every trial: the winner, and then the others from the fastest on."""
         codes = [(kernel.name, kernel.device, code_digest(kernel.function)) for kernel in kernels]
-        candidates = f"{codes} {code_digest(self._reference)}"
+        candidates = f"{site} {codes} {code_digest(self._reference)}"
 
         def trials() -> Trials:
             return {kernel.name: functools.partial(_trial, bench(), kernel) for kernel in kernels}

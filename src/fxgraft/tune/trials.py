@@ -32,7 +32,7 @@ Trials = Mapping[str, Callable[[], float | None]]
 
 The first runs without tuning.
 """
-Choose = Callable[[str, str, Callable[[], Trials]], Choice]
+Choose = Callable[[str, str, Callable[[], Trials], Collection[str]], Choice]
 """`Autotuner.choose`."""
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from fxgraft._torch import native, versions
+from fxgraft._torch import native, storages, versions
 from fxgraft.compilers.inductor.config import custom_pass
 
 SCHEDULER_HOOK = "_pre_fusion_custom_pass"
@@ -25,6 +25,18 @@ SCHEDULER_HOOK = "_pre_fusion_custom_pass"
 _INCLUDE = re.compile(r"^\s*#include .*$", re.MULTILINE)
 _HEADER = f"from {__name__} import Build; async_compile = fxgraft_build = Build(async_compile)"
 _INDUCTOR_IMPORT = re.compile(r"^from torch\._inductor\S* import (?:\w+ as )?(\w+)$", re.MULTILINE)
+_READ_ARG = f"""
+template <typename T> static inline T read_arg(PyObject* args, size_t n) {{
+    static PyObject* home = PyImport_ImportModule("{storages.__name__}");
+    static PyObject* address_of = PyObject_GetAttrString(home, "address_for_reading");
+    PyObject* address = PyObject_CallOneArg(address_of, PyTuple_GET_ITEM(args, n));
+    if (!address) throw std::runtime_error("expected a tensor that has data");
+    void* pointer = PyLong_AsVoidPtr(address);
+    Py_DECREF(address);
+    return static_cast<T>(pointer);
+}}
+"""
+"""Inductor takes every pointer as one to write through, after which a prepared weight would count as changed."""
 _MOST_KERNELS = 12
 """In one compiler run. A large piece gets several, side by side."""
 
@@ -100,12 +112,12 @@ def _start(kernels: Sequence[CppKernel], submit: Callable[..., Any]) -> Callable
     parts = []
     for index, (argtypes, source) in enumerate(kernels):
         name = _entry(index)
-        arguments = ", ".join(f"parse_arg<{kind.replace('const ', '')}>(args, {i})" for i, kind in enumerate(argtypes))
+        arguments = ", ".join(f"{_parser(kind)}(args, {at})" for at, kind in enumerate(argtypes))
         bindings = Bindings.suffix_template.format(
             arg_len=len(argtypes),
             call_entry_func=Bindings.call_entry_function.format(arguments),
             entry_func=name,
-            extra_parse_arg="",
+            extra_parse_arg=_READ_ARG,
         )
         parts.append(f"namespace {name}_scope {{\n#define kernel {name}\n{source}{bindings}\n#undef kernel\n}}\n")
     text = "".join(parts)
@@ -113,6 +125,11 @@ def _start(kernels: Sequence[CppKernel], submit: Callable[..., Any]) -> Callable
     # With one thread, `submit` would run the build at once, and that waits for a lock which its caller holds.
     in_background = submit if get_compile_threads() > 1 else None
     return native.giving_bytes(Bindings).load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=in_background)
+
+
+def _parser(kind: str) -> str:
+    is_read = kind.startswith("const ") and kind.endswith("*")
+    return f"read_arg<{kind}>" if is_read else f"parse_arg<{kind.replace('const ', '')}>"
 
 
 def _functions_in(count: int, path: str) -> list[Callable[..., Any]]:

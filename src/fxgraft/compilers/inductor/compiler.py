@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -26,14 +27,14 @@ class Inductor(Compiler):
     def start(self) -> None:
         toolchain.prepare()
 
+    def has_later_passes(self, settings: Settings) -> bool:
+        return bool(config.post_grad_hooks(settings.inductor_config) or settings.post_grad_passes)
+
     def compile(self, module: fx.GraphModule, settings: Settings) -> Code:
         toolchain.wait()
         earlier, last = config.post_grad_hooks(settings.inductor_config), None
-        # Kernels are chosen last, so that no pass finds its pattern replaced by one.
-        if settings.autotuner is not None and (earlier or settings.post_grad_passes):
-            last = settings.autotuner.choose_for_linear_layers
-        elif settings.autotuner is not None:
-            settings.autotuner(module.graph)
+        if settings.autotuner is not None and self.has_later_passes(settings):
+            last = functools.partial(settings.autotuner.choose_for_sites, post_grad=True)
         module.recompile()
         note_overlaps(module.graph)
         hook = hooks.post_grad_hook(settings.post_grad_passes, settings.observer, earlier, last)

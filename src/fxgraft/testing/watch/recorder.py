@@ -61,6 +61,7 @@ class _Watcher(Observer):
         self._distinct: dict[tuple[str, ...], tuple[fx.GraphModule, fx.GraphModule]] = {}
         self._shadow: Shadow | None = None
         self._rewrites = trace.rewrites
+        self._compiled: set[fx.Node] = set()
         self._is_repeat = False
         """Whether a piece is being compiled again, for one of the backend's `sizes`."""
 
@@ -146,7 +147,8 @@ class _Watcher(Observer):
 
     def compiling(self, piece: Piece) -> None:
         self._place = self._places[piece.call]
-        self._is_repeat = self._built.pieces[self._place] is not piece
+        self._is_repeat = piece.call in self._compiled
+        self._compiled.add(piece.call)
 
     def tuned(self, choice: Choice) -> None:
         self._trace.choices.append(choice)

@@ -1,8 +1,4 @@
-// out = x @ weight.T + bias, for an x of few rows and a weight that is read where it lies, in either order.
-//
-// Each thread streams its share of the weight from memory once, a tile at a time, and multiplies the tile with
-// every row of x while the next tile is being fetched. Sums are kept in float32. This file holds what the kernels
-// share, and few_rows.py joins them to it.
+// What the kernels share: vectors of floats, and the library's element type. Sums are kept in float32.
 // Build with -DBFLOAT16 for bfloat16 tensors; the default is float32.
 
 #include <omp.h>
@@ -20,7 +16,6 @@ constexpr int kLanes = 4;
 #endif
 
 constexpr int kCacheLine = 64;
-constexpr int64_t kLeastWorkForThreads = 1 << 15;
 
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
@@ -96,4 +91,71 @@ inline Floats pinned(Floats values) {
 
 inline float* allocate(int64_t floats) {
   return static_cast<float*>(aligned_alloc(kCacheLine, (floats * 4 / kCacheLine + 1) * kCacheLine));
+}
+
+#ifdef BFLOAT16
+const int32_t kDtype = aoti_torch_dtype_bfloat16();
+#else
+const int32_t kDtype = aoti_torch_dtype_float32();
+#endif
+
+struct Scratch {
+  float* const data;
+
+  explicit Scratch(int64_t floats) : data(floats ? allocate(floats) : nullptr) {
+    require(data || !floats, kNoMemory);
+  }
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { free(data); }
+};
+
+// Elements as float32: where they lie, or a copy.
+struct Widened {
+  const Scratch copy;
+  const float* const data;
+
+  Widened(const Element* from, int64_t count)
+      : copy((kParts<Element> - 1) * count), data(copy.data ? copy.data : reinterpret_cast<const float*>(from)) {
+    if (!copy.data) return;
+#pragma omp parallel for simd num_threads(threads_for(count))
+    for (int64_t at = 0; at < count; ++at) copy.data[at] = widen(from[at]);
+  }
+};
+
+inline Quad fold(Floats values) {
+  Quad sum = load<Quad>(&values);
+  for (int at = 16; at < kLanes * 4; at += 16) sum += load<Quad>(reinterpret_cast<const char*>(&values) + at);
+  return sum;
+}
+
+// The product of a row that `pack` has widened with one where it lies.
+inline float dot(const float* packed, const Element* row, int64_t depth) {
+  Floats sums = {};
+  int64_t k = 0;
+  for (; k + kStep<Element> <= depth; k += kStep<Element>) {
+    for (int part = 0; part < kParts<Element>; ++part) {
+      sums += load<Floats>(packed + k + part * kLanes) * load_part(row + k, part);
+    }
+  }
+  const Quad quad = fold(sums);
+  float sum = (quad[0] + quad[2]) + (quad[1] + quad[3]);
+  for (; k < depth; ++k) sum += packed[k] * widen(row[k]);
+  return sum;
+}
+
+// Checks a linear layer's input and bias, and returns the number of rows.
+inline int64_t rows_of(const Tensor& x, const Tensor& bias, int64_t outputs, int64_t depth) {
+  require(x.dtype == kDtype && x.rank && x.rank <= kMostRank && x.sizes[x.rank - 1] == depth && x.is_contiguous(),
+          "x must be contiguous, and fit the weight");
+  require(!bias.handle || (bias.is(kDtype, 1) && bias.sizes[0] == outputs && bias.is_contiguous()),
+          "The bias must be contiguous, and fit the weight");
+  int64_t rows = 1;
+  for (int at = 0; at < x.rank - 1; ++at) rows *= x.sizes[at];
+  return rows;
+}
+
+inline Element* result_of(uint64_t* stack, const Tensor& x, int64_t outputs) {
+  int64_t sizes[kMostRank];
+  for (int at = 0; at < x.rank; ++at) sizes[at] = at < x.rank - 1 ? x.sizes[at] : outputs;
+  return result<Element>(stack, sizes, x.rank, kDtype);
 }

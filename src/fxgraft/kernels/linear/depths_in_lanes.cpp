@@ -11,12 +11,6 @@ struct Tile {
   int count;
 };
 
-inline Quad fold(Floats values) {
-  Quad sum = load<Quad>(&values);
-  for (int at = 16; at < kLanes * 4; at += 16) sum += load<Quad>(reinterpret_cast<const char*>(&values) + at);
-  return sum;
-}
-
 // The sum of each of four vectors.
 inline Quad totals(const Floats (&sums)[kOutputs]) {
   const Quad a = fold(sums[0]), b = fold(sums[1]), c = fold(sums[2]), d = fold(sums[3]);
@@ -71,7 +65,7 @@ void multiply(const Problem& p, const Tile<T>& tile, int64_t row, uintptr_t ahea
 
 // All rows of x against one tile. The passes over it share the fetching of the next tile evenly.
 template <class T>
-void multiply_rows(const Problem& p, const Tile<T>& tile) {
+void multiply_all_rows(const Problem& p, const Tile<T>& tile) {
   const int64_t passes = (p.rows + kRows - 1) / kRows;
   const int64_t pace = (kOutputs * kStep<T> * sizeof(Element) + passes - 1) / passes;
   const int64_t next = (tile.output + kOutputs) * p.weight_stride * sizeof(Element);
@@ -87,10 +81,10 @@ void multiply_tile(const Problem& p, int64_t output, float* scratch) {
   const int count = p.outputs - output < kOutputs ? p.outputs - output : kOutputs;
   const Element* weight = p.weight + output * p.weight_stride;
   if (kParts<Element> == 1 || p.rows <= kRows) {
-    return multiply_rows(p, Tile<Element>{weight, p.weight_stride, output, count});
+    return multiply_all_rows(p, Tile<Element>{weight, p.weight_stride, output, count});
   }
   for (int j = 0; j < count; ++j) pack(weight + j * p.weight_stride, scratch + j * p.x_stride, p.depth);
-  multiply_rows(p, Tile<float>{scratch, p.x_stride, output, count});
+  multiply_all_rows(p, Tile<float>{scratch, p.x_stride, output, count});
 }
 
 int with_depths_in_lanes(const Element* x, Problem p, int64_t threads) {

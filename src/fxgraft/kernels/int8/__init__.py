@@ -1,0 +1,1 @@
+"""Linear layers with int8 weights."""

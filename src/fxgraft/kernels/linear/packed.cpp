@@ -1,0 +1,103 @@
+// A linear layer on a weight that is packed in panels.
+
+constexpr int64_t kBlockBytes = 128 << 10;  // The panels that stay in a core's own cache while all rows pass.
+
+struct Packed {
+  const uint32_t* panels;
+  int64_t outputs, depth;
+  const float* scales;
+  const Element* bias;
+};
+
+template <int Depths>
+void multiply_packed(const float* x, int64_t x_stride, int64_t rows, const Packed& weight, Element* out) {
+  const int64_t steps = weight.depth / Depths, words = steps * kPanel, panels = (weight.outputs + kPanel - 1) / kPanel;
+  const int64_t passes = (rows + kMostRows - 1) / kMostRows;
+  const int64_t block = passes < 16 || words * 4 > kBlockBytes ? 1 : kBlockBytes / (words * 4);
+  const int64_t sweeps = passes * (rows <= 2 || kLanes == 16 ? 1 : 2);
+#pragma omp parallel num_threads(threads_for(rows * weight.outputs * weight.depth))
+  {
+    const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    const int64_t end = panels * (thread + 1) / threads;
+    for (int64_t first = panels * thread / threads; first < end; first += block) {
+      const int64_t last = first + block < end ? first + block : end;
+      const uint32_t* wanted = sweeps == 1 ? weight.panels + first * words + 512 : weight.panels + last * words;
+      Ahead next{reinterpret_cast<uintptr_t>(wanted), (kPanel * 4 + sweeps - 1) / sweeps};
+      for (int64_t row = 0; row < rows; row += kMostRows) {
+        const int count = rows - row < kMostRows ? rows - row : kMostRows;
+        for (int64_t panel = first; panel < last; ++panel) {
+          alignas(kCacheLine) float sums[kMostRows * kPanel];
+          multiply_panel<Depths>(x + row * x_stride, x_stride, count, weight.panels + panel * words, steps, sums,
+                                 kPanel, next);
+          const int64_t column = panel * kPanel;
+          const int columns = weight.outputs - column < kPanel ? weight.outputs - column : kPanel;
+          for (int at = 0; at < count; ++at) {
+            Element* to = out + (row + at) * weight.outputs + column;
+#pragma omp simd
+            for (int c = 0; c < columns; ++c) {
+              const float sum = sums[at * kPanel + c] * (Depths == 4 ? weight.scales[column + c] : 1.0f);
+              to[c] = narrow(weight.bias ? sum + widen(weight.bias[column + c]) : sum);
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
+template <int Depths>
+void run_packed(uint64_t* stack, const Tensor& x, Packed weight, const Tensor& bias) {
+  const int64_t rows = rows_of(x, bias, weight.outputs, weight.depth);
+  const Widened wide(x.as<Element>(), rows * weight.depth);
+  weight.bias = bias.as<Element>();
+  Element* out = result_of(stack, x, weight.outputs);
+  if (rows) multiply_packed<Depths>(wide.data, weight.depth, rows, weight, out);
+}
+
+// What precedes the panels. The weight's tensor shows only this, so that its size is the same in either format.
+struct Header {
+  int64_t depths, outputs, depth, unused[5];
+};
+
+inline int64_t packed_bytes(const Header& header) {
+  return sizeof header + (header.outputs + kPanel - 1) / kPanel * kPanel * (header.depth / header.depths) * 4;
+}
+
+template <int Depths>
+bool pack_weight(uint64_t* stack, const Tensor& weight) {
+  const Header header{Depths, weight.sizes[0], weight.sizes[1], {}};
+  const int64_t bytes = packed_bytes(header);
+  char* to = result<char>(stack, &bytes, 1, aoti_torch_dtype_uint8());
+  memcpy(to, &header, sizeof header);
+  const int64_t steps = header.depth / Depths;
+  uint32_t lost = 0, *panels = reinterpret_cast<uint32_t*>(to + sizeof header);
+#pragma omp parallel for reduction(| : lost) num_threads(threads_for(header.outputs * header.depth))
+  for (int64_t column = 0; column < header.outputs; column += kPanel) {
+    if (lost) continue;
+    lost |= pack_panel<Depths>(weight.as<Element>() + column * weight.strides[0], weight.strides[0], weight.strides[1],
+                               header.outputs - column, steps, panels + column * steps);
+  }
+  if (lost) aoti_torch_delete_tensor_object(reinterpret_cast<AtenTensorHandle>(*stack));
+  return !lost;
+}
+
+// A weight whose every number is a bfloat16, as in a checkpoint that was widened on loading, takes half the bytes.
+const bool has_pack = define("pack", "pack(Tensor weight) -> Tensor", [](uint64_t* stack, uint64_t, uint64_t) {
+  const Tensor weight(stack[0]);
+  require(weight.is(kDtype, 2), "A weight to pack is a matrix of this library's dtype");
+  if (weight.sizes[1] % 2 || !pack_weight<2>(stack, weight)) pack_weight<1>(stack, weight);
+});
+
+const bool has_packed_linear = define(
+    "packed_linear", "packed_linear(Tensor x, Tensor packed, Tensor? bias, int outputs) -> Tensor",
+    [](uint64_t* stack, uint64_t, uint64_t) {
+      const Tensor x(stack[0]), packed(stack[1]), bias(stack[2], true);
+      int64_t bytes, offset;
+      aoti_torch_get_storage_size(packed.handle, &bytes), aoti_torch_get_storage_offset(packed.handle, &offset);
+      const Header* header = packed.as<Header>();
+      require(!offset && bytes >= int64_t(sizeof(Header)) && header->depths > 0 && bytes == packed_bytes(*header) &&
+                  header->outputs == int64_t(stack[3]),
+              "The weight is not what pack gave");
+      const Packed weight{reinterpret_cast<const uint32_t*>(header + 1), header->outputs, header->depth, {}, {}};
+      (header->depths == 1 ? run_packed<1> : run_packed<2>)(stack, x, weight, bias);
+    });

@@ -1,0 +1,96 @@
+"""Our C++ kernels: one library for each dtype, built on first use, whose ops are `torch.ops.fxgraft_<dtype>`."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from importlib.resources import files
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxgraft._torch import native
+from fxgraft.cache.machine import machine
+from fxgraft.cache.store import Cache
+from fxgraft.graph.values import dtype_name
+
+log = logging.getLogger(__name__)
+
+_SOURCES = ("native/tensors", "native/vectors", "native/panels", "linear/depths_in_lanes", "linear/rows_in_lanes")
+_SOURCES += ("linear/outputs_in_lanes", "linear/few_rows", "linear/packed", "int8/int8", "attention/attention")  # type: ignore[assignment]
+_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
+_FAKES: dict[str, Callable[..., Tensor]] = {
+    "few_rows": lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)),
+    "packed_linear": lambda x, packed, bias, outputs: x.new_empty(*x.shape[:-1], outputs),
+    "int8_linear": lambda x, packed, scales, bias: x.new_empty(*x.shape[:-1], len(scales)),
+    "attention": lambda query, key, value, *rest: query.new_empty(*query.transpose(1, 2).shape[:3], value.shape[3]),
+}
+_loaded: dict[torch.dtype, Any] = {}
+_lock = threading.RLock()
+
+
+def start(dtype: torch.dtype, cache: Cache | None) -> None:
+    """Start the build that `load` would wait for."""
+    if dtype in _FLAGS and dtype not in _loaded and not (cache and cache.get("library", _key(dtype))):
+        _build(dtype, namespace_of(dtype))
+
+
+def load(dtype: torch.dtype, cache: Cache | None = None) -> Any:
+    """Return the ops for a dtype, or None if there are none or they cannot be built. The library is kept in `cache`."""
+    with _lock:
+        if dtype not in _loaded:
+            stored = cache and dtype in _FLAGS and cache.get("library", _key(dtype))
+            _loaded[dtype] = _open(dtype, namespace_of(dtype), stored or None) if dtype in _FLAGS else None
+        if cache and _loaded[dtype] and not cache.has("library", _key(dtype)):
+            cache.put("library", _key(dtype), _loaded[dtype][1])
+        return _loaded[dtype] and _loaded[dtype][0]
+
+
+def ops_for(tensor: Tensor) -> Any:
+    """Return the ops for a tensor's dtype, or raise `NotImplementedError`, by which a candidate declines."""
+    ops = load(tensor.dtype) if tensor.is_cpu else None
+    if ops is None:
+        raise NotImplementedError(f"There is no C++ kernel for {tensor.dtype} on {tensor.device}")
+    return ops
+
+
+def load_for(names: Iterable[str], cache: Cache | None) -> None:
+    """Load the libraries that hold any of the named ops."""
+    namespaces = {name.partition("::")[0] for name in names}
+    for dtype in _FLAGS:
+        if namespace_of(dtype) in namespaces:
+            load(dtype, cache)
+
+
+def namespace_of(dtype: torch.dtype) -> str:
+    return f"fxgraft_{dtype_name(dtype)}"
+
+
+@functools.cache
+def _source() -> str:
+    return "\n".join((files("fxgraft.kernels") / f"{name}.cpp").read_text(encoding="utf-8") for name in _SOURCES)
+
+
+def _key(dtype: torch.dtype) -> str:
+    return f"{dtype} {machine()} {_source()}"
+
+
+def _build(dtype: torch.dtype, namespace: str, *flags: str) -> Callable[[], bytes]:
+    own = "-O2", "-ffp-contract=fast", "-fvisibility=hidden", f"-DNAMESPACE={namespace}"
+    return native.build(_source(), (*own, *_FLAGS[dtype], *flags))
+
+
+def _open(dtype: torch.dtype, namespace: str, binary: bytes | None, *flags: str) -> tuple[Any, bytes] | None:
+    try:
+        binary = binary or _build(dtype, namespace, *flags)()
+        native.load(binary, ctypes.CDLL)
+    except (RuntimeError, OSError) as error:
+        log.info("Our C++ kernels for %s could not be built: %s", dtype, error)
+        return None
+    for name, fake in _FAKES.items():
+        torch.library.register_fake(f"{namespace}::{name}", fake)
+    return getattr(torch.ops, namespace), binary

@@ -1,0 +1,106 @@
+// Products with a matrix that is packed in panels of 32 columns, for any number of rows.
+//
+// A panel is a run of steps, and a step is one 32-bit word for each column. A word holds one float32, two bfloat16 or
+// four int8, of neighbouring depths. So a panel is read front to back, and no vector has to be added up.
+
+constexpr int kPanel = 32;
+constexpr int kMostRows = kLanes == 16 ? 8 : 6;
+
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+
+template <int Depths>
+inline Floats unpack(const uint32_t* from, int part) {
+  const Words words = load<Words>(from);
+  if (Depths == 1) return (Floats)words;
+  if (Depths == 2) return (Floats)(part == 0 ? words << 16 : words & 0xffff0000u);
+  return __builtin_convertvector((Ints)(words << (24 - 8 * part)) >> 24, Floats);
+}
+
+// The memory that a product asks for as it runs: `pace` bytes more at each step.
+struct Ahead {
+  uintptr_t at;
+  int64_t pace;
+};
+
+// sums[row][column] = x[row] . panel[column], for `Vectors` vectors of columns.
+template <int Depths, int Rows, int Vectors>
+inline void multiply_columns(const float* x, int64_t x_stride, const uint32_t* panel, int64_t steps, float* sums,
+                             int64_t sums_stride, Ahead& next) {
+  constexpr int kChains = Rows == 1 && Vectors * Depths <= 8 ? Depths : 1;  // So that no sum waits for the last.
+  Floats totals[Rows * kChains][Vectors] = {};
+  uintptr_t ahead = next.at;
+  for (int64_t step = 0; step < steps; ++step, panel += kPanel, x += Depths, ahead += next.pace) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    if (Vectors * kLanes == kPanel) __builtin_prefetch(reinterpret_cast<const void*>(ahead + kCacheLine), 0, 2);
+#pragma GCC unroll 4
+    for (int part = 0; part < Depths; ++part) {
+      Floats weights[Vectors];
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) weights[v] = unpack<Depths>(panel + v * kLanes, part);
+#pragma GCC unroll 8
+      for (int row = 0; row < Rows; ++row) {
+        const float input = x[row * x_stride + part];
+#pragma GCC unroll 8
+        for (int v = 0; v < Vectors; ++v) totals[row + part % kChains][v] += input * weights[v];
+      }
+    }
+  }
+  next.at = ahead;
+#pragma GCC unroll 8
+  for (int v = 0; v < Vectors; ++v) {
+#pragma GCC unroll 4
+    for (int chain = 1; chain < kChains; ++chain) totals[0][v] += totals[chain][v];
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) memcpy(sums + row * sums_stride + v * kLanes, &totals[row][v], sizeof(Floats));
+  }
+}
+
+template <int Rows>
+constexpr int kVectors = Rows <= 2 && kLanes <= 8 ? 4 : 2;
+
+template <int Depths, int Rows>
+__attribute__((noinline)) void multiply_rows(const float* x, int64_t x_stride, const uint32_t* panel, int64_t steps,
+                                             float* sums, int64_t sums_stride, Ahead& next) {
+#pragma GCC unroll 1
+  for (int column = 0; column < kPanel; column += kVectors<Rows> * kLanes) {
+    multiply_columns<Depths, Rows, kVectors<Rows>>(x, x_stride, panel + column, steps, sums + column, sums_stride, next);
+  }
+}
+
+// Up to kMostRows rows of x against one panel.
+template <int Depths>
+void multiply_panel(const float* x, int64_t x_stride, int rows, const uint32_t* panel, int64_t steps, float* sums,
+                    int64_t sums_stride, Ahead& next) {
+  for (int done; rows; rows -= done, x += done * x_stride, sums += done * sums_stride) {
+    done = rows == kMostRows ? kMostRows : rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
+    (done == kMostRows ? multiply_rows<Depths, kMostRows>
+     : done == 4       ? multiply_rows<Depths, 4>
+     : done == 2       ? multiply_rows<Depths, 2>
+                       : multiply_rows<Depths, 1>)(x, x_stride, panel, steps, sums, sums_stride, next);
+  }
+}
+
+inline uint32_t bits(float value) { return load<uint32_t>(&value); }
+
+// Packs up to 32 columns as float32 or bfloat16. Returns the bits that a word had no room for.
+template <int Depths>
+uint32_t pack_panel(const Element* from, int64_t column_stride, int64_t depth_stride, int64_t columns, int64_t steps,
+                    uint32_t* panel) {
+  uint32_t lost = 0;
+  if (columns < kPanel) memset(panel, 0, steps * kPanel * 4);
+  const int count = columns < kPanel ? columns : kPanel;
+  for (int64_t step = 0; step < steps; ++step, panel += kPanel, from += Depths * depth_stride) {
+    if (Depths == 1 && column_stride == 1) {
+#pragma omp simd
+      for (int column = 0; column < count; ++column) panel[column] = bits(widen(from[column]));
+      continue;
+    }
+    for (int column = 0; column < count; ++column) {
+      const Element* at = from + column * column_stride;
+      const uint32_t first = bits(widen(at[0])), last = bits(widen(at[(Depths - 1) * depth_stride]));
+      panel[column] = Depths == 1 ? first : first >> 16 | (last & 0xffff0000u);
+      if (Depths == 2) lost |= (first | last) & 0xffff;
+    }
+  }
+  return lost;
+}
