@@ -50,6 +50,11 @@ def frame_function(model: Any, begin: Callable[[Any], None] | None) -> Any:
     return types.FunctionType(code, _home(model), closure=function.__closure__)
 
 
+def has_code_for(code: types.CodeType) -> bool:
+    """Return whether Dynamo holds a capture of a frame function, as it does not after `torch.compiler.reset`."""
+    return bool(eval_frame._debug_get_cache_entry_list(code))
+
+
 def forget(code: types.CodeType) -> None:
     """Free what Dynamo has compiled for a frame function, which its tables would hold for ever."""
     eval_frame.reset_code(code)

@@ -87,6 +87,9 @@ class Captures:
         for loaded in self._loaded:
             if loaded.serves(given):
                 return self._call_stored(loaded, args, kwargs)
+        if self._warm is not None and (adopted := self._warm.adopt(given)) is not None:
+            self._loaded.append(adopted)
+            return self._call_stored(adopted, args, kwargs)
         if self._starts:
             return self._find_or_capture(given, args, kwargs)
         with young_collections_only():

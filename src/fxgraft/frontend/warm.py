@@ -22,10 +22,10 @@ from fxgraft.cache.fingerprint import Unkeyable, key_of
 from fxgraft.cache.machine import gpus, machine, own_version, place
 from fxgraft.cache.store import Cache
 from fxgraft.capture import global_state
-from fxgraft.capture.frame import Capture, CapturedFrame, ModelCall
+from fxgraft.capture.frame import Capture, CapturedFrame, ModelCall, has_code_for
 from fxgraft.capture.guards.closure_digest import ClosureDigest
 from fxgraft.capture.guards.descriptions import Descriptions
-from fxgraft.capture.guards.serialized import Mismatch
+from fxgraft.capture.guards.serialized import GuardCheck, Mismatch
 from fxgraft.errors import headline
 from fxgraft.kernels import native
 from fxgraft.runtime import pickling
@@ -96,6 +96,7 @@ class WarmStarts:
         self._backend, self._dynamic = backend, dynamic
         self._waiting: list[_Entry] | None = None
         self._misses: list[str] = []
+        self._made: list[tuple[_Entry, CapturedFrame, Program]] = []
 
     @property
     def may_load(self) -> bool:
@@ -127,6 +128,20 @@ class WarmStarts:
             else:
                 self._waiting.remove(entry)
                 return loaded
+        return None
+
+    def adopt(self, frame_locals: Mapping[str, Any]) -> StoredCapture | None:
+        """Return a capture that this process has made and stored, if it serves the call. So it runs sooner."""
+        for made in list(self._made) if global_state.is_ordinary() else ():
+            entry, frame, program = made
+            try:
+                _require_equal(entry.modes, global_state.modes(), about_call=True)
+                holds = frame.check(self._function, frame_locals, describe := Descriptions())
+            except Mismatch as error:
+                self._made = [other for other in self._made if error.about_call or other is not made]
+                continue
+            self._made = [other for other in self._made if other is not made]
+            return self._stored(entry, frame, program, _until_reset(holds, self._function.__code__), describe)
         return None
 
     def _conditions(self) -> dict[str, str]:
@@ -177,6 +192,7 @@ class WarmStarts:
             files=source_files.loaded(capture.traced_code()),
             traced=frozenset(function.__qualname__ for function in capture.reuse.unguarded.inlined),
         )
+        self._made.append((entry, frame, draft.program))
         self._cache.put("graph", entry.graph_key, code)
         made = {key: entry.made if entry else 0 for key, entry in self._slots().items()}
         self._cache.put("start", min(made, key=made.__getitem__), pickle.dumps(entry))
@@ -199,6 +215,11 @@ class WarmStarts:
         if code is None:
             raise Mismatch("the compiled code is damaged, or has made room for other entries")
         program = Program.loads(code, entry.called, self._cache, (self._backend.passes, self._backend.tune))
+        return self._stored(entry, frame, program, holds, describe)
+
+    def _stored(
+        self, entry: _Entry, frame: CapturedFrame, program: Program, holds: GuardCheck, describe: Descriptions
+    ) -> StoredCapture:
         assert program.alias_guard is not None and program.bare_call is not None
         run = program.alias_guard.guarding(functools.partial(program.bare_call, program), otherwise=_refuse)
         same_modes, same_ops = global_state.same_modes(), _same_ops(entry.ops)
@@ -227,6 +248,10 @@ def _structure(model: Any) -> str:
 def _op_keys(names: Iterable[str]) -> dict[str, str]:
     packets = {name: operators.find_packet(name) for name in sorted(names) if not name.startswith("aten::")}
     return {name: "missing" if packet is None else key_of(packet) for name, packet in packets.items()}
+
+
+def _until_reset(holds: GuardCheck, code: types.CodeType) -> GuardCheck:
+    return lambda given: holds(given) and has_code_for(code)
 
 
 def _same_ops(names: Iterable[str]) -> Callable[[], bool]:

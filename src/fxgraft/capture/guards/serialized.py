@@ -21,14 +21,13 @@ from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.capture import sources
 from fxgraft.capture.guards import expressions
 from fxgraft.capture.guards.expressions import GuardExpr, SourcedExpr
+from fxgraft.capture.guards.settled import Settler, SettlingCheck, Step, failing_test
 
 Describe = Callable[[Any], str]
 """Gives the same text for objects that behave the same, in any process."""
 
 GuardCheck = Callable[[Mapping[str, Any]], bool]
 
-_Step = tuple[int | None, str]
-"""The number of a value's base, and an expression on that."""
 _Shape = tuple[list[int | None], list[int | None]]
 """A tensor's sizes and strides, with None for the dynamic ones."""
 _OURS = ("L['at_trace_time']", "L['begin']")
@@ -53,7 +52,7 @@ class SerializedGuard:
 
 @dataclass(frozen=True)
 class SerializedGuards:
-    steps: list[_Step]
+    steps: list[Step]
     """How each value is reached, in the order of first use."""
     guards: list[SerializedGuard]
     """Those about the call's arguments come first."""
@@ -66,7 +65,7 @@ class SerializedGuards:
     @staticmethod
     def of(output: Any, values: sources.Evaluator, more: Iterable[SourcedExpr], describe: Describe) -> SerializedGuards:
         """Serialize a capture's guards once they are built. Raise `Unkeyable` for one that cannot be stored."""
-        numbers: dict[_Step, int] = {}
+        numbers: dict[Step, int] = {}
         known: dict[Source, int] = {}
 
         def number(source: Source) -> int:
@@ -142,22 +141,21 @@ class SerializedGuards:
         sizes, strides = [shape[0] for shape in shapes], [shape[1] for shape in shapes]
         scope["tensors"] = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         exec(self.code, scope)
-        return scope["check"]
+        guards = [(guard.step, guard.expr) for guard in self.guards]
+        return SettlingCheck(scope["check"], lambda given: Settler(self.steps, scope, given).check(guards, self.tests))
 
 
-def _check_code(steps: Sequence[_Step], guards: Sequence[SerializedGuard], tests: Sequence[str]) -> types.CodeType:
+def _check_code(steps: Sequence[Step], guards: Sequence[SerializedGuard], tests: Sequence[str]) -> types.CodeType:
     """Write the test of a call. A value is read only once the guards before its first use have passed."""
     reads = [f"v{at} = {template.format(f'v{base}')}" for at, (base, template) in enumerate(steps)]
     lines, tensors, done = [], [], 0
     for index, guard in enumerate(guards):
         lines += reads[done : guard.step + 1]
         done = max(done, guard.step + 1)
-        expression, comparison = guard.expr.expression.format(f"v{guard.step}"), guard.expr.comparison
-        if comparison == "tensor":
-            tensors.append(expression)
-        elif comparison != "once":
-            differs = {"==": " !=", "is": " is not", "function": ".__code__ is not"}[comparison]
-            lines.append(f"if {expression}{differs} c{index}: return False")
+        if guard.expr.comparison == "tensor":
+            tensors.append(f"v{guard.step}")
+        elif guard.expr.comparison != "once":
+            lines.append(f"if {failing_test(guard.expr, f'v{guard.step}', index)}: return False")
     lines += reads[done:] + [f"if not ({test}): return False" for test in [f"tensors({', '.join(tensors)})", *tests]]
     body = "\n  ".join(lines)
     source = f"def check(L):\n try:\n  {body}\n except Exception: return False\n return True"

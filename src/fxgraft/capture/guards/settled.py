@@ -1,0 +1,182 @@
+"""A quick form of a capture's guards, for as long as the model's objects stay the ones that they are.
+
+Most guards read the model through chains of dict lookups. While none of those dicts has a new version, every chain ends
+where it did, so its guards need not run. What is reached in another way is read again, once for each distinct object.
+"""
+
+from __future__ import annotations
+
+import ast
+import collections
+import inspect
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from torch._C._dynamo.guards import dict_version
+
+from fxgraft.cache.objects import CONSTANTS
+from fxgraft.capture.guards import expressions
+from fxgraft.capture.guards.expressions import GuardExpr
+
+Step = tuple[int | None, str]
+"""The number of a value's base, and an expression on that."""
+QuickCheck = Callable[[Mapping[str, Any]], bool | None]
+"""Says whether the guards hold, or None if something has changed and they must all be run."""
+
+_DICTS = (dict, collections.OrderedDict)
+_ATTRIBUTE = re.compile(r"\{0\}\.(\w+)")
+_ITEM = re.compile(r"(?:\{0\}\[|dict\.__getitem__\(\{0\}, )('\w*'|\d+)[\])]")
+_IN_DICT = re.compile(r"len\(\{0\}\)|\(('\w*'|\d+) in \{0\}\)")
+_IN_INSTANCE = re.compile(r"\('\w*' in \{0\}\.__dict__\)|sorted\(\{0\}\.__dict__\)")
+
+
+def failing_test(expr: GuardExpr, value: str, index: int) -> str:
+    """Return the expression that is true if guard `index` fails for the variable `value`."""
+    differs = {"==": " !=", "is": " is not", "function": ".__code__ is not"}[expr.comparison]
+    return f"{expr.expression.format(value)}{differs} c{index}"
+
+
+class Settler:
+    """Writes the quick check, from a call for which all guards hold. `scope` holds the globals of the full check."""
+
+    def __init__(self, steps: Sequence[Step], scope: Mapping[str, Any], frame_locals: Mapping[str, Any]) -> None:
+        self._steps, self._scope = steps, {**scope, "L": frame_locals, "dict_version": dict_version}
+        self._values: list[Any] = []
+        self._functions: dict[str, Callable[[Any], Any]] = {}
+        self._names: list[str] = []
+        """For each step, the variable that holds its value."""
+        self._known: dict[Hashable, str] = {}
+        self._of_call: set[str] = set()
+        self._about_call: list[str] = []
+        self._about_model: list[str] = []
+        self._dicts: dict[int, Any] = {}
+        self._instances: dict[int, Any] = {}
+        self._typed: dict[int, Any] = {}
+
+    def check(self, guards: Sequence[tuple[int, GuardExpr]], tests: Sequence[str]) -> QuickCheck:
+        """Return the check for `guards`, each a step with its expression, and for the `tests` that follow them."""
+        tensors = []
+        for index, (step, expr) in enumerate(guards):
+            self._read_up_to(step)
+            if expr.comparison == "tensor":
+                tensors.append(self._names[step])
+            elif expr.comparison != "once":
+                self._guard(step, expr, index)
+        self._read_up_to(len(self._steps) - 1)
+        tests = [re.sub(r"\bv(\d+)\b(?!')", lambda found: self._names[int(found[1])], test) for test in tests]
+        last = [f"if not ({test}): return False" for test in [f"tensors({', '.join(tensors)})", *tests]]
+        body = "\n  ".join([*self._about_call, "if stamp() != STAMP: return None", *self._about_model, *last])
+        scope, stamp = self._scope, self._stamp()
+        scope.update(stamp=stamp, STAMP=stamp(), L=None)
+        exec(
+            compile(
+                f"def check(L):\n try:\n  {body}\n except Exception: return None\n return True", "<guards>", "exec"
+            ),
+            scope,
+        )
+        self._values.clear()
+        return scope["check"]
+
+    def _stamp(self) -> Callable[[], Any]:
+        empty = [table for table in self._dicts.values() if not table]
+        tables = [table for table in self._dicts.values() if table]
+        instances, typed = list(self._instances.values()), list((self._typed | self._instances).values())
+        return lambda: (
+            any(empty),
+            list(map(dict_version, tables)),
+            list(map(type, typed)),
+            list(map(dict_version, map(vars, instances))),  # type: ignore[arg-type]
+        )
+
+    def _read_up_to(self, last: int) -> None:
+        for base, template in self._steps[len(self._values) : last + 1]:
+            if template not in self._functions:
+                self._functions[template] = eval(f"lambda base: {template.format('base')}", self._scope)
+            read, owner = self._functions[template], None if base is None else self._values[base]
+            self._values.append(value := read(owner))
+            source = None if base is None else self._names[base]
+            if (source, template) not in self._known:
+                is_settled = (source is None or source.startswith("k")) and read(owner) is value
+                self._known[source, template] = self._read(source, template, owner, value, is_settled)
+            self._names.append(self._known[source, template])
+
+    def _read(self, source: str | None, template: str, owner: Any, value: Any, is_settled: bool) -> str:
+        """Return the variable for one step's value, and add what gives it or shows that it is the same."""
+        name, text = f"v{len(self._names)}", template.format(source)
+        if source in self._of_call or template in ("L['args']", "L['kwargs']"):
+            self._of_call.add(name)
+            self._about_call.append(f"{name} = {text}")
+        elif not is_settled:
+            self._about_model.append(f"{name} = {text}")
+        else:
+            self._scope[name := self._known.setdefault(id(value), f"k{len(self._names)}")] = value
+            if not self._is_lookup(template, owner, value):
+                self._about_model.append(f"if {text} is not {name}: return None")
+        return name
+
+    def _is_lookup(self, template: str, owner: Any, value: Any) -> bool:
+        """Watch the dict that a step reads from, if it does no more than that."""
+        if (item := _ITEM.fullmatch(template)) and type(owner) in _DICTS:
+            self._dicts[id(owner)] = owner
+            return ast.literal_eval(item[1]) in owner
+        attribute = _ATTRIBUTE.fullmatch(template)
+        if attribute is None or type(owner).__getattribute__ is not object.__getattribute__ or not _has_dict(owner):
+            return False
+        if attribute[1] == "__dict__":
+            return self._watch_instance(owner)
+        in_class = inspect.getattr_static(type(owner), attribute[1], None)
+        is_plain = not inspect.isdatadescriptor(in_class) and vars(owner).get(attribute[1], self) is value
+        return is_plain and self._watch_instance(owner)
+
+    def _watch_instance(self, owner: Any) -> bool:
+        self._instances[id(owner)] = owner
+        return True
+
+    def _guard(self, step: int, expr: GuardExpr, index: int) -> None:
+        name, value = self._names[step], self._values[step]
+        if (name, expr) in self._known or (name.startswith("k") and self._follows(expr, value)):
+            return
+        self._known[name, expr] = name
+        lines, answer = (self._about_call, False) if name in self._of_call else (self._about_model, None)
+        lines.append(f"if {failing_test(expr, name, index)}: return {answer}")
+
+    def _follows(self, expr: GuardExpr, value: Any) -> bool:
+        """Return whether a guard on a settled value holds for as long as what is watched stays the same."""
+        if expr == expressions.TYPE:
+            if type(value) not in (*CONSTANTS, *_DICTS):
+                self._typed[id(value)] = value
+            return True
+        if expr.expression == "{0}":
+            return expr.comparison == "is" or (expr.comparison == "==" and type(value) in CONSTANTS)
+        # An OrderedDict keeps its order apart from its version.
+        has_keys = expr == expressions.KEYS and type(value) in _DICTS and (type(value) is dict or len(value) < 2)
+        if has_keys or (type(value) in _DICTS and _IN_DICT.fullmatch(expr.expression)):
+            self._dicts[id(value)] = value
+            return True
+        return bool(_IN_INSTANCE.fullmatch(expr.expression)) and _has_dict(value) and self._watch_instance(value)
+
+
+def _has_dict(value: Any) -> bool:
+    return bool(type(value).__dictoffset__) and not isinstance(value, type) and type(vars(value)) is dict
+
+
+class SettlingCheck:
+    """Runs the `full` check, and the quick one that `settle` gives once the full one has passed a few times."""
+
+    def __init__(self, full: Callable[[Mapping[str, Any]], bool], settle: Callable[..., QuickCheck]) -> None:
+        self._full, self._settle = full, settle
+        self._quick: QuickCheck | None = None
+        self._passes, self._patience = 0, 2
+
+    def __call__(self, frame_locals: Mapping[str, Any]) -> bool:
+        quick = self._quick
+        if quick is not None and (holds := quick(frame_locals)) is not None:
+            return holds
+        if not self._full(frame_locals):
+            return False
+        self._passes += 1
+        if self._passes >= self._patience:  # A model that changes itself at each call is settled ever more seldom.
+            self._passes, self._patience = 0, self._patience * 4
+            self._quick = self._settle(frame_locals)
+        return True
