@@ -6,7 +6,7 @@ import fxgraft as fg
 from fxgraft.lower.tracing import DEFAULT
 
 
-@pytest.mark.parametrize("name", sorted(set(fg.patterns.__all__) - {"attention"}))
+@pytest.mark.parametrize("name", sorted(set(fg.patterns.__all__) - {"attention", "causal_attention", "conv_norm"}))
 def test_each_spelling_traces_and_is_looked_for_in_its_own_graph(name):
     pattern = getattr(fg.patterns, name)
     for spelling in pattern.spellings:

@@ -1,6 +1,8 @@
 """The pattern library: give one of these to `fg.Rule`, and see `help()` on each. Importing it traces nothing."""
 
 from fxgraft.patterns.activations import geglu, gelu_tanh, swiglu
+from fxgraft.patterns.causal import causal_attention
+from fxgraft.patterns.convolutions import conv_norm
 from fxgraft.patterns.dot_product import attention
 from fxgraft.patterns.norms import add_rms_norm, layer_norm, rms_norm
 from fxgraft.patterns.products import linear
@@ -9,6 +11,8 @@ from fxgraft.patterns.rotary import rope, rope_interleaved
 __all__ = [
     "add_rms_norm",
     "attention",
+    "causal_attention",
+    "conv_norm",
     "geglu",
     "gelu_tanh",
     "layer_norm",

@@ -11,9 +11,9 @@ and the spelling for that recipe is then matched like any other.
 from __future__ import annotations
 
 import functools
-import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from fxgraft.graph import layout
 from fxgraft.graph.values import sizes, widened
 from fxgraft.lower.attention import expand_heads, repeat_heads
 from fxgraft.patterns.folding import Folded, as_the_model_computes, zero_masked_rows
-from fxgraft.patterns.library import LibraryPattern
+from fxgraft.patterns.library import LibraryPattern, with_parameters
 from fxgraft.patterns.recipes import SOFTMAXES, is_repeated, obstacle, recipes, scores_of
 from fxgraft.patterns.steps import FILLS, FLOORS, SUMS, TENSOR_FILLS, TENSOR_SCALINGS, Recipe
 from fxgraft.rewrite.forms import MATMUL, SAFE_SOFTMAX, kinds_of
@@ -57,7 +57,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, s
     return widened(scores).softmax(-1).to(value.dtype) @ repeat_heads(value, query)
 
 
-def _unfolded(*args: Any) -> list[Any]:
+def unfolded(*args: Any) -> list[Any]:
     """Return the arguments with batch and heads apart in each if they are in any. Some models fold them for `bmm`."""
     query = args[0]
     apart = [arg.shape[:2] for arg in args if isinstance(arg, Tensor) and arg.dim() == 4]
@@ -74,11 +74,15 @@ def _unfolded(*args: Any) -> list[Any]:
     ]
 
 
-def _with_parameters(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    names = ["query", "key", "value", *(f"step_{i}" for i in range(count))]
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return function
+def _names(operands: int) -> list[str]:
+    return ["query", "key", "value", *(f"step_{i}" for i in range(operands))]
+
+
+@dataclass(eq=False)
+class AttentionSpelling(Spelling):
+    recipe: Recipe | None = None
+    """None for a call of torch's op, whose operands are its mask and its scale, where it has them."""
+    is_causal: bool = False
 
 
 @functools.cache
@@ -88,20 +92,21 @@ def _spelling(recipe: Recipe, fused: bool) -> Spelling:
     example = [operand * count if isinstance(operand, float) else operand for count, operand in enumerate(example, 1)]
 
     def function(*args: Any) -> Tensor:
-        return recipe.run(*_unfolded(*args))
+        return recipe.run(*unfolded(*args))
 
     def arguments(*args: Any) -> tuple[Any, ...]:
-        return Folded.of(recipe, *_unfolded(*args)).arguments()
+        return Folded.of(recipe, *unfolded(*args)).arguments()
 
     def finish(result: Tensor, *args: Any) -> Tensor:
-        return as_the_model_computes(recipe, result, _unfolded(*args))
+        return as_the_model_computes(recipe, result, unfolded(*args))
 
     def applies(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
         return min(query.dim(), key.dim(), value.dim()) >= 2
 
     value = GROUPED_KEY if recipe.grouped else KEY
     inputs = QUERY, TURNED_KEY if recipe.key_turns == "outside" else value, value, *example
-    return Spelling(_with_parameters(function, len(example)), inputs, arguments, finish, applies, fused)
+    named = with_parameters(function, _names(len(example)))
+    return AttentionSpelling(named, inputs, arguments, finish, applies, fused, recipe=recipe)
 
 
 @functools.cache
@@ -121,10 +126,11 @@ def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool, repeated: bo
 
     def arguments(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Any, ...]:
         mask, scale = unpack(rest)
-        if causal:
-            mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, query.new_zeros(()), -math.inf)
+        if causal:
+            seen = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+            mask = torch.where(seen, query.new_zeros(()) if mask is None else mask, -math.inf)
         return query, key, value, mask, query.shape[-1] ** -0.5 if scale is None else scale
 
     def finish(result: Tensor, *args: Any) -> Tensor:
@@ -132,10 +138,11 @@ def _fused(masked: bool, causal: bool, scaled: bool, grouped: bool, repeated: bo
 
     key = GROUPED_KEY if grouped or repeated else KEY
     example = (QUERY, key, key, *[MASK] * masked, *[0.25] * scaled)
-    return Spelling(_with_parameters(function, len(example) - 3), example, arguments, finish, fused=True)
+    named = with_parameters(function, _names(len(example) - 3))
+    return AttentionSpelling(named, example, arguments, finish, fused=True, is_causal=causal)
 
 
-class _Attention(LibraryPattern):
+class Attention(LibraryPattern):
     def spellings_in(self, index: GraphIndex) -> Sequence[Spelling]:
         found = [spelling for node in _softmaxes(index) for spelling in _spellings_at(index, node)]
         for node in (call for kind in _FUSED_KINDS for call in index.nodes(kind)):
@@ -171,5 +178,5 @@ def _spellings_at(index: GraphIndex, softmax: fx.Node) -> Iterator[Spelling]:
     return (_spelling(recipe, fused) for recipe in recipes(index, softmax))
 
 
-attention = _Attention("attention", [_attention], (QUERY, KEY, KEY, MASK, 0.25))
+attention = Attention("attention", [_attention], (QUERY, KEY, KEY, MASK, 0.25))
 attention.document("is `softmax(query @ key.mT * scale + mask) @ value`. `key` and `value` may have fewer heads.")

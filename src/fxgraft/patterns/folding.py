@@ -11,7 +11,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +37,28 @@ def is_coarse(mask: Tensor) -> Tensor:
     return mask <= -32 / torch.finfo(mask.dtype).eps
 
 
+def is_lost_beside(mask: float, query: Tensor, key: Tensor, value: Tensor, scale: Any) -> Tensor:
+    """Tell, as a tensor of one bool, whether a key that gets this mask is sure to add nothing to any result."""
+    unscaled = score_bound(query, key, 1.0).amax()
+    bound = unscaled * abs(scale)
+    is_finite = (torch.maximum(unscaled, bound) < torch.finfo(query.dtype).max) & (value.abs().amax() < math.inf)
+    return is_finite & (2 * bound + _UNDERFLOW < -mask)
+
+
+class Triangles(NamedTuple):
+    """This stands for a mask that has one number where `key <= query`, and another elsewhere."""
+
+    below: Any
+    above: Any
+    dtype: str
+    has_dimensions: bool
+
+    def dense(self, queries: int, keys: int, device: Any) -> Tensor:
+        below, above = (torch.full((), number, dtype=getattr(torch, self.dtype), device=device) for number in self[:2])
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=device).tril()
+        return torch.where(seen, below, above) if self.has_dimensions else below
+
+
 @dataclass
 class Folded:
     """This holds the arguments of `attention` at one site, and which of the scores the model overwrites."""
@@ -56,7 +78,7 @@ class Folded:
         key = key.mT if recipe.key_turns == "outside" else key
         folded, remaining = Folded(query.to(dtype), key.to(dtype), value.to(dtype)), iter(operands)
         for step in recipe.steps:
-            folded._add(step, *step.take_operands(remaining))
+            folded.add(step, *step.take_operands(remaining))
         return folded
 
     def arguments(self) -> tuple[Any, ...]:
@@ -90,7 +112,7 @@ class Folded:
         overwritten = torch.where(self.overwritten, mask, -math.inf).amax(-1, keepdim=True)
         return kept, overwritten.clamp_min(self.floor)
 
-    def _add(self, step: AttentionStep, *operands: Any) -> None:
+    def add(self, step: AttentionStep, *operands: Any) -> None:
         operand, mask = operands[-1], self.mask
         if step.name in SCALINGS:
             self.scale = self.scale * operand if step.name == "times" else self.scale / operand
@@ -135,6 +157,11 @@ def as_the_model_computes(recipe: Recipe, result: Tensor, args: Sequence[Any]) -
     if recipe.softmax.name != "softmax" and folded.mask is not None:
         result = zero_masked_rows(result, folded.mask)
         exact = exact & (value.abs().amax() < math.inf)  # Weights of 0 do not hide a NaN among the values.
+    return recomputed_unless(exact, result, recipe, args)
+
+
+def recomputed_unless(exact: Tensor, result: Tensor, recipe: Recipe, args: Sequence[Any]) -> Tensor:
+    """Give `result` if it is `exact`, and else `recipe.run(*args)`, for which `Triangles` are made into masks."""
     args = [
         torch.scalar_tensor(arg, dtype=torch.float64) if isinstance(arg, fakes.SYMBOLIC) else arg  # type: ignore[arg-type]
         for arg in args
@@ -153,13 +180,15 @@ def zero_masked_rows(result: Tensor, mask: Tensor) -> Tensor:
 def exact_or_recomputed(result: Tensor, exact: Tensor, tensors: list[Tensor], numbers: str, recipe: str) -> Tensor:
     """Return a copy of `result` if it is `exact`, and otherwise run the model's own attention ops.
 
-    `numbers` lists the recipe's arguments as JSON, with a null for each of the `tensors`.
+    `numbers` lists the recipe's arguments as JSON, with a null for each of the `tensors` and a list for `Triangles`.
     """
     recording = result.is_cuda and torch.cuda.is_current_stream_capturing()  # A CUDA graph cannot branch.
     if not recording and exact.item():
         return result.clone()
     remaining = iter(tensors)
     query, key, value, *operands = (next(remaining) if number is None else number for number in json.loads(numbers))
+    size = query.shape[-2], value.shape[-2], query.device
+    operands = [Triangles(*operand).dense(*size) if isinstance(operand, list) else operand for operand in operands]
     parsed = Recipe.from_json(recipe)
     value = value.to(torch.promote_types(value.dtype, parsed.softmax.dtypes[0]))
     spelled = parsed.run(query, key, value, *operands).reshape(result.shape)

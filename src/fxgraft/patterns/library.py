@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +28,8 @@ class LibraryPattern(Pattern):
         hints: Sequence[tuple[str, ...]] = (),
     ) -> None:
         super().__init__(*spellings, example=example, name=name, any_rounding=True)
-        self.hints, self.optional = hints, [parameter for parameter in self.parameters if parameter in ("bias", "mask")]
+        self.hints = hints
+        self.optional = [name for name in self.parameters if name.endswith(("bias", "mask", "norm_weight"))]
 
     def document(self, meaning: str) -> None:
         """Set what `help()` shows for this pattern."""
@@ -44,3 +46,10 @@ class LibraryPattern(Pattern):
         spelled = not self.hints or any(map(has, self.hints))
         likely = [spelling for spelling in self.spellings if spelled or spelling.fused]
         return [spelling for spelling in likely if all(map(has, spelling.needs))]
+
+
+def with_parameters(function: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
+    """Name the parameters of a function of `*args`, as a spelling needs."""
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return function

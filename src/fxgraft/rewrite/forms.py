@@ -77,7 +77,7 @@ def forms_of(node: fx.Node, read: Read) -> list[Form]:
     if name in _REDUCTIONS:
         options = {key: _option(arg) for key, arg in given.items() if key not in ("self", *_SAID_BY_THE_RESULT)}
         return [Form(name, "reduction", (read(given["self"]),), options)]
-    if _is_pointwise(op):
+    if is_pointwise(op):
         return _pointwise(name, op, given, read)
     if name == "aten::cat":
         given = given | {"tensors": [part for part in given["tensors"] if shape_of(part) != (0,)]}
@@ -92,7 +92,7 @@ def _name(op: Any) -> str:
 
 
 @functools.cache
-def _is_pointwise(op: OpOverload) -> bool:
+def is_pointwise(op: OpOverload) -> bool:
     schema = operators.schema_of(op)
     tagged = torch.Tag.pointwise in op.tags or op is torch.ops.aten.masked_fill.Tensor
     return tagged and traits.is_aten(op) and not schema.is_mutable and len(schema.returns) == 1

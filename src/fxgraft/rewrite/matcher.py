@@ -19,7 +19,7 @@ from fxgraft.rewrite import bindings, fitting, soundness
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.forms import ITEM
 from fxgraft.rewrite.graph_index import GraphIndex
-from fxgraft.rewrite.pattern import RuleParts, Spelling, by_position
+from fxgraft.rewrite.pattern import NoSite, RuleParts, Spelling, by_position
 from fxgraft.rewrite.precision import Precision, check_real
 from fxgraft.rewrite.search import Candidate
 from fxgraft.rewrite.site import Site, SiteOutput
@@ -70,6 +70,8 @@ class Matcher:
     ) -> None:
         self._rule, self._spelling, self._skeleton = rule, spelling, skeleton
         self._index, self._tracer, self._dialect = index, tracer, dialect
+        self._found = spelling
+        """The spelling as it holds at the site that is being tried."""
 
     def site(self, candidate: Candidate) -> Site | Miss | None:
         """Return the candidate's site, or why there is none, or None if it is not even a near miss."""
@@ -111,6 +113,10 @@ class Matcher:
         if self._rule.pattern.built_in:
             check_real(candidate)
         precision = Precision.of(candidate, self._index) if self._rule.pattern.any_rounding else Precision()
+        try:
+            self._found = self._rule.pattern.at_site(self._spelling, [guess.get(i, arg) for i, arg in enumerate(args)])
+        except NoSite as refusal:
+            raise Miss(anchor, str(refusal), Miss.DECLINED) from None
         self._ask_when(anchor, args, precision)
         replacement = self._replacement(anchor, args, pattern, precision)
         may_round = self._rule.built_in or precision.widens(args)
@@ -129,7 +135,7 @@ class Matcher:
         return site
 
     def _pattern_arguments(self, args: Sequence[Any], precision: Precision) -> Sequence[Any]:
-        return precision.widen(self._spelling.arguments(*args) if self._spelling.arguments else args)
+        return precision.widen(self._found.arguments(*args) if self._found.arguments else args)
 
     def _ask_when(self, anchor: fx.Node, args: list[Any], precision: Precision) -> None:
         when, mode = self._rule.when, self._tracer.mode
@@ -146,14 +152,14 @@ class Matcher:
             raise Miss(anchor, f"`when` said no for {_list(args)}", Miss.DECLINED)
 
     def _replacement(self, anchor: fx.Node, args: list[Any], pattern: Trace, precision: Precision) -> Trace:
-        replace, finish = by_position(self._rule.replacement), self._spelling.finish
+        replace, finish = by_position(self._rule.replacement), self._found.finish
 
         def function(*values: Any, dense: Collection[int] = ()) -> Any:
             args = [value.contiguous() if i in dense else value for i, value in enumerate(values)]
             result = replace(*self._pattern_arguments(args, precision))
             return finish(result, *args) if finish else result
 
-        key = self._rule, self._spelling, precision
+        key = self._rule, self._found, precision
         traced = self._tracer.replacement(key, function, args, self._dialect)
         if isinstance(traced, Trace) and (dense := [i for i in traced.written if layout.is_expanded(args[i])]):
             on_copies = functools.partial(function, dense=dense)

@@ -17,6 +17,10 @@ from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.skeleton import Skeleton
 
 
+class NoSite(Exception):
+    """A pattern raises this from `at_site`, with the reason for the refusal."""
+
+
 class HasExample:
     """This base class keeps the values of example tensors out of cache keys, as only their fakes are traced."""
 
@@ -115,6 +119,13 @@ class Pattern(HasExample):
     def admits(self, spelling: Spelling, index: GraphIndex, nodes: Iterable[fx.Node]) -> bool:
         """Return whether a spelling that was worked out from the graph is one for the place that has these ops."""
         return True
+
+    def at_site(self, spelling: Spelling, args: Sequence[Any]) -> Spelling:
+        """Return the spelling whose `arguments` and `finish` hold at a site that has its ops, or raise `NoSite`.
+
+        Each tensor among `args` is a `Ref`, so that a pattern can look at how the graph computes it.
+        """
+        return spelling
 
     def near_misses(self, index: GraphIndex) -> Iterable[tuple[fx.Node, str]]:
         """Return the places that come too far short for `spellings_in` to give a spelling, each with the reason."""
