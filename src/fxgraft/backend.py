@@ -43,7 +43,7 @@ from fxgraft.runtime.sizes import checked, dynamic_size, specialise
 from fxgraft.tune import allowance
 from fxgraft.tune.allowance import Allowance
 from fxgraft.tune.autotuner import Autotuner
-from fxgraft.tune.pieces import tune_pieces
+from fxgraft.tune.pieces import tune_graph, tune_pieces
 
 
 class Backend:
@@ -216,14 +216,18 @@ class _Stages:
         if backend.offload is not None:
             with observer.stage("offload"):
                 module = backend.offload.apply(module, weights, observer, role, backend.cache)
+        autotuner = None if self._compiler.has_later_passes(self._settings) else self._autotuner
+        if autotuner is not None:
+            with observer.stage("tune"):
+                hoisted += tune_graph(module, autotuner, allowed)
         with observer.stage("share"):
             split_marks.mark(filter(must_draw_outside_compiler, module.graph.nodes))
             split_marks.mark(absolute_offset_readers(module.graph))
             outer, pieces = share.cut_into_pieces(module, share=not backend.post_grad_passes)
         observer.shared(pieces, role)
-        if self._autotuner is not None and not self._compiler.has_later_passes(self._settings):
+        if autotuner is not None:
             with observer.stage("tune"):  # Before any is compiled, as a C++ build beside the trials would spoil them.
-                pieces, more = tune_pieces(outer.graph, pieces, self._autotuner, allowed)
+                pieces, more = tune_pieces(outer.graph, pieces, autotuner, allowed)
                 hoisted += more
         codes = self._compile(pieces)
         if backend.sizes and role != "backward":

@@ -1,5 +1,7 @@
 """The kernels of oneDNN's that torch has but does not expose. Inductor takes them only with frozen weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,3 +21,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def pack_linear_weight(weight: Tensor, rows: int) -> Tensor:
     return _ops._reorder_linear_weight(weight, rows)
+
+
+def convolution(x: Tensor, packed: Tensor, bias: Tensor, geometry: Any) -> Tensor:
+    """Run a convolution whose `geometry` is its padding, stride, dilation and groups.
+
+    No activation is fused, since oneDNN's ReLU turns NaN into 0.
+    """
+    return _ops._convolution_pointwise.default(x, packed, bias, *geometry, "none", [], "")
+
+
+def pack_conv_weight(weight: Tensor, geometry: Any, input_shape: Any) -> Tensor:
+    return _ops._reorder_convolution_weight(weight, *geometry, input_shape)

@@ -11,7 +11,7 @@ from fxgraft.rewrite.pattern import Pattern, check_same_parameters
 class Fastest:
     """Offers kernels for a pattern. Each distinct site gets the fastest that is right, or stays as it is.
 
-    Give it to `Backend(tune=[...])`. It runs after all passes, on each distinct piece, before our own.
+    Give it to `Backend(tune=[...])`. It runs after all passes, before our own.
 
     Args:
         pattern: As for `Rule`.

@@ -71,7 +71,8 @@ class Program:
             piece.call.op, piece.call.target = "call_function", call
         aot.take_inputs_as_list(outer.graph)
         inputs = enumerate(outer.graph.find_nodes(op="placeholder"))
-        read = [at for at, node in inputs if node.meta.get(WEIGHT) and node.users]
+        tuned = {at for step in hoisted if step.recipe.is_tuned for at in step.weights}
+        read = [at for at, node in inputs if node.meta.get(WEIGHT) and (node.users or at in tuned)]
         return Program(PythonCode.of(outer), calls, PreparedInputs(hoisted), read)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:

@@ -22,7 +22,7 @@ from fxgraft.graph.meta import WEIGHT
 from fxgraft.kernels import native
 from fxgraft.kernels.fastest import Fastest
 from fxgraft.kernels.linear.candidates import SMALLEST_WEIGHT
-from fxgraft.kernels.offers import built_in_offers
+from fxgraft.kernels.offers import FOR_PIECES, with_sites
 from fxgraft.observer import Choice, Observer
 from fxgraft.rewrite.driver import Driver
 from fxgraft.tune import first_call
@@ -49,7 +49,7 @@ class Autotuner:
     """
 
     def __init__(self, cache: Cache | None, observer: Observer | None = None, offers: Sequence[Fastest] = ()) -> None:
-        self.cache, self._offers = cache, offers
+        self.cache, self.offers = cache, offers
         self._observer = weakref.ref(observer) if observer else lambda: None
         self._reported: set[str] = set()
         self._dtypes: set[torch.dtype] = set()
@@ -65,7 +65,9 @@ class Autotuner:
         for dtype in () if torch.are_deterministic_algorithms_enabled() else self._dtypes:
             native.start(dtype, self.cache)
 
-    def choose_for_sites(self, graph: fx.Graph, allowance: Allowance | None = None, post_grad: bool = False) -> None:
+    def choose_for_sites(
+        self, graph: fx.Graph, offers: Sequence[Fastest], allowance: Allowance | None = None, post_grad: bool = False
+    ) -> None:
         """Put the fastest candidate at each site. Inputs that are marked as weights may be prepared."""
         if torch.are_deterministic_algorithms_enabled():
             return
@@ -73,11 +75,15 @@ class Autotuner:
         for dtype in self._dtypes:
             native.load(dtype, self.cache)
         marked = [node.meta.get(WEIGHT) for node in graph.find_nodes(op="placeholder")]
-        for fastest in (*self._offers, *built_in_offers(graph)):
+        for fastest in offers:
             for allowed in [allowance, None] if any(marked) else [None]:  # The second is for what the first refuses.
                 rule = TunedRule(fastest, self.choose, allowed, self._widened)
                 Driver(graph, {rule.name: rule}, Observer(), post_grad).apply(rule.name)
         native.load_for(map(op_name, graph.nodes), self.cache)
+
+    def choose_post_grad(self, graph: fx.Graph) -> None:
+        """Choose in Inductor's own graph, where no weight can be prepared."""
+        self.choose_for_sites(graph, [*self.offers, *with_sites(FOR_PIECES, graph)], post_grad=True)
 
     def choose_at_first_call(self, graph: fx.Graph) -> None:
         """Send each call that has a choice to its op's twin, which asks this autotuner for as long as it is alive."""

@@ -1,4 +1,4 @@
-"""Choosing kernels in each distinct piece, and handing the pieces the weights that those want prepared."""
+"""Choosing kernels in a graph and in each distinct piece, and adding the inputs that those want prepared."""
 
 from __future__ import annotations
 
@@ -11,11 +11,29 @@ from torch import fx
 from fxgraft.graph import edit
 from fxgraft.graph.meta import WEIGHT
 from fxgraft.graph.values import value_of
+from fxgraft.kernels.conv.memory_order import keep_channels_last
+from fxgraft.kernels.offers import FOR_GRAPHS, FOR_PIECES, with_sites
 from fxgraft.observer import Piece
 from fxgraft.passes.hoist import Hoisted, add_input, hoist_preparations
 from fxgraft.pieces.share import piece_of
 from fxgraft.tune.allowance import Allowance
 from fxgraft.tune.autotuner import Autotuner
+
+
+def tune_graph(module: fx.GraphModule, autotuner: Autotuner, allowance: Allowance) -> list[Hoisted]:
+    """Choose for the sites that a cut into pieces could part. Return how to make the inputs that the graph gains."""
+    graph = module.graph
+    if not (offers := [*autotuner.offers, *with_sites(FOR_GRAPHS, graph)]):
+        return []
+    weights = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node.meta.get(WEIGHT)}
+    for node, at in weights.items():
+        node.meta[WEIGHT] = at in allowance.positions
+    autotuner.choose_for_sites(graph, offers, allowance)
+    keep_channels_last(graph)
+    hoisted = hoist_preparations(module, is_tuned=True)
+    for node in weights:
+        node.meta[WEIGHT] = True
+    return hoisted
 
 
 def tune_pieces(
@@ -45,7 +63,7 @@ def _tune(
     module = edit.working_copy(piece.graph)
     for node, is_weight in zip(module.graph.find_nodes(op="placeholder"), marks, strict=True):
         node.meta[WEIGHT] = is_weight
-    autotuner.choose_for_sites(module.graph, allowance)
+    autotuner.choose_for_sites(module.graph, with_sites(FOR_PIECES, module.graph), allowance)
     hoisted = hoist_preparations(module, is_tuned=True)
     autotuner.choose_at_first_call(module.graph)
     return piece_of(module, piece.call), hoisted

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -34,7 +33,7 @@ class Inductor(Compiler):
         toolchain.wait()
         earlier, last = config.post_grad_hooks(settings.inductor_config), None
         if settings.autotuner is not None and self.has_later_passes(settings):
-            last = functools.partial(settings.autotuner.choose_for_sites, post_grad=True)
+            last = settings.autotuner.choose_post_grad
         module.recompile()
         note_overlaps(module.graph)
         hook = hooks.post_grad_hook(settings.post_grad_passes, settings.observer, earlier, last)

@@ -1,0 +1,143 @@
+"""oneDNN's 2-D convolution on a packed weight, into which a batch norm is folded. It works in channels-last order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxgraft import patterns
+from fxgraft._torch import fakes, onednn
+from fxgraft.graph import arguments
+from fxgraft.graph.traits import aten
+from fxgraft.graph.values import sizes, widened
+from fxgraft.kernels import opaque
+from fxgraft.kernels.fastest import Fastest
+from fxgraft.ops import op
+from fxgraft.ops.prepare import prepare
+from fxgraft.patterns.library import LibraryPattern, with_parameters
+from fxgraft.rewrite.graph_index import GraphIndex
+from fxgraft.rewrite.pattern import Spelling, example_tensor
+
+_LEAST_PRODUCTS = 1 << 18
+"""With fewer, the call costs more than the convolution."""
+_TRIAL_CHANNELS, _TRIAL_SIDE = 256, 14
+
+
+def _empty_result(x: Tensor, handle: Tensor, bias: Tensor, window: list[int], *geometry: Any) -> Tensor:
+    stride, padding, dilation = geometry[:3]
+    spans = zip(x.shape[2:], window, stride, padding, dilation, strict=True)
+    sides = [(side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, taps, step, pad, gap in spans]
+    shape = x.shape[0], len(bias), *sides
+    return x.new_empty_strided(shape, _channels_last(shape))
+
+
+@op("fxgraft::packed_conv", device="cpu", fake=_empty_result)
+def packed_conv(
+    x: Tensor,
+    handle: Tensor,
+    bias: Tensor,
+    window: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+) -> Tensor:
+    """Convolve with a weight that `_packed` gave. The result is in channels-last order."""
+    result = onednn.convolution(x, opaque.packed_in(handle), bias, (padding, stride, dilation, groups))
+    return result.as_strided(result.shape, _channels_last(result.shape))
+
+
+def _channels_last(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """Return the strides of that order, also for the dimensions of size 1, for which oneDNN may give others."""
+    _, channels, height, width = shape
+    return height * width * channels, 1, width * channels, channels
+
+
+def _fake_packed(weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return opaque.empty_handle(), weight.new_empty(len(weight))
+
+
+@prepare(fake=_fake_packed)
+def _packed(
+    weight: Tensor, bias: Tensor | None, norm: Sequence[Any], geometry: Any, shape: Any
+) -> tuple[Tensor, Tensor]:
+    """Return the packed weight and the bias of one convolution that includes the `norm`, if there is one."""
+    wide = widened(weight)
+    shift = wide.new_zeros(len(weight)) if bias is None else widened(bias)
+    if norm:
+        mean, variance, gain, offset, eps = norm
+        scale = (widened(variance) + eps).rsqrt() * (1 if gain is None else gain)
+        wide, shift = wide * scale[:, None, None, None], (shift - mean) * scale + (0 if offset is None else offset)
+    return opaque.handle_for(onednn.pack_conv_weight(wide.to(weight.dtype), geometry, shape)), shift.to(weight.dtype)
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    *norm, stride, padding, dilation, groups = rest
+    if not onednn.supports(x.dtype):
+        raise NotImplementedError
+    # oneDNN picks a weight's layout by the input's sizes. With dynamic ones it is left to guess.
+    shape = None if fakes.symbols_in(x) else list(map(int, x.shape))
+    prepared = _packed(weight, bias, norm, (padding, stride, dilation, groups), shape)
+    x = x.contiguous(memory_format=torch.channels_last)
+    return packed_conv(x, *prepared, list(weight.shape[2:]), stride, padding, dilation, groups)
+
+
+def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> bool:
+    if not x.is_cpu or x.dim() != 4 or x.dtype != weight.dtype or fakes.depends_on_data(x) or fakes.symbols_in(weight):
+        return False
+    return fakes.hint(x.numel()) // sizes(x.shape)[1] * weight.numel() >= _LEAST_PRODUCTS
+
+
+def _trials(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Any]:
+    """Return one convolution for all that have this window and kind of groups, so that a model's get one choice."""
+    *norm, _, _, _, groups = rest
+    window, channels = tuple(weight.shape[2:]), _TRIAL_CHANNELS // (4 if weight.shape[2] > 3 else 1)
+    groups = 1 if groups == 1 else channels // min(1 << int(weight.shape[1]).bit_length() - 1, channels)
+    side = max(_TRIAL_SIDE, *window)
+    x = x.new_empty(1, side, side, channels).permute(0, 3, 1, 2)
+    rows = [x.new_empty(channels)] * 4
+    norm = [*rows, 1e-5] if norm else []
+    return [(x, x.new_empty(channels, channels // groups, *window), rows[0], *norm, [1, 1], [0, 0], [1, 1], groups)]
+
+
+def _conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Tensor:
+    return torch.convolution(x, weight, bias, stride, padding, dilation, False, [0, 0], groups)
+
+
+@functools.cache
+def _spelling(has_bias: bool, *geometry: Any) -> Spelling:
+    def to_pattern(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Any, ...]:
+        return x, weight, bias, *(list(pair) * (2 // len(pair)) for pair in geometry[:3]), geometry[3]
+
+    def function(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _conv(x, weight, bias, *geometry)
+
+    groups = geometry[3]
+    example = example_tensor(2, 2 * groups, 3, 3), example_tensor(2 * groups, 2, 1, 1), example_tensor(2 * groups)
+    return Spelling(
+        with_parameters(function, ["x", "weight", "bias"][: 2 + has_bias]), example[: 2 + has_bias], to_pattern
+    )
+
+
+class _Convolutions(LibraryPattern):
+    def spellings_in(self, index: GraphIndex) -> Sequence[Spelling]:
+        found = []
+        for given in map(arguments, index.graph.find_nodes(op="call_function", target=aten.convolution.default)):
+            geometry = (*(tuple(given[name]) for name in ("stride", "padding", "dilation")), given["groups"])
+            is_plain = all(type(number) is int for number in fakes.tree_leaves(geometry)) and not given["transposed"]
+            if is_plain and given["weight"].meta["val"].dim() == 4:
+                found.append(_spelling(given["bias"] is not None, *geometry))
+        return list(dict.fromkeys(found))
+
+
+_EXAMPLE = example_tensor(2, 4, 3, 3), example_tensor(4, 4, 1, 1), example_tensor(4), [1, 1], [0, 0], [1, 1], 1
+CONVOLUTIONS = [
+    Fastest(pattern, {"onednn_packed": _convolve}, when=_fits, trials=_trials)
+    for pattern in (patterns.conv_norm, _Convolutions("conv", [_conv], _EXAMPLE))
+]
