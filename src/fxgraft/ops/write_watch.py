@@ -85,7 +85,15 @@ class WatchGroup:
             for at, watch in watches
         ]
         self._flagged = [at for (at, _), flagged in zip(watches, is_flagged, strict=True) if flagged]
-        self._compared = [pair for pair, flagged in zip(watches, is_flagged, strict=True) if not flagged]
+        self._compared: list[tuple[int, WriteWatch]] = []
+        rows: dict[Hashable, list[tuple[int, torch.Tensor]]] = {}
+        for at, watch in [pair for pair, flagged in zip(watches, is_flagged, strict=True) if not flagged]:
+            if tensors[at].dim() == 1 and watch._copy is not None and not watch.is_slow:
+                rows.setdefault((tensors[at].dtype, tensors[at].device), []).append((at, watch._copy.view(torch.uint8)))
+            else:
+                self._compared.append((at, watch))
+        # Short rows, such as batch norm's statistics, are compared in one go.
+        self._rows = [([at for at, _ in row], _bits(torch.cat([copy for _, copy in row]))) for row in rows.values()]
 
     def is_unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Return True only if no watch has seen a change. The tensors must lie where they did."""
@@ -93,6 +101,7 @@ class WatchGroup:
             all(map(storages.is_copy_on_write, map(tensors.__getitem__, self._flagged)))
             and _Flag.retired == self._retired
             and not any(watch.changed(tensors[at]) for at, watch in self._compared)
+            and all(torch.equal(_bits(torch.cat([tensors[at] for at in row])), copy) for row, copy in self._rows)
         )
 
 

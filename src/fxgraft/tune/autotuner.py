@@ -76,9 +76,10 @@ class Autotuner:
             native.load(dtype, self.cache)
         marked = [node.meta.get(WEIGHT) for node in graph.find_nodes(op="placeholder")]
         for fastest in offers:
-            for allowed in [allowance, None] if any(marked) else [None]:  # The second is for what the first refuses.
-                rule = TunedRule(fastest, self.choose, allowed, self._widened)
-                Driver(graph, {rule.name: rule}, Observer(), post_grad).apply(rule.name)
+            rule = TunedRule(fastest, self.choose, allowance if any(marked) else None, self._widened)
+            Driver(graph, {rule.name: rule}, Observer(), post_grad).apply(rule.name)
+            if any(marked):
+                Driver(graph, {rule.name: rule.without_preparing()}, Observer(), post_grad).apply(rule.name)
         native.load_for(map(op_name, graph.nodes), self.cache)
 
     def choose_post_grad(self, graph: fx.Graph) -> None:

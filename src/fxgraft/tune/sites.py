@@ -41,6 +41,12 @@ class TunedRule(Rule):
         self._winners: dict[Any, str] = {}
         super().__init__(fastest.pattern, self._replace, when=self._has_winner)
 
+    def without_preparing(self) -> TunedRule:
+        """Return the rule for the sites that this one wanted to change, but whose arguments cannot be prepared."""
+        rule = TunedRule(self._fastest, self._choose, None, self._widened)
+        rule._winners = {key: name for key, name in self._winners.items() if name == STOCK}
+        return rule
+
     def _has_winner(self, *args: Any) -> bool:
         fastest = self._fastest
         if fastest.when is not None and not by_position(fastest.when)(*args):

@@ -93,15 +93,12 @@ def _fits(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> bool:
 
 
 def _trials(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Any]:
-    """Return one convolution for all that have this window and kind of groups, so that a model's get one choice."""
-    *norm, _, _, _, groups = rest
-    window, channels = tuple(weight.shape[2:]), _TRIAL_CHANNELS // (4 if weight.shape[2] > 3 else 1)
-    groups = 1 if groups == 1 else channels // min(1 << int(weight.shape[1]).bit_length() - 1, channels)
-    side = max(_TRIAL_SIDE, *window)
-    x = x.new_empty(1, side, side, channels).permute(0, 3, 1, 2)
-    rows = [x.new_empty(channels)] * 4
-    norm = [*rows, 1e-5] if norm else []
-    return [(x, x.new_empty(channels, channels // groups, *window), rows[0], *norm, [1, 1], [0, 0], [1, 1], groups)]
+    """Return the same two convolutions for every site. If a model's got different kernels, the order would change."""
+    x = x.new_empty(1, _TRIAL_SIDE, _TRIAL_SIDE, _TRIAL_CHANNELS).permute(0, 3, 1, 2)
+    row = x.new_empty(_TRIAL_CHANNELS)
+    norm = [*[row] * 4, 1e-5] if rest[:-4] else []
+    weights = [x.new_empty(_TRIAL_CHANNELS, _TRIAL_CHANNELS, taps, taps) for taps in (1, 3)]
+    return [(x, weight, row, *norm, [1, 1], [0, 0], [1, 1], 1) for weight in weights]
 
 
 def _conv(
