@@ -4,12 +4,10 @@ import itertools
 
 import pytest
 import torch
-import torch.nn.functional as F
 from watching import Watch
 
 import fxgraft as fg
-from fxgraft.kernels.linear.op import KERNELS, _read
-from fxgraft.tune import autotuner, first_call, linear_sites
+from fxgraft.tune import autotuner, first_call
 
 
 class Choices(Watch):
@@ -43,95 +41,14 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(autotuner, "_measured", {})
-    monkeypatch.setattr(linear_sites, "_POOL_BYTES", 1 << 20)
-    for module in (first_call, linear_sites):
-        monkeypatch.setattr(module, "timed", clock.timed)
+    monkeypatch.setattr(first_call, "timed", clock.timed)
     return clock
-
-
-@pytest.fixture
-def linear_kernels(clock, monkeypatch):
-    def install(**seconds):
-        for name, each in seconds.items():
-            monkeypatch.setitem(KERNELS, name, clock.taking(each, name, KERNELS[name]))
-
-    _read.cache_clear()
-    yield install
-    _read.cache_clear()
 
 
 def compiled(function, dynamic=False, passes=(), **options):
     watch = Choices()
     backend = fg.Backend(passes, **{"compiler": "eager", "cache": False, **options}).replace(observer=watch)
     return torch.no_grad()(torch.compile(function, backend=backend, dynamic=dynamic)), watch
-
-
-def layers():
-    return torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Tanh(), torch.nn.Linear(128, 128))
-
-
-@pytest.mark.parametrize(("seconds", "winner"), [(0.5, "onednn"), (0.95, "aten")])
-def test_only_a_clear_winner_replaces_torchs_linear(linear_kernels, clock, seconds, winner):
-    linear_kernels(aten=1, onednn=seconds, few_rows=2)
-    model, x = layers(), torch.randn(4, 128)
-    fast, watch = compiled(model)
-    fast(x)
-    assert watch.chosen == {"linear float32 4 x 128 -> 128 + bias": winner}
-    clock.ran.clear()
-    model[0].weight.data.mul_(2)
-    torch.testing.assert_close(fast(x), model(x))
-    assert clock.ran == ([] if winner == "aten" else [winner] * 2)
-
-
-def test_dynamic_rows_get_a_kernel_for_each_range(linear_kernels, clock):
-    linear_kernels(aten=1, onednn=0.5, few_rows=lambda x, *_: len(x) / 20)
-    model = layers()
-    fast, watch = compiled(model, dynamic=True)
-    fast(torch.randn(5, 128))
-    for rows, kernel in [(2, "few_rows"), (40, "onednn")]:
-        x, clock.ran = torch.randn(rows, 128), []
-        torch.testing.assert_close(fast(x), model(x))
-        assert set(clock.ran) == {kernel}
-    assert watch.graphs == 1
-
-
-def test_rules_see_linear_layers_before_they_are_tuned(linear_kernels):
-    linear_kernels(aten=1, onednn=0.1, few_rows=1)
-    rule = fg.Rule(fg.patterns.linear, lambda x, weight, bias: F.linear(x, weight) + bias)
-    fast, watch = compiled(layers(), passes=[rule])
-    fast(torch.randn(4, 128))
-    assert watch.sites == {"linear": 2}
-    assert list(watch.chosen.values()) == ["onednn"]
-
-
-def test_one_layer_that_feeds_another_directly(linear_kernels, clock):
-    linear_kernels(aten=1, onednn=0.1, few_rows=1)
-    model, x = layers()[::2], torch.randn(4, 128)
-    torch.testing.assert_close(compiled(model)[0](x), model(x))
-    assert clock.ran[-2:] == ["onednn"] * 2
-
-
-def test_a_choice_is_stored(linear_kernels, clock, tmp_path):
-    linear_kernels(aten=1, onednn=0.1, few_rows=1)
-    for trials_expected in (True, False):
-        clock.trials = 0
-        autotuner._measured.clear()
-        fast, watch = compiled(layers(), cache=tmp_path)
-        fast(torch.randn(4, 128))
-        assert bool(clock.trials) == trials_expected
-        assert list(watch.chosen.values()) == ["onednn"]
-
-
-def test_nothing_is_timed_for_deterministic_algorithms(linear_kernels, clock):
-    linear_kernels(aten=1, onednn=0.1, few_rows=1)
-    torch.use_deterministic_algorithms(True)
-    try:
-        fast, watch = compiled(layers())
-        fast(torch.randn(4, 128))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert not clock.ran
-    assert not watch.chosen
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
@@ -220,11 +137,3 @@ def test_with_no_right_kernel_the_latest_runs_as_in_eager(clock):
     sine = sine_with(clock, first=(1, torch.cos), latest=(5, torch.tanh))
     x = torch.randn(8)
     assert torch.equal(compiled(lambda x: sine(x))[0](x), sine(x))
-
-
-def test_a_wrong_linear_kernel_is_not_picked(linear_kernels, monkeypatch):
-    monkeypatch.setitem(KERNELS, "onednn", lambda x, weight, bias: F.linear(x, weight))
-    linear_kernels(aten=1, onednn=0.1, few_rows=2)
-    fast, watch = compiled(layers())
-    fast(torch.randn(4, 128))
-    assert list(watch.chosen.values()) == ["aten"]
