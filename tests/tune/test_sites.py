@@ -161,7 +161,7 @@ def test_a_users_candidates_must_be_right_and_may_decline(seconds):
     assert (watch.ops["sigmoid"], watch.ops["tanh"]) == (1, 0)
 
 
-@pytest.mark.parametrize("options", [{"prepare": -1}, {"prepare": "all"}, {"tune": [torch.sin]}], ids=str)
+@pytest.mark.parametrize("options", [{"prepare": -1}, {"prepare": "all"}, {"tune": [torch.sin]}])
 def test_a_bad_option_is_named(options):
     with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))} must be"):
         fg.Backend(**options)
