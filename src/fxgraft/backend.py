@@ -37,7 +37,7 @@ from fxgraft.pieces import share
 from fxgraft.rewrite import Pass, name_passes, run_passes
 from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.collector import young_collections_only
-from fxgraft.runtime.cuda_graphs import replayed
+from fxgraft.runtime.cuda_graphs import kind_for, with_cuda_graphs
 from fxgraft.runtime.program import Program
 from fxgraft.runtime.sizes import checked, dynamic_size, specialise
 from fxgraft.tune import allowance
@@ -58,7 +58,7 @@ class Backend:
         tune: Whether kernels are picked by measurement; or a list of `fg.Fastest`, to pick among besides our own.
         prepare: How many bytes kernel choice may spend on prepared weights. True is a quarter of the free memory.
         sizes: Values of the dynamic size that get an extra compile.
-        cuda_graphs: Whether each piece is replayed as a CUDA graph.
+        cuda_graphs: Whether pieces on a GPU are replayed as CUDA graphs.
         cache: A folder, True for the default one, or False.
         post_grad_passes: Passes that run inside Inductor, after its own.
         inductor_config: Inductor's settings, for this backend alone.
@@ -228,11 +228,11 @@ class _Stages:
         codes = self._compile(pieces)
         if backend.sizes and role != "backward":
             codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile)
-        if backend.cuda_graphs:
-            codes = replayed(pieces, codes)
         if self._autotuner is not None:
             self._autotuner.choose_at_first_call(outer.graph)
         program = replace(Program.link(outer, pieces, codes, hoisted), autotuner=self._autotuner, **for_storing)
+        kind = kind_for(backend.cuda_graphs, backend.inductor_config)
+        program.outer = with_cuda_graphs(program.outer, outer, pieces, kind, role)
         self._program = self._program or program
         return observer.compiled(program, role)
 

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fxgraft.frontend.starter import Starter
+from fxgraft.runtime.cuda_graphs import for_decoding
 
 STARTER = "fxgraft_compiled"
 """The attribute that leads from what `fg.compile` returned to its `Starter`."""
@@ -45,7 +46,7 @@ def compiled_module(starter: Starter, again: Callable[[nn.Module], nn.Module]) -
     for name in [name for name in dir(kind) if re.fullmatch(r"_?register_\w*hook|recompile", name)]:
         added[name] = property(lambda self, name=name: getattr(model, name))  # type: ignore[misc]
     if hasattr(kind, "get_compiled_call"):  # Transformers would put stock `torch.compile` around the backend.
-        added["get_compiled_call"] = lambda self, *args, **kwargs: self
+        added["get_compiled_call"] = for_decoding
     added |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     added["__class__"] = property(lambda self: type(model))
     makes_plain = type("Compiled", (type(kind),), {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)})

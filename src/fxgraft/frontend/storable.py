@@ -17,8 +17,8 @@ def obstacle_in(backend: Backend) -> str | None:
     """Return why no capture is stored for this backend, if so."""
     if type(backend.observer) is not Observer:
         return "an observer is watching the stages"
-    if not backend.piece_compiler.is_built_in or backend.offload is not None or backend.cuda_graphs:
-        return "the backend has a compiler of the user's, a delegate or CUDA graphs"
+    if not backend.piece_compiler.is_built_in or backend.offload is not None:
+        return "the backend has a compiler of the user's or a delegate"
     return None
 
 

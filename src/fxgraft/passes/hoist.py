@@ -11,6 +11,7 @@ from torch import fx
 from fxgraft.graph import edit, effects
 from fxgraft.graph.codegen import PythonCode
 from fxgraft.graph.identity import identify
+from fxgraft.graph.meta import PREPARED
 from fxgraft.graph.traits import aten
 from fxgraft.graph.values import value_of
 from fxgraft.graph.weights import weight_ancestors
@@ -73,7 +74,7 @@ def add_input(last: fx.Node, value: Any) -> fx.Node:
     """Add a placeholder for a prepared tensor after the last one."""
     with last.graph.inserting_after(last):
         node = last.graph.placeholder("prepared")
-    node.target, node.meta["val"] = node.name, value
+    node.target, node.meta["val"], node.meta[PREPARED] = node.name, value, True
     return node
 
 

@@ -1,141 +1,162 @@
-"""Replaying a piece as a CUDA graph."""
+"""Which parts of a program run as CUDA graphs: each run of neighbouring pieces on one GPU is one graph.
+
+So a model that is cut into a piece for each layer still costs one launch, and its pieces still share their code.
+"""
 
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import itertools
+import logging
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
+from torch import fx
 
-from fxgraft._torch import fakes
-from fxgraft.graph import effects
-from fxgraft.graph.values import value_of
-from fxgraft.observer import Code, Piece
+from fxgraft._torch import aot, fakes
+from fxgraft._torch.operators import OpOverload
+from fxgraft.compilers.inductor import config, graph_trees
+from fxgraft.graph import effects, op_name
+from fxgraft.graph.codegen import PythonCode
+from fxgraft.graph.meta import PREPARED, WEIGHT
+from fxgraft.graph.outline import is_free, outline
+from fxgraft.graph.queries import arguments
+from fxgraft.graph.source import where
+from fxgraft.graph.values import attribute, is_number, tensors_in, value_of
+from fxgraft.observer import Code, Piece, Role, Run
+from fxgraft.runtime.program import PieceCall
+from fxgraft.runtime.recordings import Replayed
 
-Record = Callable[[Callable[[], Sequence[Any]]], tuple[Callable[[], None], Sequence[Any]]]
-"""Records a call without running it. Gives what replays it, and the outputs that each replay overwrites."""
+log = logging.getLogger(__name__)
 
-_MOST_SHAPES = 64
-_MOST_RECORDINGS = 4
-"""Of one shape. A piece that needs more has weights or written inputs that keep moving, and runs unrecorded."""
+Kind = Literal["recordings", "trees"]
 
 
-def replayed(pieces: Sequence[Piece], codes: Sequence[Code]) -> list[Code]:
-    """Return the codes, with CUDA graphs for the pieces that can have them. Those of one device share their memory."""
-    recorders = functools.cache(_recorder)
-    lock = threading.Lock()
-    return [
-        code if (device := _only_gpu(piece)) is None else Replayed(code, _written(piece), recorders(device), lock)
-        for piece, code in zip(pieces, codes, strict=True)
-    ]
+_requested = ContextVar("fxgraft_cuda_graphs", default=False)
+
+
+def kind_for(cuda_graphs: bool, inductor_config: Mapping[str, Any]) -> Kind | None:
+    """Return what replays each call with these options of a backend: our recordings, torch's trees, or nothing."""
+    return "recordings" if cuda_graphs else "trees" if graph_trees.are_asked_for(inductor_config) else None
+
+
+def for_decoding(model: Callable[..., Any], compile_config: Any = None) -> Callable[..., Any]:
+    """Return `model`, run with CUDA graphs if transformers would use them. It takes `get_compiled_call`'s place."""
+    if compile_config and not config.settings(compile_config.mode, compile_config.options).get(graph_trees.SETTING):
+        return model
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        token = _requested.set(True)
+        try:
+            return model(*args, **kwargs)
+        finally:
+            _requested.reset(token)
+
+    return step
 
 
 @dataclass
-class _Recording:
-    addresses: dict[int, int]
-    """Of the inputs that are read where they lie."""
-    copies: dict[int, torch.Tensor]
-    replay: Callable[[], None]
-    outputs: Sequence[Any]
+class _Outer:
+    """Runs an outer graph with CUDA graphs; or as it is, if it has `plain` code and the call does not ask for them."""
+
+    graphed: Run
+    plain: Run | None
+    obstacles: list[str]
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        if self.plain is not None and not _requested.get():
+            return self.plain(inputs)
+        for obstacle in self.obstacles:
+            _warn_once(obstacle)
+        return self.graphed(inputs)
 
 
-@dataclass
-class _Shape:
-    still: dict[int, int]
-    """The inputs that have not been seen to move, with their addresses."""
-    recordings: list[_Recording] = field(default_factory=list)
+def with_cuda_graphs(plain: Run, outer: fx.GraphModule, pieces: Sequence[Piece], kind: Kind | None, role: Role) -> Run:
+    """Return what runs a linked outer graph, whose code is `plain`. With no `kind`, only a decode step is replayed."""
+    if (kind is None and role != "inference") or gpu_of(outer.graph) is None:
+        return plain
+    devices = {piece.call: gpu_of(piece.graph.graph) for piece in pieces}
+    obstacles = {piece.call: obstacle_in(piece.graph, kind) for piece in pieces if devices[piece.call]}
+
+    def device_of(node: fx.Node) -> torch.device | None:
+        return None if obstacles.get(node) else devices.get(node)
+
+    calls = [node for node in outer.graph.nodes if _does_work(node)]
+    runs = [(device, list(run)) for device, run in itertools.groupby(calls, device_of) if device is not None]
+    mutated = {piece.call.target: _mutated_inputs(piece.graph.graph) for piece in pieces}
+    top = outline(outer, [run for _, run in runs], prefix="graphed")
+    for call, (device, _) in zip(top.graph.find_nodes(op="call_module"), runs, strict=True):
+        code = _graphed(attribute(call), call, mutated, device, kind, role)
+        delattr(top, call.target)
+        call.op, call.target = "call_function", PieceCall(code)
+    if kind == "trees" and role == "backward" and not runs:
+        with top.graph.inserting_before(top.graph.output_node()):
+            top.graph.call_function(graph_trees.end_backward)
+    aot.take_inputs_as_list(top.graph)
+    return _Outer(PythonCode.of(top), None if kind else plain, sorted(set(filter(None, obstacles.values()))))
 
 
-class Replayed:
-    """Runs a piece's code: as it is at the first call with some sizes, recorded at the second, and replayed later.
-
-    Weights and written inputs are never copied: one that has moved gets a new recording.
-    """
-
-    def __init__(self, code: Code, written: Collection[int], record: Record, lock: threading.Lock) -> None:
-        self._code, self._written, self._record, self._lock = code, written, record, lock
-        self._shapes: dict[Hashable, _Shape] = {}
-
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        with self._lock:
-            recording = self._recording_for(args)
-            if recording is not None:
-                for position, copy in recording.copies.items():
-                    _unexpanded(copy).copy_(_unexpanded(args[position]))
-                recording.replay()
-                return [_copy(output) if isinstance(output, torch.Tensor) else output for output in recording.outputs]
-        return self._code(*args)
-
-    def _recording_for(self, args: Sequence[Any]) -> _Recording | None:
-        # The guards of the whole graph fix all else, and a piece takes each size that it depends on as an argument.
-        key = tuple(arg for arg in args if not isinstance(arg, torch.Tensor))
-        shape = self._shapes.get(key)
-        if shape is None:
-            if len(self._shapes) < _MOST_SHAPES:
-                tensors = [(at, arg) for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
-                self._shapes[key] = _Shape({at: arg.data_ptr() for at, arg in tensors})
-            return None
-        for recording in shape.recordings:
-            if all(args[at].data_ptr() == address for at, address in recording.addresses.items()):
-                return recording
-        if len(shape.recordings) == _MOST_RECORDINGS:
-            return None
-        shape.recordings.insert(0, self._new_recording(shape, args))
-        return shape.recordings[0]
-
-    def _new_recording(self, shape: _Shape, args: Sequence[Any]) -> _Recording:
-        shape.still = {at: address for at, address in shape.still.items() if args[at].data_ptr() == address}
-        addresses, copies = {}, {}
-        for at, arg in enumerate(args):
-            if at in shape.still or at in self._written or isinstance(arg, torch.nn.Parameter):
-                addresses[at] = arg.data_ptr()
-            elif isinstance(arg, torch.Tensor):
-                with torch.inference_mode(False), torch.no_grad():  # Later calls write to it, in either mode.
-                    copies[at] = _copy(arg)
-        inputs = [copies.get(at, arg) for at, arg in enumerate(args)]
-        return _Recording(addresses, copies, *self._record(lambda: self._code(*inputs)))
+def gpu_of(graph: fx.Graph) -> torch.device | None:
+    """Return the first GPU on which a graph has a tensor."""
+    tensors = tensors_in([value_of(node) for node in graph.nodes])
+    return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
 
 
-def _recorder(device: torch.device) -> Record:
-    """Return a recorder with one pool. Outputs are copied after each replay, so its graphs may replay in any order."""
-    pool = torch.cuda.graph_pool_handle()
+def obstacle_in(piece: fx.GraphModule, kind: Kind | None) -> str | None:
+    """Return why a piece on a GPU cannot be captured, if so."""
+    if any(isinstance(child, fx.GraphModule) for child in piece.children()):
+        return "it has control flow"
+    device, unsafe = gpu_of(piece.graph), graph_trees.first_unsafe_node(piece)
+    for node in piece.graph.nodes:
+        value = value_of(node)
+        # The fake of a fused attention call puts its seed on the meta device.
+        if others := {tensor.device for tensor in tensors_in(value) if not tensor.is_meta} - {device}:
+            reason = f"has a tensor on {others.pop()}"
+        elif node.op == "placeholder" and not (isinstance(value, torch.Tensor) or is_number(node)):
+            reason = "is neither a tensor nor a number"
+        elif effects.is_ordered(node):
+            reason = "is a collective or has an effect"
+        elif node is unsafe or any(map(fakes.depends_on_data, fakes.tree_leaves(value))):
+            reason = "needs the host"
+        elif kind == "recordings" and isinstance(node.target, OpOverload) and arguments(node).get("dropout_p"):
+            reason = "keeps its seed on the GPU only when it is captured, and its backward might not be"
+        else:
+            continue
+        return f"{'an input' if node.op == 'placeholder' else f'{op_name(node)} at {where(node)}'} {reason}"
+    return None
 
-    def record(call: Callable[[], Sequence[Any]]) -> tuple[Callable[[], None], Sequence[Any]]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(device), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            outputs = call()
-        return graph.replay, outputs
 
-    return record
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    log.warning("A piece runs without a CUDA graph, as %s", obstacle)
 
 
-def _only_gpu(piece: Piece) -> torch.device | None:
-    """Return the GPU that a piece runs on, if nothing in it needs the CPU or other ranks."""
-    nodes = piece.graph.graph.nodes
-    values = fakes.tree_leaves([value_of(node) for node in nodes if node.op != "output"])
-    devices = {value.device for value in values if isinstance(value, torch.Tensor)}
-    branches = any(isinstance(child, torch.fx.GraphModule) for child in piece.graph.children())
-    if len(devices) != 1 or branches or any(map(effects.is_ordered, nodes)) or any(map(fakes.depends_on_data, values)):
-        return None
-    return next((device for device in devices if device.type == "cuda"), None)
+def _does_work(node: fx.Node) -> bool:
+    return node.op not in ("placeholder", "output") and node.target is not operator.getitem and not is_free(node)
 
 
-def _written(piece: Piece) -> set[int]:
-    graph = piece.graph.graph
+def _mutated_inputs(graph: fx.Graph) -> list[int]:
     roots = effects.written_roots(graph)
-    return {at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in roots}
+    return [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in roots]
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    _unexpanded(copy).copy_(_unexpanded(tensor))
-    return copy
-
-
-def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a view that has each element once, as `copy_` refuses to write one several times."""
-    strides = tensor.stride()
-    return tensor[tuple(slice(None if step else 1) for step in strides)] if 0 in strides else tensor
+def _graphed(
+    run: fx.GraphModule,
+    call: fx.Node,
+    mutated: Mapping[Any, list[int]],
+    device: torch.device,
+    kind: Kind | None,
+    role: Role,
+) -> Code:
+    """Return the code for one run of pieces. `mutated` has the positions that each piece's call mutates."""
+    roots = {effects.root(node.args[at]) for node in run.graph.nodes for at in mutated.get(node.target, ())}
+    written = [at for at, node in enumerate(run.graph.find_nodes(op="placeholder")) if node in roots]
+    given: Any = call.args
+    static = [at for at, node in enumerate(given) if node.meta.get(WEIGHT) or node.meta.get(PREPARED)]
+    if kind == "trees":
+        return graph_trees.InTree(PythonCode.of(run), run.graph, device, static, written, role)
+    return Replayed(PythonCode.of(run), device, static, written)

@@ -16,6 +16,7 @@ import torch
 from fxgraft.cache.fingerprint import Unkeyable, reached
 from fxgraft.cache.libraries import is_versioned
 from fxgraft.compilers.inductor.builds import BuiltPiece
+from fxgraft.compilers.inductor.cached_piece import CachedPiece
 from fxgraft.graph.codegen import PythonCode
 from fxgraft.ops.prepare import Prepare
 
@@ -64,7 +65,7 @@ class _Pickler(pickle.Pickler):
             return _code, (marshal.dumps(value.replace(co_consts=())), value.co_consts)
         if isinstance(value, PythonCode):
             self.ops.update(value.ops)
-        elif isinstance(value, BuiltPiece):
+        elif isinstance(value, (BuiltPiece, CachedPiece)):
             self.ops.update(map("::".join, re.findall(r"\btorch\.ops\.(\w+)\.(\w+)\.\w+\(", value.source)))
         elif isinstance(value, (torch.nn.Module, torch.nn.Parameter)):
             raise Unkeyable(f"the compiled code holds a {type(value).__name__}")

@@ -15,7 +15,7 @@ from fxgraft.cache.store import Cache
 from fxgraft.graph.codegen import PythonCode
 from fxgraft.graph.meta import WEIGHT
 from fxgraft.kernels import native
-from fxgraft.observer import Code, Piece
+from fxgraft.observer import Code, Piece, Run
 from fxgraft.passes.hoist import Hoisted
 from fxgraft.runtime import pickling
 from fxgraft.runtime.alias_guard import InputAliasGuard
@@ -45,7 +45,7 @@ class Program:
     It holds no model, graph of fake tensors or observer. Call it with a list of inputs, which it empties.
     """
 
-    outer: PythonCode
+    outer: Run
     pieces: list[PieceCall]
     prepared: PreparedInputs
     read: Sequence[int]

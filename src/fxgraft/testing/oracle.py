@@ -115,7 +115,7 @@ class Oracle:
     def _capture(self, workload: Workload, backend: Backend, reuse_layers: bool) -> _Capture:
         seen = _Capture()
         settings = {"compiler": "eager", "tune": False, "cache": False, "sizes": (), "cuda_graphs": False}
-        backend = backend.replace(observer=seen, offload=None, post_grad_passes={}, **settings)
+        backend = backend.replace(observer=seen, offload=None, post_grad_passes={}, inductor_config={}, **settings)
         with isolation.apart(lambda held: getattr(held, "backend", None) and held.backend.observer is seen):
             compiled = Starter(workload.function, Options(backend, self._dynamic, None, reuse_layers), seen.starts)
             with global_state.fixed_floats():

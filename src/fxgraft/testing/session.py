@@ -16,6 +16,7 @@ from fxgraft.observer import Where
 from fxgraft.report.records import Measure
 from fxgraft.report.report import Report
 from fxgraft.rewrite import PassError
+from fxgraft.runtime import cuda_graphs, recordings
 from fxgraft.testing import repro
 from fxgraft.testing.blame import broken
 from fxgraft.testing.blame.findings import Finding
@@ -76,6 +77,8 @@ class CheckRun:
             with self._unless_out_of_memory():
                 self._compare(report)
                 self._find_cause(compiled, report)
+                if not (self._findings or self._problems or self._differences or self._error):
+                    self._check_replays(compiled, report)
             if timed and not (self._problems or self._error):
                 self._progress("Timing calls")
                 self._recorder.before_run = None
@@ -91,6 +94,28 @@ class CheckRun:
         report.notes += self._tolerance.notes
         report.blame = self._findings.blame()
         return report
+
+    def _check_replays(self, compiled: Callable[..., Any], report: Report) -> None:
+        """Make the calls twice more, as code is first run as it is, then recorded, and only then surely replayed."""
+        kind = cuda_graphs.kind_for(self._backend.cuda_graphs, self._backend.inductor_config)
+        if kind is None or not any(cuda_graphs.gpu_of(built.record.final.graph) for built in self._recorder.built):
+            return
+        self._progress("Replaying CUDA graphs")
+        self._recorder.before_run, before = None, recordings.counts["replays"]
+        for _ in range(2):
+            self._run_compiled(compiled)
+            if self._error is not None and is_out_of_memory(self._error):
+                raise self._error
+            faults = [f"it raised {headline(self._error)}"] if self._error else []
+            for at, (got, want) in enumerate(zip(self._actual, self._expected, strict=False)):
+                measures = [] if want.is_random else compare(self._workload, at, got, want, self._tolerance)
+                faults += [f"{measure}, in {_call_name(at)}" for measure in measures if measure.fault]
+            if faults:
+                reason = f"{faults[0]}. An op that reads or counts on the host belongs in split_at"
+                self._findings.add(Finding("CUDA graph", "The replay of a CUDA graph", Where(), reason))
+                return
+        if kind == "recordings" and recordings.counts["replays"] == before:
+            report.notes.append("No CUDA graph was replayed, so none was checked.")
 
     def _check_shortcuts(self, dynamic: bool | None) -> None:
         """Check what `fg.compile` would do, since the run so far traced every layer and used no cache."""

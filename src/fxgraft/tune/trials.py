@@ -37,16 +37,19 @@ Choose = Callable[[str, str, Callable[[], Trials], Collection[str]], Choice]
 
 
 def timed(call: Callable[[], Any], gpus: Collection[torch.device] = ()) -> float:
-    """Return the seconds that a call takes, with what it starts on `gpus`."""
+    """Return the seconds that a call takes, or with `gpus` the longest that it keeps one's stream busy.
 
-    def now() -> float:
-        for gpu in gpus:
-            torch.cuda.synchronize(gpu)
-        return time.perf_counter()
-
-    start = now()
+    A GPU is timed by its own events, since waiting for it takes longer than many kernels do.
+    """
+    streams = list(map(torch.cuda.current_stream, gpus))
+    starts = [stream.record_event(torch.cuda.Event(enable_timing=True)) for stream in streams]
+    begin = time.perf_counter()
     call()
-    return now() - start
+    seconds = time.perf_counter() - begin
+    ends = [stream.record_event(torch.cuda.Event(enable_timing=True)) for stream in streams]
+    for end in ends:
+        end.synchronize()
+    return max((start.elapsed_time(end) / 1e3 for start, end in zip(starts, ends, strict=True)), default=seconds)
 
 
 class Bench:

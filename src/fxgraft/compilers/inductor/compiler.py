@@ -13,7 +13,8 @@ from torch import fx
 from fxgraft._torch import fakes, toolchain
 from fxgraft._torch.aot import bare_call, lifted_constants
 from fxgraft.cache.machine import machine
-from fxgraft.compilers.inductor import builds, config, hooks
+from fxgraft.compilers.inductor import builds, config, graph_trees, hooks
+from fxgraft.compilers.inductor.cached_piece import CachedPiece
 from fxgraft.compilers.inductor.old_values import note_overlaps
 from fxgraft.compilers.protocol import Compiler, Settings, example_inputs
 from fxgraft.graph.identity import identify
@@ -51,16 +52,18 @@ class Inductor(Compiler):
 def _entries_for(module: fx.GraphModule, entries: Mapping[str, Any], key: str | None) -> dict[str, Any]:
     """Return Inductor's config for one piece."""
     tensors = [leaf for leaf in fakes.tree_leaves(list(map(value_of, module.graph.nodes))) if torch.is_tensor(leaf)]
-    found = dict(entries)
-    # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops.
-    if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors):
+    found = {**entries, graph_trees.SETTING: False}  # CUDA graphs go around runs of pieces.
+    is_on_cpu = all(tensor.is_cpu for tensor in tensors)
+    # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops. On a GPU that is
+    # the lesser harm, as the setting also turns off fused multiply-add and sets an environment variable.
+    if is_on_cpu and any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors):
         found.setdefault("emulate_precision_casts", True)
     if key is None:
         found |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
     if any(tensor.is_cpu for tensor in tensors):
         with config.configured(entries):
             config.require_cpp_compiler()
-    if all(tensor.is_cpu for tensor in tensors) and config.setting(builds.SCHEDULER_HOOK, entries) is None:
+    if is_on_cpu and config.setting(builds.SCHEDULER_HOOK, entries) is None:
         found[builds.SCHEDULER_HOOK] = builds.scheduler_hook()
     return found
 
@@ -74,17 +77,19 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], entries: dict[str, A
     mode = fakes.mode_of(inputs)
     for node in module.graph.nodes:  # The partitioner has acted on these marks, and a second trace would again.
         node.meta = {name: value for name, value in node.meta.items() if name not in ("recompute", "ac_graph_id")}
-    direct = []
+    direct: list[Code] = []
 
     def inner(graph: fx.GraphModule, graph_inputs: Sequence[Any], **options: Any) -> Any:
         held = [module.get_buffer(name) for name in lifted_constants(graph)]
         compiled: Any = compile_fx_inner(graph, graph_inputs, **options)
         source = getattr(compiled, "source_code", "")
         call = bare_call(graph, len(inputs), len(held))
-        if call is not None and not call.returned and builds.is_self_contained(source):
+        if call is not None and not call.returned and source and not compiled.torchbind_constants:
             scope = getattr(compiled.current_callable, "__globals__", {})
-            if scope.get("call") == compiled.current_callable and not compiled.torchbind_constants:
+            if builds.is_self_contained(source) and scope.get("call") == compiled.current_callable:
                 direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}, held))
+            elif not options.get("cpp_wrapper"):  # Its source would not tell which ops a warm start needs.
+                direct.append(CachedPiece(compiled, entries, held))
         return compiled
 
     with (

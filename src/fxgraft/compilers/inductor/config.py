@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -42,7 +43,7 @@ def configured(entries: Mapping[str, Any]) -> AbstractContextManager[None]:
 def setting(name: str, entries: Mapping[str, Any]) -> Any:
     from torch._inductor import config
 
-    return entries[name] if name in entries else getattr(config, name)
+    return entries[name] if name in entries else operator.attrgetter(name)(config)
 
 
 def post_grad_hooks(entries: Mapping[str, Any]) -> list[Any]:
