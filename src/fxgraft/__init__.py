@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from fxgraft.frontend.compile import compile, release_weights, starts, warm_up
     from fxgraft.frontend.dims import Dim
     from fxgraft.kernels.fastest import Fastest
-    from fxgraft.kernels.fused import triton_rules
     from fxgraft.kernels.int8.rules import int8_rules
+    from fxgraft.kernels.triton_rules import triton_rules
     from fxgraft.lower.options import Lowering
     from fxgraft.observer import Block
     from fxgraft.offload import Offload
@@ -84,7 +84,7 @@ _HOMES = {
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
     "warm_up": "frontend.compile",
-    "triton_rules": "kernels.fused",
+    "triton_rules": "kernels.triton_rules",
 }
 _ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")
 

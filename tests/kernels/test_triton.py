@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -10,11 +11,13 @@ from tiny import Transformer, ids
 from watching import agrees
 
 import fxgraft as fg
-from fxgraft.kernels import fused
+from fxgraft.kernels.add_rms_norm import rule as add_rms_norm
+from fxgraft.kernels.rope import rule as rope
+from fxgraft.kernels.swiglu import rule as swiglu
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-kernels = pytest.importorskip("fxgraft.kernels.triton_kernels", reason="needs the triton extra")
+pytest.importorskip("triton", reason="needs the triton extra")
 
 
 def examples(name, dtype):
@@ -38,10 +41,11 @@ def examples(name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["add_rms_norm", "swiglu", "rope"])
 def test_kernel_agrees_with_its_pattern(name, dtype):
-    op, kernel = getattr(fused, name), getattr(kernels, name)
+    rule, launcher = (import_module(f"fxgraft.kernels.{name}.{part}") for part in ("rule", "triton_kernel"))
+    op, kernel = getattr(rule, name), getattr(launcher, name)
     tolerance = 8 * torch.finfo(dtype).eps
     for args in examples(name, dtype):
-        assert fused.FITS[op](*args)
+        assert rule.fits(*args)
         torch.testing.assert_close(
             kernel(*args), op.reference(*args), rtol=tolerance, atol=tolerance, check_stride=True
         )
@@ -50,12 +54,14 @@ def test_kernel_agrees_with_its_pattern(name, dtype):
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from fxgraft.kernels import triton_kernels as kernels
+from fxgraft.kernels.add_rms_norm.triton_kernel import _add_rms_norm
+from fxgraft.kernels.rope.triton_kernel import _rope
+from fxgraft.kernels.swiglu.triton_kernel import _swiglu
 
 for kernel, types, constants in [
-    (kernels._add_rms_norm, ["*bf16"] * 5 + ["fp32"], {"width": 576, "block": 1024}),
-    (kernels._swiglu, ["*fp16"] * 3 + ["i64", "i64", "i32"], {"block": 1024}),
-    (kernels._rope, ["*fp32"] * 4 + [("i32",) * 3] * 4, {"width": 48, "block": 64}),
+    (_add_rms_norm, ["*bf16"] * 5 + ["fp32"], {"width": 576, "block": 1024}),
+    (_swiglu, ["*fp16"] * 3 + ["i64", "i64", "i32"], {"block": 1024}),
+    (_rope, ["*fp32"] * 4 + [("i32",) * 3] * 4, {"width": 48, "block": 64}),
 ]:
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
     source = triton.compiler.ASTSource(kernel, signature, constants)
@@ -72,10 +78,10 @@ def test_the_kernels_compile_for_a_gpu(tmp_path):
 
 def test_what_a_kernel_cannot_take_is_refused():
     x = torch.ones(2, 8)
-    assert not fused.FITS[fused.add_rms_norm](x.bfloat16(), x.bfloat16(), torch.ones(8), 1e-5)
-    assert not fused.FITS[fused.swiglu](x, x[:1])
-    assert not fused.FITS[fused.rope](x, x[None], x)
-    assert not fused.FITS[fused.rope](*[torch.ones(2, 7)] * 3)
+    assert not add_rms_norm.fits(x.bfloat16(), x.bfloat16(), torch.ones(8), 1e-5)
+    assert not swiglu.fits(x, x[:1])
+    assert not rope.fits(x, x[None], x)
+    assert not rope.fits(*[torch.ones(2, 7)] * 3)
 
 
 def test_the_rules_leave_a_cpu_alone():
