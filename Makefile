@@ -6,8 +6,9 @@ PYTEST := -m pytest -q --numprocesses 2 --dist worksteal
 SHARING := OMP_WAIT_POLICY=passive
 VERSIONS ?= 2.5.1 2.11.0 2.12.1 2.14.1 2.15.0 2.16.0
 VERSIONS_DIR ?= .versions
+DEVICE ?= cuda
 
-.PHONY: demo test lint versions
+.PHONY: demo test lint gpu versions
 
 demo: .venv/installed
 	$(BIN)/fxgraft check
@@ -20,6 +21,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# It installs nothing, as a machine with a GPU has its own torch and may be offline. Only a CPU run may use .venv.
+gpu:
+	PYTHONPATH=$(CURDIR)/src $(or $(if $(filter cpu,$(DEVICE)),$(wildcard $(BIN)/python)),$(PYTHON)) benchmarks/gpu.py --device $(DEVICE)
 
 # The pin is for development only: the package itself takes the torch that is there.
 .venv/installed: pyproject.toml

@@ -16,8 +16,21 @@ class Peer(str, enum.Enum):
     stock = "stock"
     freezing = "freezing"
     """Stock Inductor with the weights as constants."""
+    reduce_overhead = "reduce-overhead"
+    """Stock Inductor with CUDA graphs; or `generate` as transformers compiles it, which is in that mode."""
     backend = "backend"
     """Our backend under plain `torch.compile`."""
+    onnxruntime = "onnxruntime"
+    openvino = "openvino"
+    zentorch = "zentorch"
+
+
+PACKAGES = {
+    Peer.onnxruntime: ("onnxruntime", "onnx", "onnxscript"),
+    Peer.openvino: ("openvino",),
+    Peer.zentorch: ("zentorch",),
+}
+"""What each peer that is not torch's own needs. These run on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,18 @@ class Job:
     compiler: CompilerName
     new_tokens: int | None
     """Set if a call is one of `generate`."""
+    cuda_graphs: bool = False
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Says what the process that first loaded the model has found."""
+
+    title: str
+    tokens: int | None
+    is_on_gpu: bool
+    tolerance: float | None
+    """The error up to which a result is right, or None if two eager calls differ by more."""
 
 
 @dataclass
@@ -58,3 +83,9 @@ class Measurements:
     """Those that one call generates, over the batch."""
     figures: dict[str, Figures]
     gains: list[Gain] = field(default_factory=list)
+    errors: dict[str, float] = field(default_factory=dict)
+    """How far each result is from eager's. It is empty if eager's own results do not repeat."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why a peer has no figures: it raised, or its result is wrong."""
+    best_peer: str | None = None
+    """The one with the fastest call, of those that are not ours."""

@@ -16,9 +16,15 @@ from fxgraft.cli.bench.job import OURS, Figures, Gain, Measurements, Peer
 def render(result: Measurements) -> Iterator[RenderableType]:
     yield Text(result.subject)
     yield _figures(result)
+    for name, reason in result.failures.items():
+        yield Text(f"{name} is not timed: {reason}")
     if result.gains:
         yield _gains(result.gains)
     yield Text("Medians ± half the range of the middle half. Ratios above 1 are in fxgraft's favour.")
+    if result.errors:
+        yield Text("The error is the root mean square difference from eager's result, as a share of that result.")
+    else:
+        yield Text("No result was checked, as two eager calls give different ones.")
 
 
 def _figures(result: Measurements) -> Table:
@@ -32,15 +38,17 @@ def _figures(result: Measurements) -> Table:
         ),
         "peak memory": (lambda figures: figures.memory, lambda size: f"{size / 2**20:.0f} MiB"),
     }
-    table = Table("", *columns, box=box.SIMPLE_HEAD)
+    table = Table("", *columns, "error" if result.errors else "", box=box.SIMPLE_HEAD)
     for name, own in result.figures.items():
-        table.add_row(name, *(show(median(pick(own))) + _spread(pick(own)) for pick, show in columns.values()))
+        cells = [show(median(pick(own))) + _spread(pick(own)) for pick, show in columns.values()]
+        table.add_row(name, *cells, f"{result.errors[name]:.1g}" if name in result.errors else "")
     table.add_section()
     ours = result.figures[OURS]
     for name, own in result.figures.items():
         if name != OURS:
             ratios = [f"{median(pick(own)) / median(pick(ours)):.2f}x" for pick, _ in columns.values()]
-            table.add_row(f"beside {name}", *(["", "", *ratios[2:]] if name == Peer.eager else ratios))
+            label = f"beside {name}{', the best peer' if name == result.best_peer else ''}"
+            table.add_row(label, *(["", "", *ratios[2:]] if name == Peer.eager else ratios))
     return table
 
 

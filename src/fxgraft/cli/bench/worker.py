@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ import torch
 
 import fxgraft as fg
 from fxgraft.cli import files
-from fxgraft.cli.bench.job import OURS, Gain, Job, Peer
+from fxgraft.cli.bench import results, runtimes
+from fxgraft.cli.bench.job import OURS, Gain, Job, Peer, Subject
 from fxgraft.cli.errors import UsageError, require_cpp_compiler
 from fxgraft.cli.models import LoadedModel, load_model
 from fxgraft.cli.options import CompilerName
@@ -25,40 +27,59 @@ from fxgraft.observer import Choice, MatchedSite, Observer
 
 _TURN_SECONDS = 0.25
 _TUNING = "kernel choice"
+_USE_INDUCTOR = (Peer.stock, Peer.freezing, Peer.reduce_overhead, Peer.zentorch)
 
-_call: Callable[[], Any]
+_call: Callable[..., Any]
 """What `start` left for `turn`."""
 
 
-def prepare(job: Job, names: Sequence[str]) -> tuple[str, int | None]:
-    """Refuse bad input, pay Inductor's one-time probe of the toolchain, and return the subject and tokens a call."""
+def prepare(job: Job, names: Sequence[str], expected: Path) -> Subject:
+    """Refuse bad input, pay Inductor's one-time probe of the toolchain, and save eager's result as `expected`."""
     _backend(job)
     loaded = load_model(job.model, job.options)
     if job.new_tokens and not (hasattr(loaded.model, "generate") and "input_ids" in loaded.kwargs):
         raise UsageError(f"--generate needs a transformers model that generates from tokens, and {loaded.name} is none")
     try:
-        _seconds(_caller(job, loaded, loaded.model))
+        eager = _peer_call(job, loaded, Peer.eager, expected.parent)
+        torch.save(_result(job, eager), expected)
     except Exception as error:
         raise UsageError(f"{loaded.name} cannot be timed, as it fails without compiling: {headline(error)}") from None
-    if job.compiler is CompilerName.inductor or {Peer.stock, Peer.freezing} & set(names):
+    if job.compiler is CompilerName.inductor or any(name in _USE_INDUCTOR for name in names):
         require_cpp_compiler(job.options.device)
         torch.compile(lambda x: x + 1)(torch.ones(64, device=job.options.device or "cpu"))
     tensors = [value for value in (*loaded.args, *loaded.kwargs.values()) if isinstance(value, torch.Tensor)]
     shapes = ", ".join(" x ".join(map(str, tensor.shape)) for tensor in tensors)
-    subject = f"{loaded.name}, inputs {shapes or 'none'}, torch {torch.__version__}, {torch.get_num_threads()} threads"
-    return subject, job.new_tokens and job.new_tokens * len(loaded.kwargs["input_ids"])
+    title = f"{loaded.name}, inputs {shapes or 'none'}, torch {torch.__version__}, {torch.get_num_threads()} threads"
+    tokens, tolerance = (
+        job.new_tokens and job.new_tokens * len(loaded.kwargs["input_ids"]),
+        results.tolerance_for(loaded),
+    )
+    repeats = _error_of(job, eager, expected) <= tolerance
+    return Subject(title, tokens, torch.cuda.is_initialized(), tolerance if repeats else None)
 
 
-def start(job: Job, name: str) -> float:
-    """Return the seconds from the loaded model to its first result."""
+def start(job: Job, name: str, folder: Path) -> float:
+    """Return the seconds from the loaded model to its first result. A peer may keep what it builds in `folder`."""
     global _call
     loaded = load_model(job.model, job.options)
     if sys.platform == "linux":
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak that loading the model had.
     begin = time.perf_counter()
-    _call = _caller(job, loaded, _compiled(job, loaded.model, name))
-    _seconds(_call)
+    try:
+        _call = _peer_call(job, loaded, name, folder)
+        _seconds(_call)
+    except Exception as error:
+        if name in (OURS, Peer.backend):
+            raise
+        raise UsageError(f"it raised {headline(error)}") from None
     return time.perf_counter() - begin
+
+
+def error_of_call(job: Job, expected: Path) -> float:
+    """Return how far a call's result is from eager's. On a GPU that is a call which replays any CUDA graph."""
+    if torch.cuda.is_initialized():
+        _seconds(_call)
+    return _error_of(job, _call, expected)
 
 
 def turn() -> float:
@@ -105,26 +126,44 @@ class _Tally(Observer):
 
 
 def _backend(job: Job) -> fg.Backend:
-    return fg.Backend(None if job.rules is None else files.load_rules(job.rules), compiler=job.compiler.value)
+    passes = None if job.rules is None else files.load_rules(job.rules)
+    return fg.Backend(passes, compiler=job.compiler.value, cuda_graphs=job.cuda_graphs)
 
 
-def _compiled(job: Job, model: Any, name: str) -> Any:
-    if name == Peer.eager:
-        return model
+def _peer_call(job: Job, loaded: LoadedModel, name: str, folder: Path) -> Callable[..., Any]:
+    """Return the call that is timed for a peer, or for fxgraft."""
+    model: Any = loaded.model
     if name == OURS:
-        return fg.compile(model, _backend(job))
-    settings: dict[str, Any] = {"backend": _backend(job)} if name == Peer.backend else {}
-    if name == Peer.freezing:
+        return _caller(job, loaded, fg.compile(model, _backend(job)))
+    if name == Peer.onnxruntime:
+        return runtimes.onnxruntime_call(loaded, folder)
+    if name == Peer.openvino:
+        return runtimes.openvino_call(loaded, folder)
+    if name == Peer.reduce_overhead and job.new_tokens:
+        compile_config = import_module("transformers").CompileConfig()
+        compile_config._compile_all_devices = True
+        return _caller(job, loaded, model, compile_config=compile_config)
+    if name != Peer.eager and job.new_tokens:  # A compiled module's `generate` would run eagerly.
+        model.forward = _stock_compile(job, model.forward, name)
+    elif name != Peer.eager:
+        model = _stock_compile(job, model, name)
+    return _caller(job, loaded, model, disable_compile=True)  # On a GPU, transformers would compile for itself.
+
+
+def _stock_compile(job: Job, function: Any, name: str) -> Any:
+    if name in (Peer.freezing, Peer.zentorch):
         from fxgraft.compilers.inductor import config
 
         config.configured({"freezing": True}).__enter__()  # Dynamo reads it too, so `options` would come too late.
-    if not job.new_tokens:
-        return torch.compile(model, **settings)
-    model.forward = torch.compile(model.forward, **settings)  # A compiled module's `generate` would run eagerly.
-    return model
+    if name == Peer.zentorch:
+        import_module("zentorch")
+        return torch.compile(function, backend="zentorch")
+    if name == Peer.backend:
+        return torch.compile(function, backend=_backend(job))
+    return torch.compile(function, mode="reduce-overhead" if name == Peer.reduce_overhead else None)
 
 
-def _caller(job: Job, loaded: LoadedModel, model: Any) -> Callable[[], Any]:
+def _caller(job: Job, loaded: LoadedModel, model: Any, **for_generate: Any) -> Callable[..., Any]:
     if not job.new_tokens:
         return functools.partial(model, *loaded.args, **loaded.kwargs)
     ids = loaded.kwargs["input_ids"]
@@ -136,8 +175,18 @@ def _caller(job: Job, loaded: LoadedModel, model: Any) -> Callable[[], Any]:
         max_new_tokens=job.new_tokens,
         do_sample=False,
         cache_implementation="static",
-        disable_compile=True,  # On a GPU, transformers would compile for itself.
+        **for_generate,
     )
+
+
+def _result(job: Job, call: Callable[..., Any]) -> list[torch.Tensor]:
+    with torch.no_grad():
+        result = call(return_dict_in_generate=True, output_logits=True).logits if job.new_tokens else call()
+        return [tensor.detach().to("cpu", copy=True) for tensor in results.tensors_of(result)]
+
+
+def _error_of(job: Job, call: Callable[..., Any], expected: Path) -> float:
+    return (results.generation_error if job.new_tokens else results.error)(_result(job, call), torch.load(expected))
 
 
 def _turn(call: Callable[[], Any]) -> float:
