@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxgraft import delegates, graph, inductor, patterns, testing
     from fxgraft.backend import Backend
+    from fxgraft.errors import RequiredRuleError
     from fxgraft.frontend.compile import compile, release_weights, starts, warm_up
     from fxgraft.frontend.dims import Dim
     from fxgraft.kernels.fastest import Fastest
@@ -35,6 +36,7 @@ __all__ = [
     "Op",
     "Pattern",
     "Report",
+    "RequiredRuleError",
     "Rule",
     "Verdict",
     "check",
@@ -70,6 +72,7 @@ _HOMES = {
     "Op": "ops",
     "Pattern": "rewrite",
     "Report": "testing",
+    "RequiredRuleError": "errors",
     "Rule": "rewrite",
     "Verdict": "testing",
     "check": "testing",

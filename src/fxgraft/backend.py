@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import aot
+from fxgraft._torch import aot, compiled_calls
 from fxgraft._torch.aot import bare_call
 from fxgraft.cache.store import Cache
 from fxgraft.compilers import compiler_for
@@ -34,11 +34,14 @@ from fxgraft.passes.built_in import functional_passes, mutating_passes, run_buil
 from fxgraft.passes.hoist import hoist_preparations
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.pieces import share
-from fxgraft.rewrite import Pass, name_passes, run_passes
+from fxgraft.rewrite import Pass, Rule, name_passes, name_post_grad_passes, run_passes
+from fxgraft.rewrite.selection import complete_paths
 from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.cuda_graphs import replayed
+from fxgraft.runtime.graph_breaks import ending_of, log_break
 from fxgraft.runtime.program import Program
+from fxgraft.runtime.required import Outcome, Tally
 from fxgraft.runtime.sizes import checked, dynamic_size, specialise
 from fxgraft.tune import allowance
 from fxgraft.tune.allowance import Allowance
@@ -87,7 +90,7 @@ class Backend:
         inductor_config: Mapping[str, Any] | None = None,
     ) -> None:
         self.passes = name_passes(default_rules() if passes is None else passes)
-        self.post_grad_passes = name_passes(post_grad_passes, taken=self.passes)
+        self.post_grad_passes = name_post_grad_passes(post_grad_passes, taken=self.passes)
         self.compiler, self.cache, self.prepare = compiler, cache, allowance.checked(prepare)
         self.tune = tuple(tune) if isinstance(tune, Iterable) else bool(tune)
         if isinstance(self.tune, tuple) and not all(isinstance(offer, Fastest) for offer in self.tune):
@@ -111,6 +114,16 @@ class Backend:
         """Return whether kernels are chosen by measurement."""
         return self.tune is not False and self.piece_compiler.is_built_in
 
+    @property
+    def rules(self) -> dict[str, Rule]:
+        """Return the passes that are rules, by name, with those that run inside Inductor."""
+        return {name: rule for name, rule in (self.passes | self.post_grad_passes).items() if isinstance(rule, Rule)}
+
+    @property
+    def required(self) -> list[str]:
+        """Return the names of the rules without which no call may run."""
+        return [name for name, rule in self.rules.items() if rule.required]
+
     def replace(self, **changes: Any) -> Backend:
         """Return a copy with other values for some attributes, such as `observer`. Passes are in dicts, by name."""
         if unknown := changes.keys() - vars(self).keys():
@@ -128,6 +141,8 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         backend = self.replace(inductor_config=self.inductor_config | config.settings(mode, options))
+        if type(self.observer) is Observer:
+            log_break(graph_module)
         return backend.compile_graph(graph_module, example_inputs).call
 
     def compile_graph(self, captured: fx.GraphModule, inputs: Sequence[Any], to_store: bool = False) -> Compiled:
@@ -166,16 +181,21 @@ class _Stages:
         self._lowering = ExitStack()
         self._program: Program | None = None
         self._not_storable: str | None = None
+        self._required: Outcome | None = None
 
     def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         backend, self._inputs = self._backend, input_names(captured.graph)
         self._compiler.start()
+        if backend.required:
+            self._observer = tally = Tally(backend.required, self._observer)  # type: ignore[assignment]
+            self._required = Outcome(tally.misses, compiled_calls.is_whole_call(captured), ending_of(captured))
         if self._autotuner is not None:
             self._autotuner.start(inputs)
         with self._lowering:
             self._lowering.enter_context(self._observer.stage("lower"))
             module = edit.working_copy(captured)
             inline_regions(module)
+            complete_paths(module.graph, [rule.selection for rule in backend.rules.values() if rule.selection])
             split_marks.mark(module.graph.nodes, backend.split_at)
             dialect = backend.lowering.dialect()
             dialect = replace(dialect, preserved_ops=dialect.preserved_ops | backend.split_at.overloads)
@@ -233,6 +253,7 @@ class _Stages:
         if self._autotuner is not None:
             self._autotuner.choose_at_first_call(outer.graph)
         program = replace(Program.link(outer, pieces, codes, hoisted), autotuner=self._autotuner, **for_storing)
+        program.required = None if role == "backward" else self._required
         self._program = self._program or program
         return observer.compiled(program, role)
 

@@ -1,6 +1,18 @@
 """Errors as parts of sentences. Nothing here imports torch."""
 
 
+class RequiredRuleError(RuntimeError):
+    """A call would run, or has run, without a rule that is `required`. The message says why.
+
+    >>> rule = fg.Rule(fg.patterns.swiglu, lambda gate, up: gate * gate.sigmoid() * up, required=True)
+    >>> try:
+    ...     fg.compile(torch.nn.Tanh(), fg.Backend([rule], compiler="eager"))(torch.ones(2))
+    ... except fg.RequiredRuleError as error:
+    ...     print(error)
+    The rule swiglu is required, but it has no site
+    """
+
+
 def headline(error: BaseException) -> str:
     """Return the error's type, and the first line of its message."""
     lines = str(error.msg if isinstance(error, SyntaxError) else error).strip().splitlines()

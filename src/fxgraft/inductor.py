@@ -12,7 +12,7 @@ from fxgraft.compilers.inductor.hooks import post_grad_hook
 from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.observer import Observer
-from fxgraft.rewrite import Pass, name_passes
+from fxgraft.rewrite import Pass, name_post_grad_passes
 
 __all__ = ["options", "partition_rules"]
 
@@ -27,7 +27,7 @@ def options(passes: Iterable[Pass] = (), cudagraph_split_at: Iterable[OpName] = 
         >>> fast = torch.compile(torch.nn.GELU(), options=fg.inductor.options(passes=[rule]))
     """
     found: dict[str, Any] = {}
-    if named := name_passes(passes):
+    if named := name_post_grad_passes(passes):
         found[config.POST_GRAD_HOOK] = post_grad_hook(named, Observer())
     return found | _partition_entries(cudagraph_split_at)
 

@@ -50,6 +50,21 @@ class Refusal:
         return f"{self.rule} at {self.where}: {self.reason}"
 
 
+@dataclass(frozen=True)
+class GraphBreak:
+    """A graph break is a line that Dynamo cannot capture. It ends a graph, or has a whole function run eagerly."""
+
+    where: Where
+    reason: str
+    cost: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """In a report, how many sites each rule loses to it."""
+    lines: frozenset[tuple[str, int]] = field(default=frozenset(), repr=False)
+    """The file and line of the break, and of each call that leads to it."""
+
+    def __str__(self) -> str:
+        return f"graph break at {self.where}: {self.reason}"
+
+
 class MatchedSite(Protocol):
     """This is what an observer can ask of a site that is about to be replaced."""
 

@@ -6,7 +6,9 @@ import fxgraft as fg
 from fxgraft.lower.tracing import DEFAULT
 
 
-@pytest.mark.parametrize("name", sorted(set(fg.patterns.__all__) - {"attention", "causal_attention", "conv_norm"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(fg.patterns.__all__) - {"attention", "causal_attention", "conv_norm", "gate_up", "qkv"})
+)
 def test_each_spelling_traces_and_is_looked_for_in_its_own_graph(name):
     pattern = getattr(fg.patterns, name)
     for spelling in pattern.spellings:

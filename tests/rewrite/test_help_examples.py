@@ -10,7 +10,18 @@ import fxgraft as fg
 
 QUERIES = [f"graph.{name}" for name in fg.graph.__all__]
 PATTERNS = [f"patterns.{name}" for name in fg.patterns.__all__]
-OTHERS = ["Block", "Lowering", "Offload", "Pattern", "Rule", "default_rules", "delegates.OnnxRuntime", "split_graph"]
+OTHERS = [
+    "Pattern.of_module",
+    "RequiredRuleError",
+    "Block",
+    "Lowering",
+    "Offload",
+    "Pattern",
+    "Rule",
+    "default_rules",
+    "delegates.OnnxRuntime",
+    "split_graph",
+]
 
 
 @pytest.mark.parametrize("name", [*QUERIES, *OTHERS, *PATTERNS])

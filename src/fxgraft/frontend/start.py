@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fxgraft.capture.reuse.layer_reuse import Tally
+from fxgraft.observer import GraphBreak
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Start:
     """Why layer reuse and the warm start were both off."""
     eager: str | None = None
     """Why the model runs eagerly, with no rule applied."""
+    graph_breaks: Sequence[GraphBreak] = ()
+    """Those that the call met, each with its `where` and `reason`."""
 
     @property
     def outcome(self) -> str:
@@ -41,4 +44,5 @@ class Start:
             + (f" ({tally.reason})" if tally.traced > 1 and tally.reason else "")
             for name, tally in self.layers.items()
         ]
+        lines += [f"  {found}" for found in self.graph_breaks]
         return "\n".join([self.outcome, *lines])

@@ -12,6 +12,7 @@ from fxgraft.capture.dynamic_marks import marked_dynamic
 from fxgraft.errors import headline
 from fxgraft.frontend import warm
 from fxgraft.frontend.captures import Captures, Options, ShortcutFailed
+from fxgraft.frontend.fallbacks import Fallbacks
 from fxgraft.frontend.start import Start
 
 _MOST_VERSIONS = 4
@@ -24,6 +25,7 @@ class Starter:
         self.model, self.options, self.starts = model, options, starts
         self._no_shortcuts = None if versions.is_tested() else f"torch {torch.__version__} is newer than those tested"
         self._versions = [Captures(model, options, starts, self._no_shortcuts)]
+        self._fallbacks = Fallbacks(warm.name_of(model), starts, options.backend)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -43,7 +45,10 @@ class Starter:
         """Return the capture that a warm start would run, whichever script stored it, or why there is none."""
         return self._current().stored({"model": self.model, "args": args, "kwargs": kwargs})
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, *call: Any, **options: Any) -> Any:
+        return self._fallbacks.around(self._run_on_captures, *call, **options)
+
+    def _run_on_captures(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             return self._current().run(args, kwargs)
         except ShortcutFailed as failed:

@@ -6,6 +6,7 @@ from fxgraft.patterns.convolutions import conv_norm
 from fxgraft.patterns.dot_product import attention
 from fxgraft.patterns.norms import add_rms_norm, layer_norm, rms_norm
 from fxgraft.patterns.products import linear
+from fxgraft.patterns.projections import gate_up, qkv
 from fxgraft.patterns.rotary import rope, rope_interleaved
 
 __all__ = [
@@ -13,10 +14,12 @@ __all__ = [
     "attention",
     "causal_attention",
     "conv_norm",
+    "gate_up",
     "geglu",
     "gelu_tanh",
     "layer_norm",
     "linear",
+    "qkv",
     "rms_norm",
     "rope",
     "rope_interleaved",

@@ -16,10 +16,10 @@ from torch import Tensor, fx
 from fxgraft._torch import fakes
 from fxgraft.graph import arguments, op_name
 from fxgraft.graph.values import sizes, value_of
-from fxgraft.patterns.library import LibraryPattern, with_parameters
+from fxgraft.patterns.library import LibraryPattern
 from fxgraft.rewrite.forms import kinds_of
 from fxgraft.rewrite.graph_index import GraphIndex
-from fxgraft.rewrite.pattern import Spelling, example_tensor
+from fxgraft.rewrite.pattern import Spelling, example_tensor, with_parameters
 from fxgraft.rewrite.search import readers
 
 _CONVOLUTION = "aten::convolution"

@@ -25,12 +25,12 @@ from fxgraft.graph import layout
 from fxgraft.graph.values import sizes, widened
 from fxgraft.lower.attention import expand_heads, repeat_heads
 from fxgraft.patterns.folding import Folded, as_the_model_computes, zero_masked_rows
-from fxgraft.patterns.library import LibraryPattern, with_parameters
+from fxgraft.patterns.library import LibraryPattern
 from fxgraft.patterns.recipes import SOFTMAXES, is_repeated, obstacle, recipes, scores_of
 from fxgraft.patterns.steps import FILLS, FLOORS, SUMS, TENSOR_FILLS, TENSOR_SCALINGS, Recipe
 from fxgraft.rewrite.forms import MATMUL, SAFE_SOFTMAX, kinds_of
 from fxgraft.rewrite.graph_index import GraphIndex
-from fxgraft.rewrite.pattern import Spelling, example_tensor
+from fxgraft.rewrite.pattern import Spelling, example_tensor, with_parameters
 from fxgraft.rewrite.search import readers
 
 QUERY, KEY, GROUPED_KEY = example_tensor(2, 4, 3, 8), example_tensor(2, 4, 5, 8), example_tensor(2, 2, 5, 8)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,10 +45,3 @@ class LibraryPattern(Pattern):
         spelled = not self.hints or any(map(has, self.hints))
         likely = [spelling for spelling in self.spellings if spelled or spelling.fused]
         return [spelling for spelling in likely if all(map(has, spelling.needs))]
-
-
-def with_parameters(function: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
-    """Name the parameters of a function of `*args`, as a spelling needs."""
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return function

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fxgraft.graph.names import OpName, op_name
-from fxgraft.observer import Block, Choice, Refusal
+from fxgraft.observer import Block, Choice, GraphBreak, Refusal
 from fxgraft.offload import coverage
-from fxgraft.report.records import Blame, GraphRecord, Measure, Part, SiteRecord
+from fxgraft.report.records import Blame, GraphRecord, Loss, Measure, Part, SiteRecord
 from fxgraft.report.verdict import Verdict
 
 
@@ -22,6 +22,8 @@ class ReportData(Verdict):
     matches: dict[str, int] = field(default_factory=dict)
     sites: list[SiteRecord] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    losses: dict[str, Loss] = field(default_factory=dict)
     copies: dict[str, int] = field(default_factory=dict)
     blame: Blame | None = None
     graphs: list[GraphRecord] = field(default_factory=list)
@@ -61,6 +63,13 @@ class ReportData(Verdict):
             "missing": [op_name(op) for op in self.missing],
             "forbidden": [op_name(op) for op in self.forbidden],
             "refusals": [asdict(refusal) for refusal in self.refusals],
+            "graph_breaks": [
+                {"where": asdict(found.where), "reason": found.reason, "cost": dict(found.cost)}
+                for found in self.graph_breaks
+            ],
+            "losses": {
+                name: {"error": _finite(loss.error), "tolerance": loss.tolerance} for name, loss in self.losses.items()
+            },
             "sites": [{"rule": site.rule, "where": asdict(site.where)} for site in self.sites],
             "graphs": [
                 {
@@ -88,6 +97,10 @@ class ReportData(Verdict):
 
 
 def _error(measure: Measure) -> dict[str, Any]:
-    """Return a measure as data. JSON has no infinity, so a NaN in the wrong place gives null."""
-    largest, tolerance = (number if math.isfinite(number) else None for number in (measure.error, measure.tolerance))
-    return {"path": measure.path, "largest": largest, "tolerance": tolerance}
+    data = {"path": measure.path, "largest": _finite(measure.error), "tolerance": _finite(measure.tolerance)}
+    return data if measure.relative is None else data | {"relative": _finite(measure.relative)}
+
+
+def _finite(number: float) -> float | None:
+    """Return a number for JSON. That has no infinity, so a NaN in the wrong place gives null."""
+    return number if math.isfinite(number) else None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fxgraft.report.data import ReportData
 from fxgraft.report.listing import changes, lines_of, shortened
-from fxgraft.report.text import nearest_misses
+from fxgraft.report.text import graph_breaks, nearest_misses
 
 _MOST_GRAPHS = 4
 _WIDEST = 200
@@ -16,7 +16,7 @@ def sections(report: ReportData) -> Iterator[tuple[str, str]]:
     """Yield a title and a text for the sites, near misses, and each pass's diff or, with none, the graph itself."""
     if report.matches:
         counts = [f"{name}: {sites}" for name, sites in report.matches.items()]
-        yield "sites", "\n".join([*counts, *nearest_misses(report, every_rule=True)])
+        yield "sites", "\n".join([*counts, *nearest_misses(report, every_rule=True), *graph_breaks(report)])
     diffs = list(changes(report))
     blamed = [diff for diff in diffs if report.blame and diff[0] == report.blame.name]
     for name, number, diff in (blamed or diffs)[:_MOST_GRAPHS]:

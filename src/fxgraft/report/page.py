@@ -48,7 +48,7 @@ def to_html(report: ReportData) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"duration": text.duration, "file_name": lambda path: PurePath(path).name}
+    environment.filters |= {"duration": text.duration, "cost": text.cost, "file_name": lambda path: PurePath(path).name}
     by_rule = grouped(report.sites, lambda site: site.rule)
     refusals = grouped(report.refusals, lambda refusal: (refusal.rule, refusal.reason))
     causes = grouped((cause for block in report.blocks for cause in block.causes), lambda cause: (cause.op, cause.why))

@@ -20,6 +20,8 @@ class Measure:
     fault: str | None = None
     exceeded: tuple[str, float] | None = None
     """The bound that the fault is about, where it is not `tolerance`: `typical` or `scale`, with its value."""
+    relative: float | None = None
+    """Where a lossy rule is at work: the root mean square of the error, as a share of that of the expected value."""
 
     @property
     def share(self) -> float:
@@ -27,6 +29,14 @@ class Measure:
 
     def __str__(self) -> str:
         return f"{self.path} {self.fault or 'agrees'}"
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss is a lossy rule's largest error at a site, and its tolerance. Both are shares of a root mean square."""
+
+    error: float
+    tolerance: float
 
 
 @dataclass

@@ -17,11 +17,14 @@ class Report(ReportData):
         blame: What first made the result wrong, with its `name`, `where`, `reason` and `repro` script; or None.
         matches, copies: By rule name, the number of its sites, and of the inputs copied for it.
         sites, refusals: Where each rule fired, and its near misses.
+        graph_breaks: Each with its `where` and `reason`, and its `cost` in sites by rule name.
+        losses: By the name of each lossy rule, its largest `error` at a site and its `tolerance`.
         missing, forbidden: The ops of `expect` that were not seen, and those of `forbid` that were.
         graphs: A `GraphRecord` for each compiled graph.
         pieces, unique_pieces, kernels: The pieces to compile, how many of them differ, and what tuning picked.
         blocks, coverage: The offload blocks in order, and the share of compute ops that run on a delegate.
-        error: The value that came nearest to its bound, with its `path`, `error` and `tolerance`.
+        error: The value that came nearest to its bound, with its `path`, `error` and `tolerance`. With a lossy
+            rule it is the output that is furthest from eager's, by the share `relative` of its root mean square.
         stage_seconds, first_result_seconds, call_seconds, eager_call_seconds: Times. The last two need `timed=True`.
 
     Example:

@@ -10,6 +10,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from fxgraft.observer import GraphBreak
 from fxgraft.report.data import ReportData
 
 _MOST_FAILURES = 8
@@ -27,7 +28,8 @@ def render(report: ReportData) -> RenderableType:
     verdict = Text("ok", "bold green") if report.ok else Text("FAILED", "bold red")
     head = [Text.assemble(verdict, "  ", (report.name, "bold")), *_failures(report)]
     rules, misses = [_rules(report)] if report.matches else [], list(map(Text, nearest_misses(report)))
-    sections: list[Sequence[RenderableType]] = [head, rules, misses, list(map(Text, _left_in_torch(report)))]
+    sections: list[Sequence[RenderableType]] = [head, rules, misses]
+    sections += [list(map(Text, lines)) for lines in (graph_breaks(report), _left_in_torch(report))]
     rest = [part for section in sections if section for part in (*section, Text())]
     return Group(*rest, _facts(report), *(Text(note, "dim") for note in report.notes))
 
@@ -43,6 +45,20 @@ def nearest_misses(report: ReportData, every_rule: bool = False) -> Iterator[str
             place = next(refusal.where for refusal in own if refusal.reason == reason)
             yield f"  {reason}"
             yield f"    at {place}" + (f" and {counts[reason] - 1} more" if counts[reason] > 1 else "")
+
+
+def graph_breaks(report: ReportData) -> Iterator[str]:
+    """Yield the first few graph breaks, the dearest first, each with its line and what it costs."""
+    for found in sorted(report.graph_breaks, key=lambda found: -sum(found.cost.values()))[:_MOST_MISSES]:
+        yield f"Graph break at {found.where}"
+        yield from (f"  {line}" for line in (found.where.code, found.reason, cost(found)) if line)
+    if len(report.graph_breaks) > _MOST_MISSES:
+        yield f"and {len(report.graph_breaks) - _MOST_MISSES} more graph breaks"
+
+
+def cost(found: GraphBreak) -> str:
+    counts = [f"{rule} {count} {'site' if count == 1 else 'sites'}" for rule, count in found.cost.items()]
+    return f"It costs {', '.join(counts)}." if counts else ""
 
 
 def _left_in_torch(report: ReportData) -> Iterator[str]:
@@ -67,13 +83,21 @@ def facts(report: ReportData) -> Iterator[tuple[str, str, str]]:
     if report.kernels:
         counts = Counter(choice.kernel for choice in report.kernels)
         yield "tuned shapes", str(counts.total()), ", ".join(f"{name} for {count}" for name, count in counts.items())
-    if (error := report.error) is not None:
+    for name, loss in report.losses.items():
+        yield f"error of {name}", _percent(loss.error), f"at its worst site, tolerance {_percent(loss.tolerance)}"
+    if (error := report.error) is not None and error.relative is not None:
+        yield "error at the output", _percent(error.relative), f"largest {error.error:.2g}, in {error.path}"
+    elif error is not None:
         yield "largest error", f"{error.error:.2g}", f"tolerance {error.tolerance:.2g}, in {error.path}"
     if report.first_result_seconds is not None:
         yield "first result", duration(report.first_result_seconds), "with no graph cache"
     if report.call_seconds and report.eager_call_seconds:
         speed = report.eager_call_seconds / report.call_seconds
         yield "a call", duration(report.call_seconds), f"eager {duration(report.eager_call_seconds)}, {speed:.2f}x"
+
+
+def _percent(share: float) -> str:
+    return f"{share * 100:.3g}%"
 
 
 def duration(seconds: float) -> str:

@@ -68,7 +68,7 @@ def _options(uses: Sequence[Use], candidate: Candidate, rounded_to: set[Any]) ->
         moves, casts = 0, 0.0
         for distance, ref in enumerate(use.theirs.chain()):
             inside_a_call = ref.parent is not None and call is not None and _call_of(ref.node) == call
-            shared = all(ref in other.theirs.chain() for other in uses)
+            shared = all(any(_is_twin(ref, link) for link in other.theirs.chain()) for other in uses)
             cost = 4 * abs(moves - expected) + casts + inside_a_call + 2 * (not shared) + distance / 100
             costs[ref] = min(cost, costs.get(ref, cost))
             moves += _moves_elements(ref)
@@ -76,6 +76,12 @@ def _options(uses: Sequence[Use], candidate: Candidate, rounded_to: set[Any]) ->
                 # The value before it was widened is the better input, if the site goes back to that precision.
                 casts += -1.5 if holds(ref.dtype, ref.parent.dtype) and ref.parent.dtype in rounded_to else 1.5
     return sorted(((cost, ref) for ref, cost in costs.items()), key=lambda option: option[0])
+
+
+def _is_twin(first: Ref, second: Ref) -> bool:
+    """Return whether two refs are one, or equal casts of one value, as autocast makes for each reader."""
+    is_cast = first.parent is not None and first.parent.dtype != first.dtype
+    return first is second or (is_cast and first.parent is second.parent and first.dtype == second.dtype)
 
 
 def _moves_elements(ref: Ref) -> bool:

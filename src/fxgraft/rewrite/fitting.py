@@ -14,9 +14,9 @@ from fxgraft._torch import fakes
 from fxgraft.graph import effects, layout
 from fxgraft.graph.effects import is_wrapped_write
 from fxgraft.graph.meta import BACKWARD
-from fxgraft.graph.symbols import always_equal
-from fxgraft.graph.traits import aten
-from fxgraft.graph.values import describe, offset_of, sizes, strides, value_of
+from fxgraft.graph.symbols import GuardNeeded, always_equal, guards_forbidden
+from fxgraft.graph.traits import aten, is_aten
+from fxgraft.graph.values import describe, evaluate, offset_of, sizes, strides, tensors_in, value_of
 from fxgraft.lower.tracing import Trace
 from fxgraft.ops.prepare import PREPARE
 from fxgraft.rewrite.compare import Comparison, Miss
@@ -118,6 +118,7 @@ def adjustment_for(value: torch.Tensor, node: fx.Node, shared: bool) -> Adjustme
     else:
         same = strides(value) == strides(wanted) or always_equal(value.stride(), wanted.stride())
         laid_out = same or all(user.target in _BLIND_TO_STRIDES for user in node.users)
+    laid_out = laid_out or _is_read_where_it_lies(value, node)
     # What the caller gets, or an op that writes, must be as much its own as the site's result was.
     users = [user for alias in effects.aliases(node) for user in alias.users]
     escapes = shared and any(user.op == "output" or is_wrapped_write(user) or effects.written(user) for user in users)
@@ -125,6 +126,37 @@ def adjustment_for(value: torch.Tensor, node: fx.Node, shared: bool) -> Adjustme
     if escapes or moved or not laid_out:
         return Adjustment(_order(wanted))
     return Adjustment(None) if reshaped or value.dtype != wanted.dtype else None
+
+
+def _is_read_where_it_lies(value: torch.Tensor, node: fx.Node) -> bool:
+    """Return whether a value with gaps, such as a part of a split, can take the node's place with no copy.
+
+    Each view of the node must be possible, and each reader must be one of torch's ops that gives the strides that it
+    gave. A custom op may count on the strides that it was traced with, and so may the caller.
+    """
+    if always_equal([fakes.span(value.shape, value.stride())], [value.numel()]):
+        return False
+    try:
+        with fakes.running_fake(mode := fakes.mode_of([value])), guards_forbidden(mode):
+            known = {node: value.view(value_of(node).shape).to(value_of(node).dtype)}
+            for user in sorted({user for alias in effects.aliases(node) for user in alias.users}):
+                if not _ignores_strides(user):
+                    return False
+                result = evaluate(
+                    user, {source: known.get(source, value_of(source)) for source in user.all_input_nodes}
+                )
+                if effects.viewed(user) in known:
+                    known[user] = result
+                elif list(map(strides, tensors_in(result))) != list(map(strides, tensors_in(value_of(user)))):
+                    return False
+    except (RuntimeError, ValueError, GuardNeeded):  # A view that these strides do not allow.
+        return False
+    return True
+
+
+def _ignores_strides(node: fx.Node) -> bool:
+    looks = any(word in str(node.target) for word in ("stride", "offset"))
+    return node.target is operator.getitem or (is_aten(node.target) and not looks and not effects.has_effect(node))
 
 
 def _order(tensor: torch.Tensor) -> tuple[int, ...]:

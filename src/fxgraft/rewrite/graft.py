@@ -11,7 +11,7 @@ from fxgraft._torch import fakes
 from fxgraft.graph import edit, effects
 from fxgraft.graph.meta import BACKWARD, FOR_PARTITIONER
 from fxgraft.graph.outline import is_free
-from fxgraft.graph.values import value_of
+from fxgraft.graph.values import offset_of, strides, value_of
 from fxgraft.rewrite.graph_index import GraphIndex, is_live
 from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.soundness import placement
@@ -37,7 +37,8 @@ def graft(site: Site, index: GraphIndex, meta: Mapping[str, Any], track_storage:
         for user in [user for user in old.users if user not in inside and user > new]:
             user.replace_input_with(old, new)
         index.changed(new)
-        for view in effects.aliases(new)[1:] if track_storage else ():
+        lies_elsewhere = len({(strides(value), offset_of(value)) for value in map(value_of, (old, new))}) > 1
+        for view in sorted(effects.aliases(new)[1:]) if track_storage or lies_elsewhere else ():
             edit.infer(view)
     if any(BACKWARD in user.meta for node in inside for user in node.users):
         _feed_backward(site, inside, outputs, position)

@@ -113,6 +113,9 @@ class Matcher:
         if self._rule.pattern.built_in:
             check_real(candidate)
         precision = Precision.of(candidate, self._index) if self._rule.pattern.any_rounding else Precision()
+        roots = [candidate.pairing(root).theirs.node for _, root in sorted(self._skeleton.roots.items())]  # type: ignore[union-attr]
+        if objection := self._rule.selection.objection(roots[0], (theirs.node for _, theirs in comparison.pairs)):
+            raise Miss(roots[0], objection, Miss.DECLINED)
         try:
             self._found = self._rule.pattern.at_site(self._spelling, [guess.get(i, arg) for i, arg in enumerate(args)])
         except NoSite as refusal:

@@ -14,6 +14,8 @@ from fxgraft._torch import fakes
 from fxgraft.graph.values import signature, tensors_in
 from fxgraft.lower.tracing import Dialect
 from fxgraft.rewrite.graph_index import GraphIndex
+from fxgraft.rewrite.module_pattern import as_function
+from fxgraft.rewrite.selection import Selection
 from fxgraft.rewrite.skeleton import Skeleton
 
 
@@ -102,6 +104,24 @@ class Pattern(HasExample):
         for other in plain[1:]:
             check_same_parameters(self.name, self.parameters, other, "one of its spellings")
 
+    @staticmethod
+    def of_module(module: torch.nn.Module, example: Sequence[Any] | torch.Tensor) -> Pattern:
+        """Return the pattern of what a module computes. It is found wherever a graph does the same, in any class.
+
+        Args:
+            module: A module that returns tensors. Its other attributes, such as `eps`, become constants.
+            example: Its positional arguments. The pattern's parameters are these, and then the parameters and buffers
+                that it reads, in their order and by name, with `_` for each dot.
+
+        >>> fg.Pattern.of_module(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU()), (torch.ones(2, 4),))
+        Pattern(Sequential(input, _0_weight, _0_bias))
+        """
+        if not isinstance(module, torch.nn.Module) or not isinstance(example, (tuple, list, torch.Tensor)):
+            kinds = f"a {type(module).__name__} and a {type(example).__name__}"
+            raise TypeError(f"Pattern.of_module takes a module and a tuple of its arguments, not {kinds}")
+        function, names, whole = as_function(module, (example,) if isinstance(example, torch.Tensor) else example)
+        return Pattern(with_parameters(function, names), example=whole, name=type(module).__name__)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
@@ -138,6 +158,9 @@ class RuleParts(HasExample):
     pattern: Pattern
     replacement: Callable[..., Any]
     when: Callable[..., Any] | None
+    selection = Selection()
+    tolerance: float | None = None
+    required = False
     built_in = False
     """Whether it is one of the default rules, which are tested already and leave torch's fused ops alone."""
     keeps_fused_ops = True
@@ -201,6 +224,13 @@ def check_same_parameters(rule: str, names: Sequence[str], function: Callable[..
             f"The parameters differ in the rule {rule}: the pattern takes ({', '.join(names)}), "
             f"but {role} takes ({', '.join(own)})"
         )
+
+
+def with_parameters(function: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
+    """Name the parameters of a function of `*args`, as a spelling needs."""
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return function
 
 
 def by_position(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import fx
@@ -12,6 +13,7 @@ from fxgraft.errors import headline
 from fxgraft.lower.tracing import DEFAULT, trace
 from fxgraft.rewrite.pattern import Pattern, RuleParts, by_position, check_same_parameters
 from fxgraft.rewrite.runner import run_passes
+from fxgraft.rewrite.selection import Selection
 from fxgraft.rewrite.skeleton import Malformed
 
 
@@ -24,6 +26,9 @@ class Rule(RuleParts):
         example: Arguments to trace the pattern with, as for `Pattern`.
         when: A function of the same parameters, as fake tensors and real numbers, that says whether to fire.
         name: The rule's name in reports. By default it is the pattern's.
+        only, skip: Globs over module paths, such as `"*.mlp.*"` or `"lm_head"`, that choose where it may fire.
+        tolerance: Makes it lossy: at a site, the root mean square of the error may be this share of the result's.
+        required: Whether a call that would run without it raises `fg.RequiredRuleError`.
 
     >>> backend = fg.Backend([fg.Rule(lambda x: x * x.sigmoid(), lambda x: torch.nn.functional.silu(x), name="silu")])
     """
@@ -36,7 +41,18 @@ class Rule(RuleParts):
         example: Sequence[Any] | None = None,
         when: Callable[..., Any] | None = None,
         name: str | None = None,
+        only: Iterable[str] | None = None,
+        skip: Iterable[str] | None = None,
+        tolerance: float | None = None,
+        required: bool = False,
     ) -> None:
+        if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, (int, float))):
+            raise TypeError(f"tolerance must be a share of the result, such as 0.03, not {tolerance!r}")
+        if tolerance is not None and not 0 <= tolerance < math.inf:
+            raise ValueError(f"tolerance must be a finite number that is not negative, not {tolerance!r}")
+        if not isinstance(required, bool):
+            raise TypeError(f"required must be True or False, not {required!r}")
+        self.selection, self.tolerance, self.required = Selection.of(only, skip), tolerance or None, required
         self.pattern = pattern if isinstance(pattern, Pattern) else Pattern(pattern, example=example, name=name)
         with_example = self.pattern if example is None else Pattern(self.pattern.function, example=example)
         self.example = with_example.example

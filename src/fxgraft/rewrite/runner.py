@@ -44,6 +44,15 @@ def name_passes(passes: Iterable[Pass], taken: Iterable[str] = ()) -> dict[str, 
     return named
 
 
+def name_post_grad_passes(passes: Iterable[Pass], taken: Iterable[str] = ()) -> dict[str, Pass]:
+    """Name passes that run inside Inductor, whose cache knows no module paths and skips them on a hit."""
+    named = name_passes(passes, taken)
+    for name, rule in named.items():
+        if isinstance(rule, RuleParts) and (rule.selection or rule.required):
+            raise ValueError(f"The rule {name} has only, skip or required, so it must be among a Backend's `passes`")
+    return named
+
+
 def run_passes(
     passes: Mapping[str, Pass], graph: fx.Graph, observer: Observer | None = None, post_grad: bool = False
 ) -> int:

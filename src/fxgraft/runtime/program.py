@@ -20,6 +20,7 @@ from fxgraft.passes.hoist import Hoisted
 from fxgraft.runtime import pickling
 from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.prepared import PreparedInputs
+from fxgraft.runtime.required import Outcome
 from fxgraft.tune.autotuner import Autotuner
 from fxgraft.tune.first_call import original_name
 
@@ -59,6 +60,7 @@ class Program:
     alias_guard: InputAliasGuard | None = None
     digest: str | None = None
     """That of the `Listing` of the graph after the last pass, if it is to be stored and its sizes are fixed."""
+    required: Outcome | None = None
 
     @staticmethod
     def link(
@@ -75,6 +77,8 @@ class Program:
         return Program(PythonCode.of(outer), calls, PreparedInputs(hoisted), read)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        if self.required is not None:
+            self.required.note()
         if not self.input_ids and any(_is_released(inputs[at]) for at in self.read):
             raise RuntimeError(f"This call needs a graph that reads a weight itself, but {RELEASED}")
         self.input_ids = list(map(id, inputs))

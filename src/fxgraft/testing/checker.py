@@ -9,6 +9,7 @@ from typing import Any
 from fxgraft.backend import Backend
 from fxgraft.graph.names import OpName
 from fxgraft.report.report import Report
+from fxgraft.runtime import required
 from fxgraft.testing.calls.workload import Call, Workload
 from fxgraft.testing.expectations import Expectations, Expected
 from fxgraft.testing.session import CheckRun
@@ -61,9 +62,9 @@ def check(
     offloaded = Expectations(expect_offloaded, forbid_offloaded, offloaded=True)
     workload = Workload(fn, [_call(args, kwargs), *map(_later_call, then)], grad)
     try:
-        report = CheckRun(workload, chosen, tolerance, progress or log.debug).run(
-            expectations, offloaded, dynamic, timed
-        )
+        with required.waived():
+            session = CheckRun(workload, chosen, tolerance, progress or log.debug)
+            report = session.run(expectations, offloaded, dynamic, timed)
     finally:
         workload.restore()
     report.name = getattr(workload.function, "__name__", type(workload.function).__name__)

@@ -63,7 +63,7 @@ class Diagnosis:
 
     def _steps(self, rewrites: Rewrites, inputs: Sequence[Any]) -> None:
         for step in rewrites.steps:
-            if not self._findings:
+            if not self._findings and step.name not in self._inspector.lossy:
                 self._inspector.step(step, inputs, aliasing=True)
 
     def _custom_ops(self, built: Built, inputs: Sequence[Any]) -> None:

@@ -26,7 +26,8 @@ _MOST_FAILURES = 10
 def check_rule(rule: Rule, *, rtol: float | None = None, atol: float | None = None) -> Verdict:
     """Try a rule in other dtypes, ranks, sizes, strides and constants, and on edge values, and return a `Verdict`.
 
-    Arguments on which the rule would not fire are left out: `when` says no, or either side cannot be traced.
+    Arguments on which the rule would not fire are left out: `when` says no, or either side cannot be traced. A
+    lossy rule is judged by its `tolerance`, on finite values.
 
     Args:
         rule: An `fg.Rule`, whose example is varied.
@@ -37,10 +38,12 @@ def check_rule(rule: Rule, *, rtol: float | None = None, atol: float | None = No
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"check_rule takes an fg.Rule, not {rule!r}")
-    sides, tolerance = _Sides(rule), Tolerance(rtol, atol)
+    sides, tolerance = _Sides(rule), Tolerance(rtol, atol).lossy(rule.tolerance)
     failures, tried = [], 0
     with seeded(0):
         for variation in variations(rule.example, list(map(rule.pattern.parameters.index, rule.pattern.optional))):
+            if rule.tolerance and not _is_fair_to_lossy(variation):
+                continue
             for trial in sides.trials(variation):
                 tried += 1
                 if (fault := trial.fault(tolerance)) and not (variation.is_edge and _overflows(trial)):
@@ -99,6 +102,11 @@ def _with_writes(traced: Trace, written: Sequence[int]) -> fx.GraphModule:
     values.update(zip(traced.written, traced.outputs[traced.results :], strict=True))
     traced.module.graph.output_node().args = ((*traced.outputs[: traced.results], *(values[at] for at in written)),)
     return traced.module
+
+
+def _is_fair_to_lossy(variation: Variation) -> bool:
+    """Return False for a NaN or an infinity, which a quantiser spreads over all that shares its scale."""
+    return not variation.is_edge or all(arg.isfinite().all() for arg in variation.args if isinstance(arg, Tensor))
 
 
 def _overflows(trial: Trial) -> bool:

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from fxgraft.backend import Backend
 from fxgraft.capture import isolation
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.observer import Where
-from fxgraft.report.records import Measure
+from fxgraft.report.records import Loss, Measure
 from fxgraft.report.report import Report
 from fxgraft.rewrite import PassError
+from fxgraft.runtime.graph_breaks import BreakWatch
+from fxgraft.runtime.required import unmet
 from fxgraft.testing import repro
 from fxgraft.testing.blame import broken
 from fxgraft.testing.blame.findings import Finding
+from fxgraft.testing.break_costs import with_costs
 from fxgraft.testing.calls.workload import Observation, Workload, compare
 from fxgraft.testing.diagnosis import Diagnosis
 from fxgraft.testing.expectations import Expectations
@@ -28,6 +33,7 @@ from fxgraft.testing.trials.evaluate import may_communicate
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.randomness import SEEDS, within_chance
 from fxgraft.testing.values.tolerance import Tolerance, worst
+from fxgraft.testing.watch.compile_trace import CompileTrace
 from fxgraft.testing.watch.delegate_hook import DelegateHook
 from fxgraft.testing.watch.inspector import Inspector
 from fxgraft.testing.watch.recorder import Recorder
@@ -61,6 +67,8 @@ class CheckRun:
         passes = backend.passes | backend.post_grad_passes
         self._recorder = Recorder(passes, self._inspector, lambda stage: progress(_STEPS.get(stage, stage)))
         self._problems: list[str] = []
+        self._unmet: dict[str, None] = {}
+        """The failures of required rules, which keep nothing else from being checked."""
         self._differences: list[tuple[int, Measure]] = []
         self._error: BaseException | None = None
 
@@ -69,8 +77,10 @@ class CheckRun:
         self._expected = self._workload.eager()
         with isolation.compiled_apart(self._workload.function, self._watched_backend(), dynamic) as compiled:
             self._progress("Capturing")
+            watch = BreakWatch()
             self._run_compiled(compiled)
             report = summarise(self._recorder, self._backend)
+            report.graph_breaks, ran = watch.breaks(), list(self._recorder.runs)
             nodes, in_blocks = nodes_after_last_pass(self._recorder), offloaded_nodes(self._recorder)
             self._progress("Comparing with eager")
             with self._unless_out_of_memory():
@@ -83,19 +93,51 @@ class CheckRun:
         if not (self._findings or self._problems or self._differences or self._error):
             with self._unless_out_of_memory():
                 self._check_shortcuts(dynamic)
+        self._price_breaks(report, ran)
         report.failures = [*self._findings.sentences(), *self._problems, *self._described_differences()]
-        for missing, forbidden, unmet in (expectations.judge(nodes), offloaded.judge(in_blocks)):
+        report.blame = self._findings.blame()
+        if self._inspector.lossy and not (self._findings or self._problems or self._error):
+            self._check_without_loss(report, dynamic)
+        report.failures += self._unmet
+        for missing, forbidden, failures in (expectations.judge(nodes), offloaded.judge(in_blocks)):
             report.missing += missing
             report.forbidden += forbidden
-            report.failures += unmet if report.graphs or self._error is None else []
+            report.failures += failures if report.graphs or self._error is None else []
         report.notes += self._tolerance.notes
-        report.blame = self._findings.blame()
         return report
+
+    def _price_breaks(self, report: Report, ran: Sequence[CompileTrace]) -> None:
+        if not (report.graph_breaks and self._backend.rules) or self._error or has_other_ranks():
+            return
+        self._progress("Finding what the graph breaks cost")
+        sites = [(site.rule, site.where) for trace in ran for site in trace.sites]
+        try:
+            report.graph_breaks = with_costs(report.graph_breaks, sites, self._workload, self._backend)
+        except Exception as error:
+            report.notes.append(f"What the graph breaks cost is not known, as tracing them raised {headline(error)}")
+
+    def _check_without_loss(self, report: Report, dynamic: bool | None) -> None:
+        """Hold the rest of the program to eager's results, which a lossy rule's error would hide a fault among."""
+        exact = {
+            field: {
+                name: step for name, step in getattr(self._backend, field).items() if name not in self._inspector.lossy
+            }
+            for field in ("passes", "post_grad_passes")
+        }
+        session = CheckRun(self._workload, self._backend.replace(**exact), self._tolerance, self._progress)
+        rest = session.run(Expectations((), ()), Expectations((), ()), dynamic, timed=False)
+        if failures := [failure for failure in rest.failures if failure not in session._unmet]:
+            report.failures, report.blame = failures, rest.blame
+        elif self._differences:  # Such as a NaN, which the sites do not give for the values of an exact run.
+            name = next(iter(self._inspector.lossy))
+            reason = f"its sites are right one by one, but together they make {self._differences[0][1]}"
+            self._findings.add(Finding(name, f"The rule {name}", Where(), reason))
+            report.failures, report.blame = self._findings.sentences(), self._findings.blame()
 
     def _check_shortcuts(self, dynamic: bool | None) -> None:
         """Check what `fg.compile` would do, since the run so far traced every layer and used no cache."""
         self._progress("Checking layer reuse and the warm start")
-        for finding in Oracle(self._workload, self._backend, dynamic, self._tolerance).faults():
+        for finding in Oracle(self._workload, self._backend, dynamic, self._inspector.tolerance).faults():
             self._findings.add(finding)
 
     def _watched_backend(self) -> Backend:
@@ -113,10 +155,12 @@ class CheckRun:
         try:
             with contextlib.closing(self._workload.run(compiled)) as observations:
                 for observation in observations:
-                    if self._recorder.runs == runs:
+                    if len(self._recorder.runs) == runs:
                         self._problems.append(_NOT_COMPILED.format(_call_name(len(self._actual))))
+                    tallies = [trace.misses(self._backend.required) for trace in self._recorder.runs[runs:]]
+                    self._unmet |= dict.fromkeys(unmet(self._backend.required, tallies))
                     observation.seconds -= self._inspector.seconds - inspecting
-                    runs, inspecting = self._recorder.runs, self._inspector.seconds
+                    runs, inspecting = len(self._recorder.runs), self._inspector.seconds
                     self._actual.append(observation)
         except isolation.FailOnRecompileLimitHit:
             self._problems.append(f"Nothing was compiled for {_call_name(len(self._actual))}: {_AT_LIMIT}")
@@ -133,6 +177,8 @@ class CheckRun:
         ]
         self._differences = [(at, measure) for at, measure in measures if measure.fault]
         report.error = worst([measure for _, measure in measures]) if measures else None
+        if self._inspector.lossy:
+            self._allow_loss(report)
         report.first_result_seconds = self._actual[0].seconds if self._actual else None
         if self._actual:
             rest = sum(seen.seconds for seen in self._actual) - sum(report.stage_seconds.values())
@@ -140,6 +186,24 @@ class CheckRun:
         report.stage_seconds["check sites"] = self._inspector.seconds
         if self._workload.grad and not any(g is not None for seen in self._expected for g in seen.gradients.values()):
             self._problems.append("No gradient was compared: no output depends on anything that requires one")
+
+    def _allow_loss(self, report: Report) -> None:
+        """Measure what lossy rules do to the results, and judge later stages within what those rules may lose."""
+        lossy, any_loss = self._inspector.lossy, self._tolerance.lossy(math.inf)
+        report.losses = {name: Loss(max(own.losses, default=0.0), own.loss or 0.0) for name, own in lossy.items()}
+        measures = [
+            any_loss.judge(path, got.output[path], value)
+            for got, want in zip(self._actual, self._expected, strict=False)
+            for path, value in want.output.items()
+            if isinstance(value, (Tensor, float)) and path in got.output
+        ]
+        if relative := [measure for measure in measures if measure.relative is not None]:
+            report.error = max(relative, key=lambda measure: measure.relative or 0.0)
+        self._drop_numeric_differences()
+        self._inspector.tolerance = self._tolerance.lossy(max(loss.tolerance for loss in report.losses.values()))
+
+    def _drop_numeric_differences(self) -> None:
+        self._differences = [(at, measure) for at, measure in self._differences if not 0 < measure.error < math.inf]
 
     @contextlib.contextmanager
     def _unless_out_of_memory(self) -> Iterator[None]:
@@ -160,7 +224,7 @@ class CheckRun:
             return
         if error is not None:
             self._problems.append(f"Compiled, {_call_name(len(self._actual))} raised {headline(error)}")
-        if self._findings or not (self._differences or error):
+        if self._findings or not (self._differences or error or self._inspector.lossy):
             return
         if any(may_communicate(built.record.final.graph) for built in self._recorder.built):
             report.notes.append("No stage is blamed, since that takes a second run in every process.")
@@ -208,9 +272,7 @@ class CheckRun:
                 "choice of experts does. Every site is right, and so is the whole graph in float64 or with the same "
                 "choices."
             )
-            self._differences = [
-                difference for difference in self._differences if not 0 < difference[1].error < math.inf
-            ]
+            self._drop_numeric_differences()
 
     def _blame_by_elimination(self) -> None:
         if self._error is not None:
@@ -218,7 +280,7 @@ class CheckRun:
             place, reason = broken.users_line(self._error), f"it raised {headline(self._error)}"
             self._problems.pop()
             self._findings.add(Finding(name, _CULPRITS[name], place, reason, self._script_for_error))
-        elif self._differences:
+        elif self._differences and not self._inspector.lossy:
             at, measure = self._differences[0]
             path = measure.path.removesuffix(" afterwards")
             values = self._actual[at].values.get(path), self._expected[at].values.get(path)

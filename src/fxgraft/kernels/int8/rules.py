@@ -56,8 +56,7 @@ def int8_rules(skip: Iterable[str] = ()) -> list[Rule]:
 
     >>> backend = fg.Backend([*fg.default_rules(), *fg.int8_rules(skip=["lm_head"])])
     """
-    rule = Rule(patterns.linear, _replacement, when=_fits, name="int8_linear")
-    return [rule]
+    return [Rule(patterns.linear, _replacement, when=_fits, name="int8_linear", skip=skip, tolerance=_TOLERANCE)]
 
 
 def _replacement(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

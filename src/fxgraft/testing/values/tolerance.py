@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
@@ -34,6 +34,10 @@ class Tolerance:
     atol: float | None = None
     notes: list[str] = field(default_factory=list, compare=False, repr=False)
     """Where a comparison had to do with less than usual."""
+    loss: float | None = None
+    """For a lossy rule: floats also pass if the root mean square of the error is at most this share of theirs."""
+    losses: list[float] = field(default_factory=list, compare=False, repr=False)
+    """That share for each value that was held against `loss`."""
 
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
@@ -58,6 +62,10 @@ class Tolerance:
             )
         self.note("The float64 run ran out of memory, so tolerances went by dtype.")
         return measure
+
+    def lossy(self, loss: float | None) -> Tolerance:
+        """Return the tolerance for a rule whose `tolerance` is `loss`."""
+        return self if loss is None else replace(self, loss=loss, losses=[])
 
     def note(self, sentence: str) -> None:
         """Keep a remark for the report, once."""
@@ -87,6 +95,8 @@ class Tolerance:
             return Measure(path, measure.error, measure.tolerance, measure.fault and f"is {actual}, not {expected}")
         if isinstance(actual, Tensor) == isinstance(expected, Tensor) and actual == expected:
             return Measure(path)
+        if type(actual) is type(expected) is int:
+            return Measure(path, abs(actual - expected), fault=f"is {actual}, not {expected}")
         shown = [describe(value) if isinstance(value, Tensor) else repr(value) for value in (actual, expected)]
         return Measure(path, fault=f"is {shown[0]}, not {shown[1]}")
 
@@ -117,6 +127,11 @@ class Tolerance:
         if fault := _special_values_differ(got, want):
             return Measure(path, math.inf, 0.0, fault)
         finite = want.isfinite()
+        if self.loss is not None:
+            measure = _within_loss(path, got[finite], want[finite], self.loss)
+            self.losses.append(measure.relative or 0.0)
+            is_wrong = measure.fault and replace(self, loss=None)._floats(path, actual, expected, precise, dtype).fault
+            return measure if is_wrong else replace(measure, fault=None)
         if self.explicit:
             return self._within_given(path, got[finite], want[finite])
         huge = finite & (want.abs() >= min(SMALLEST_MASK, torch.finfo(dtype).max / 2, _first_outlier(want, dtype)))
@@ -138,6 +153,18 @@ class Tolerance:
         at = torch.where(error == 0, 0, error / allowed).argmax()
         measure = float(error[at]), float(allowed[at])
         return Measure(path, *measure, _too_far(*measure) if measure[0] > measure[1] else None)
+
+
+def _within_loss(path: str, got: Tensor, want: Tensor, loss: float) -> Measure:
+    """Judge by the root mean square. A mask's values do not count as part of the result's."""
+    if not want.numel():
+        return Measure(path, relative=0.0)
+    is_mask = (want.abs() >= SMALLEST_MASK) & (got == want)
+    error, size = _rms(got - want), _rms(want.masked_fill(is_mask, 0))
+    relative = error / size if size else math.inf if error else 0.0
+    fault = f"is off by {relative * 100:.3g}% in the mean, where the rule's tolerance is {loss * 100:.3g}%"
+    largest, exceeded = float((got - want).abs().max()), ("typical", loss * size)
+    return Measure(path, largest, math.inf, fault if relative > loss else None, exceeded, relative)
 
 
 def worst(measures: list[Measure]) -> Measure:

@@ -10,6 +10,7 @@ from torch import fx
 
 from fxgraft.observer import Block, Choice, Piece, Refusal, Role
 from fxgraft.report.records import GraphRecord, SiteRecord
+from fxgraft.runtime.required import why_no_site
 from fxgraft.testing.watch.shadow import Shadow
 
 
@@ -60,3 +61,8 @@ class CompileTrace:
     refusals: list[Refusal] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
     copies: Counter[str] = field(default_factory=Counter)
+
+    def misses(self, rules: Sequence[str]) -> dict[str, str | None]:
+        """Return for each rule why it has no site in this graph, or None if it has one."""
+        fired = {site.rule for site in self.sites}
+        return {rule: None if rule in fired else why_no_site(rule, self.refusals) for rule in rules}

@@ -6,6 +6,7 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -42,16 +43,19 @@ class Inspector:
         self.seconds = 0.0
         self.only_rounds_otherwise: list[str] = []
         """The stages whose results differ, though they agree in float64 or given the same discrete choices."""
+        self.lossy: dict[str, Tolerance] = {}
+        """The tolerance of each lossy rule that has a site."""
 
     def probe(self, site: SiteRecord) -> Callable[..., None]:
         """Return a function that checks the site, given its inputs."""
-        number = self.findings.number()
+        number, tolerance = self.findings.number(), self.lossy.get(site.rule, self.tolerance)
 
         def probe(*inputs: Any) -> None:
             for kernel, after in [(None, site.after), *self._rivals(site.after)]:
                 trial = Trial(site.before, after, inputs)
-                if fault := trial.fault(self.tolerance):
-                    sentence, script = fault.sentence, self.script(trial.on(copies(inputs)), fault)
+                if fault := trial.fault(tolerance):
+                    sentence = fault.sentence
+                    script = partial(repro.for_trial, trial.on(copies(inputs)), fault, replace(tolerance, losses=[]))
                 elif fault := self._stress_site(site.before, after, inputs):
                     sentence, script = f"it {fault.sentence}", partial(repro.for_values, fault, self.tolerance)
                 else:

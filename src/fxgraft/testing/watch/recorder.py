@@ -34,7 +34,8 @@ class Recorder(Observer):
         self.before_run: Callable[[Built, Sequence[Any]], object] | None = inspector.inspect
         self.traces: list[CompileTrace] = []
         self.seconds: dict[str, float] = defaultdict(float)
-        self.runs = 0
+        self.runs: list[CompileTrace] = []
+        """The trace of each inference or forward graph that has run, once for each run."""
         self.unfinished: Stage | None = None
         """The stage that is running, or that raised."""
         self.latest: fx.GraphModule | None = None
@@ -94,6 +95,9 @@ class _Watcher(Observer):
     def fired(self, name: str, site: MatchedSite) -> None:
         if self._is_repeat:
             return
+        inspector = self._recorder.inspector
+        if loss := getattr(self._recorder.passes[name], "tolerance", None):
+            inspector.lossy.setdefault(name, inspector.tolerance.lossy(loss))
         modules = site.before(), site.after()
         modules = self._distinct.setdefault((name, *(identify(module).key for module in modules)), modules)
         self._trace.sites.append(SiteRecord(name, site.where, *modules))
@@ -158,7 +162,7 @@ class _Watcher(Observer):
 
         def watched(inputs: list[Any]) -> Sequence[Any]:
             recorder = self._recorder  # This keeps `self` alive, to which the autotuner reports at the first call.
-            recorder.runs += 1
+            recorder.runs += [self._trace] * (role != "backward")
             if recorder.before_run is not None:
                 with fakes.real_tensors():  # A first run is under a mode of torch's, which can raise before we judge.
                     recorder.before_run(built, inputs)

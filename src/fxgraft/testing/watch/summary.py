@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,11 @@ from torch import fx
 
 from fxgraft.backend import Backend
 from fxgraft.graph.effects import is_view
-from fxgraft.graph.source import where
+from fxgraft.graph.source import module_paths, where
 from fxgraft.graph.subgraphs import all_nodes
 from fxgraft.report.records import Part
 from fxgraft.report.report import Report
-from fxgraft.rewrite import Rule
+from fxgraft.rewrite.selection import names
 from fxgraft.testing.watch.compile_trace import Built
 from fxgraft.testing.watch.delegate_hook import as_given
 from fxgraft.testing.watch.recorder import Recorder
@@ -23,9 +23,7 @@ from fxgraft.testing.watch.recorder import Recorder
 
 def summarise(recorder: Recorder, backend: Backend) -> Report:
     traces, built = recorder.traces, recorder.built
-    rules = [
-        name for name, function in (backend.passes | backend.post_grad_passes).items() if isinstance(function, Rule)
-    ]
+    rules = backend.rules
     sites = [site for trace in traces for site in trace.sites]
     counts, copies = Counter(site.rule for site in sites), sum((trace.copies for trace in traces), Counter[str]())
     codes = _code_numbers(built, shared=not backend.post_grad_passes)
@@ -44,7 +42,18 @@ def summarise(recorder: Recorder, backend: Backend) -> Report:
         block_map=[replace(_part(block.name, block.graph), ops=block.ops) for block in blocks],
         kernels=list({choice.site: choice for trace in traces for choice in trace.choices}.values()),
         stage_seconds=dict(recorder.seconds),
+        notes=list(_idle_globs(built, backend)),
     )
+
+
+def _idle_globs(built: Sequence[Built], backend: Backend) -> Iterator[str]:
+    """Yield a note for each glob that names no module, as a misspelt one does."""
+    nodes = (node for graph in built for node in all_nodes(graph.record.lowered.graph))
+    paths = {path for node in nodes for path in module_paths(node)}
+    for name, rule in backend.rules.items() if built else ():
+        for glob in (*(rule.selection.only or ()), *rule.selection.skip):
+            if not any(names(glob, path) for path in paths):
+                yield f"The glob {glob!r} of the rule {name} names no module whose call was compiled."
 
 
 def nodes_after_last_pass(recorder: Recorder) -> list[fx.Node]:
