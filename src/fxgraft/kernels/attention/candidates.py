@@ -16,9 +16,9 @@ from fxgraft.graph.traits import aten
 from fxgraft.graph.values import sizes
 from fxgraft.kernels import native
 from fxgraft.kernels.fastest import Fastest
-from fxgraft.patterns.library import LibraryPattern, with_parameters
+from fxgraft.patterns.library import LibraryPattern
 from fxgraft.rewrite.graph_index import GraphIndex
-from fxgraft.rewrite.pattern import Spelling, example_tensor
+from fxgraft.rewrite.pattern import Spelling, example_tensor, with_parameters
 
 _QUERY, _KEY, _MASK = example_tensor(2, 4, 3, 8), example_tensor(2, 4, 5, 8), example_tensor(2, 1, 3, 5)
 _TRIAL_LENGTH, _DYNAMIC_LENGTH, _TRIAL_HEADS = 384, 96, 8

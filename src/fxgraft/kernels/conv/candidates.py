@@ -18,9 +18,9 @@ from fxgraft.kernels import opaque
 from fxgraft.kernels.fastest import Fastest
 from fxgraft.ops import op
 from fxgraft.ops.prepare import prepare
-from fxgraft.patterns.library import LibraryPattern, with_parameters
+from fxgraft.patterns.library import LibraryPattern
 from fxgraft.rewrite.graph_index import GraphIndex
-from fxgraft.rewrite.pattern import Spelling, example_tensor
+from fxgraft.rewrite.pattern import Spelling, example_tensor, with_parameters
 
 _LEAST_PRODUCTS = 1 << 18
 """With fewer, the call costs more than the convolution."""

@@ -46,17 +46,22 @@ def _native(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None) -> T
     )
 
 
-def int8_rules(skip: Iterable[str] = ()) -> list[Rule]:
+def int8_rules(
+    *, only: Iterable[str] | None = None, skip: Iterable[str] | None = None, tolerance: float = _TOLERANCE
+) -> list[Rule]:
     """Return rules that run each linear layer on int8 weights.
 
     A weight takes a quarter of its float32 size once `fg.release_weights` has freed the original.
 
     Args:
-        skip: Globs over the paths of modules to leave as they are, such as `"lm_head"`.
+        only, skip: Globs over module paths, such as `"*.mlp.*"` or `"lm_head"`, as for `Rule`.
+        tolerance: The share of a layer's result that `fg.check` lets the rounding cost.
 
     >>> backend = fg.Backend([*fg.default_rules(), *fg.int8_rules(skip=["lm_head"])])
     """
-    return [Rule(patterns.linear, _replacement, when=_fits, name="int8_linear", skip=skip, tolerance=_TOLERANCE)]
+    return [
+        Rule(patterns.linear, _replacement, when=_fits, name="int8_linear", only=only, skip=skip, tolerance=tolerance)
+    ]
 
 
 def _replacement(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
