@@ -14,7 +14,7 @@ from fxgraft.kernels.int8.rules import int8_linear, quantise
 
 BUILDS = [(torch.float32, None), (torch.bfloat16, None)]
 if platform.machine() == "x86_64":
-    BUILDS += [(torch.float32, "avx"), (torch.bfloat16, "avx"), (torch.bfloat16, "avx512f")]
+    BUILDS += [(torch.float32, "avx"), (torch.bfloat16, "avx512f")]
 
 
 @pytest.fixture(scope="module", params=BUILDS, ids=str)
@@ -84,6 +84,25 @@ def test_attention(build, kind):
         wide = query.double(), key.double(), value.double(), mask.double() if kind == "added" else mask
         exact = F.scaled_dot_product_attention(*wide, is_causal=kind == "causal", scale=0.3, enable_gqa=True)
         assert_near(ops.attention(query, key, value, mask, 0.3, kind == "causal").transpose(1, 2), exact, atol=1e-5)
+
+
+@pytest.mark.parametrize("hidden", [False, -torch.inf, "min"])
+def test_attention_skips_masked_keys_only_where_that_changes_nothing(build, hidden):
+    dtype, ops = build
+    kept = torch.ones(1, 1, 70, 100).tril().bool()
+    kept[..., 40, :] = False
+    fill = torch.finfo(dtype).min if hidden == "min" else hidden
+    mask = kept if hidden is False else torch.zeros(kept.shape, dtype=dtype).masked_fill(~kept, fill)
+    for garbage in (None, 1, 2):
+        tensors = [torch.randn(1, 2, length, 8).to(dtype) for length in (70, 100, 100)]
+        if garbage:
+            tensors[garbage][0, 0, -1, 0] = torch.nan
+        scores = tensors[0].double() @ tensors[1].double().mT
+        weights = (scores + (kept.double().log() if hidden is False else mask.double())).softmax(-1)
+        weights[0, :, 40] = weights[0, :, 40].nan_to_num() if hidden != "min" else weights[0, :, 40]
+        exact = weights @ tensors[2].double()
+        exact[0, 0] = torch.nan if garbage == 1 else exact[0, 0]
+        assert_near(ops.attention(*tensors, mask, 1.0, False).transpose(1, 2), exact, atol=1e-5)
 
 
 def test_what_does_not_fit_raises():

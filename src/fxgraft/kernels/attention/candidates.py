@@ -62,7 +62,8 @@ def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale:
     if any(tensor.dim() != 4 or tensor.dtype != query.dtype or not fakes.hint(tensor.numel()) for tensor in tensors):
         return False
     queries, keys, values = (sizes(tensor.shape) for tensor in tensors)
-    if keys[:3] != values[:3] or queries[0] != keys[0] or fakes.symbols_in([query.shape[1::2], value.shape[1::2]]):
+    # A cache's keys and values can have a symbol each for their one length, which the kernel checks.
+    if keys[:2] != values[:2] or queries[0] != keys[0] or fakes.symbols_in([query.shape[1::2], value.shape[1::2]]):
         return False
     return mask is None or (mask.dtype in (query.dtype, torch.bool) and 0 < mask.dim() <= 4 and not causal)
 

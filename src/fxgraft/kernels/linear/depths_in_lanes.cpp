@@ -21,8 +21,7 @@ inline Quad totals(const Floats (&sums)[kOutputs]) {
 
 // Rows [row, row + Rows) of x against one tile. Each step asks for the memory at `ahead`, then moves that by `pace`.
 template <int Rows, class T>
-void multiply(const Problem& p, const Tile<T>& tile, int64_t row, uintptr_t ahead, int64_t pace) {
-  const int64_t output = tile.output;
+inline void products(const Problem& p, const Tile<T>& tile, int64_t row, uintptr_t ahead, int64_t pace, Quad* results) {
   const int count = tile.count;
   const float* x[Rows];
   const T* weight[kOutputs];  // A last tile that is not full repeats its first row.
@@ -50,14 +49,20 @@ void multiply(const Problem& p, const Tile<T>& tile, int64_t row, uintptr_t ahea
     }
   }
 
-  Quad results[Rows];
 #pragma GCC unroll 4
   for (int i = 0; i < Rows; ++i) results[i] = totals(sums[i]);
   for (int64_t k = whole; k < p.depth; ++k) {
     const Quad weights{widen(weight[0][k]), widen(weight[1][k]), widen(weight[2][k]), widen(weight[3][k])};
     for (int i = 0; i < Rows; ++i) results[i] += x[i][k] * weights;
   }
-  for (int j = 0; j < count; ++j) {
+}
+
+template <int Rows, class T>
+void multiply(const Problem& p, const Tile<T>& tile, int64_t row, uintptr_t ahead, int64_t pace) {
+  const int64_t output = tile.output;
+  Quad results[Rows];
+  products<Rows>(p, tile, row, ahead, pace, results);
+  for (int j = 0; j < tile.count; ++j) {
     const float bias = p.bias ? widen(p.bias[output + j]) : 0.0f;
     for (int i = 0; i < Rows; ++i) p.out[(row + i) * p.outputs + output + j] = narrow(results[i][j] + bias);
   }

@@ -128,21 +128,6 @@ inline Quad fold(Floats values) {
   return sum;
 }
 
-// The product of a row that `pack` has widened with one where it lies.
-inline float dot(const float* packed, const Element* row, int64_t depth) {
-  Floats sums = {};
-  int64_t k = 0;
-  for (; k + kStep<Element> <= depth; k += kStep<Element>) {
-    for (int part = 0; part < kParts<Element>; ++part) {
-      sums += load<Floats>(packed + k + part * kLanes) * load_part(row + k, part);
-    }
-  }
-  const Quad quad = fold(sums);
-  float sum = (quad[0] + quad[2]) + (quad[1] + quad[3]);
-  for (; k < depth; ++k) sum += packed[k] * widen(row[k]);
-  return sum;
-}
-
 // Checks a linear layer's input and bias, and returns the number of rows.
 inline int64_t rows_of(const Tensor& x, const Tensor& bias, int64_t outputs, int64_t depth) {
   require(x.dtype == kDtype && x.rank && x.rank <= kMostRank && x.sizes[x.rank - 1] == depth && x.is_contiguous(),
