@@ -91,9 +91,15 @@ def test_a_pass_that_raises_is_named_and_leaves_no_state():
     assert before == (config.get_config_copy(), torch.compiler.config.cache_key_tag, torch.is_grad_enabled())
 
 
-def test_without_a_cpp_compiler():
-    with pytest.raises(Exception, match="--compiler eager"):
-        agrees(lambda x: x + 1, tensors((2,)), compiler="inductor", inductor_config={"cpp.cxx": ("no-such-compiler",)})
+def test_without_a_cpp_compiler(tmp_path):
+    rule = fg.Rule(lambda x: x.sin(), lambda x: x.cos())
+    options, x = {"cache": tmp_path, "inductor_config": {"cpp.cxx": ("no-such-compiler",)}}, torch.randn(3)
+    fast = fg.compile(lambda x: x.sin() + 1, fg.Backend([rule], **options))
+    torch.testing.assert_close(fast(x), x.cos() + 1)
+    assert "eager compiler, as Inductor needs a C++ compiler" in fg.starts(fast)[0].not_stored
+    assert not list(tmp_path.glob("start/*"))
+    with pytest.raises(Exception, match=r"needs a C\+\+ compiler"):
+        fg.compile(lambda x: x.sin(), fg.Backend(post_grad_passes=[rule], **options))(x)
 
 
 def test_two_backends_in_several_threads():

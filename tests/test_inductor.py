@@ -1,5 +1,10 @@
 """Our passes on stock Inductor."""
 
+import os
+import pickle
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,3 +74,37 @@ def test_partition_rules_reach_the_scheduler_and_are_restored():
 def test_an_op_that_inductor_lowers_is_refused(op):
     with pytest.raises(ValueError, match=r"lowers aten::.* itself"):
         fg.inductor.partition_rules([op])
+
+
+def test_options_keep_their_key_when_pickled():
+    factor = 2
+    passes = [fg.Rule(fg.patterns.swiglu, lambda gate, up: scaled(gate, up) * factor), *fg.default_rules()]
+    options = fg.inductor.options([*passes, *fg.int8_rules()], cudagraph_split_at=[barrier])
+    again = pickle.loads(pickle.dumps(options))
+    assert again.keys() == options.keys()
+    assert again["post_grad_custom_post_pass"].uuid() == options["post_grad_custom_post_pass"].uuid() is not None
+
+
+SPAWNING = """
+import multiprocessing, torch, fxgraft as fg
+
+@fg.op("spawned::shifted")
+def shifted(x: torch.Tensor, by: float) -> torch.Tensor:
+    return x + by
+
+def work(options):
+    print(torch.compile(lambda x: x.sin(), options=options)(torch.zeros(1)).item())
+
+if __name__ == "__main__":
+    amount = 3.0
+    def helper(x, again=True):
+        return helper(x, False) if again else shifted(x, amount)
+    options = fg.inductor.options([fg.Rule(lambda x: torch.ops.aten.sin(x), lambda x: helper(x))])
+    multiprocessing.get_context("spawn").Process(target=work, args=(options,)).start()
+"""
+
+
+def test_options_reach_a_spawned_worker(tmp_path):
+    (script := tmp_path / "spawning.py").write_text(SPAWNING)
+    done = subprocess.run([sys.executable, script], env=os.environ, capture_output=True, text=True)
+    assert done.stdout.strip() == "3.0", done.stderr

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fxgraft.backend import Backend
     from fxgraft.frontend.compile import compile, release_weights, starts, warm_up
     from fxgraft.frontend.dims import Dim
+    from fxgraft.frontend.export import export
     from fxgraft.kernels.fastest import Fastest
     from fxgraft.kernels.fused import triton_rules
     from fxgraft.kernels.int8.rules import int8_rules
@@ -43,6 +44,7 @@ __all__ = [
     "compile",
     "default_rules",
     "delegates",
+    "export",
     "graph",
     "inductor",
     "int8_rules",
@@ -77,6 +79,7 @@ _HOMES = {
     "check_rule": "testing",
     "compile": "frontend.compile",
     "default_rules": "patterns.defaults",
+    "export": "frontend.export",
     "op": "ops",
     "prepare": "ops.prepare",
     "release_weights": "frontend.compile",

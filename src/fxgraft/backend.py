@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import aot
-from fxgraft._torch.aot import bare_call
+from fxgraft._torch import aot, fakes
+from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.cache.store import Cache
 from fxgraft.compilers import compiler_for
 from fxgraft.compilers.function import CompileFunction
@@ -23,23 +23,28 @@ from fxgraft.compilers.protocol import Compiler, Settings
 from fxgraft.graph import OpSet, edit, split_marks
 from fxgraft.graph.effects import holds_collective, must_draw_outside_compiler
 from fxgraft.graph.listing import Listing, input_names
+from fxgraft.graph.meta import FELL_BACK
 from fxgraft.graph.names import OpName
+from fxgraft.graph.values import value_of
 from fxgraft.kernels.fastest import Fastest
 from fxgraft.lower.functional import inline_regions, lower
 from fxgraft.lower.options import Lowering
 from fxgraft.lower.written_views import absolute_offset_readers
 from fxgraft.observer import Code, Observer, Piece, Role, Run
 from fxgraft.offload import Offload
+from fxgraft.offload.options import OffloadError
 from fxgraft.passes.built_in import functional_passes, mutating_passes, run_built_in
-from fxgraft.passes.hoist import hoist_preparations
+from fxgraft.passes.hoist import Hoisted, hoist_preparations
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.pieces import share
 from fxgraft.rewrite import Pass, name_passes, run_passes
 from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.collector import young_collections_only
+from fxgraft.runtime.convention import Convention
 from fxgraft.runtime.cuda_graphs import replayed
 from fxgraft.runtime.program import Program
-from fxgraft.runtime.sizes import checked, dynamic_size, specialise
+from fxgraft.runtime.sizes import RunBySize, checked, dynamic_size, graphs_by_size, specialise
+from fxgraft.runtime.training import BackwardConvention
 from fxgraft.tune import allowance
 from fxgraft.tune.allowance import Allowance
 from fxgraft.tune.autotuner import Autotuner
@@ -210,12 +215,63 @@ class _Stages:
             rebuilt = set() if role == "backward" else aot.outputs_rebuilt_from_inputs()
             run_built_in(mutating_passes(rebuilt, observer), module, observer)
         observer.final(module, role)
-        for_storing = self._for_storing(module, role) if self._to_store and role != "backward" else {}
-        hoisted = hoist_preparations(module)
-        allowed = Allowance.of(role == "inference" and backend.tunes and backend.prepare, module.graph, weights)
+        convention = self._convention(module, role) if self._to_store else None
+        listing = Listing(module, self._inputs) if convention and role == "inference" else None
+        by_size = backend.offload is not None and backend.sizes and role != "backward"
+        link = self._link_by_size if by_size else self._link
+        program = link(module, role, weights, hoist_preparations(module))
+        if self._program is None:
+            self._program, program.convention = program, convention
+            program.digest, program.is_forward = (
+                listing.digest if listing and listing.is_static else None,
+                role == "forward",
+            )
+        elif self._to_store:
+            self._program.add_backward(self._not_storable or (program, convention))
+        return observer.compiled(program, role)
+
+    def _link_by_size(
+        self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor], hoisted: list[Hoisted]
+    ) -> Program:
+        """Offload the whole graph again for each of `sizes`. The observer sees the version that this call runs."""
+        position, graphs = graphs_by_size(module, self._backend.sizes)
+        inputs, observer = module.graph.find_nodes(op="placeholder"), self._observer
+        if not graphs:
+            return self._link(module, role, weights, hoisted)
+        watched, programs = graphs.get(fakes.hint(value_of(inputs[position])), module), {}
+
+        def link(graph: fx.GraphModule) -> Program:
+            self._observer = observer if graph is watched else Observer()
+            pairs = zip(inputs, graph.graph.find_nodes(op="placeholder"), strict=True)
+            own = {copy: weights[node] for node, copy in pairs if node in weights}
+            return self._link(graph, role, own, list(hoisted), may_prepare=False)
+
+        try:
+            programs = {size: link(graph) for size, graph in graphs.items()}
+            general: Run | str = (program := link(module)).outer
+        except OffloadError as error:
+            if not programs or watched is module:
+                raise
+            program, general = next(iter(programs.values())), str(error)
+        finally:
+            self._observer = observer
+        return replace(program, outer=RunBySize(position, general, {size: own.outer for size, own in programs.items()}))
+
+    def _link(
+        self,
+        module: fx.GraphModule,
+        role: Role,
+        weights: Mapping[fx.Node, torch.Tensor],
+        hoisted: list[Hoisted],
+        may_prepare: bool = True,
+    ) -> Program:
+        backend, observer = self._backend, self._observer
+        budget = may_prepare and role == "inference" and backend.tunes and backend.prepare
+        allowed = Allowance.of(budget, module.graph, weights)
         if backend.offload is not None:
             with observer.stage("offload"):
                 module = backend.offload.apply(module, weights, observer, role, backend.cache)
+            self._not_storable = self._not_storable or module.meta[FELL_BACK]
         autotuner = None if self._compiler.has_later_passes(self._settings) else self._autotuner
         if autotuner is not None:
             with observer.stage("tune"):
@@ -230,25 +286,24 @@ class _Stages:
                 pieces, more = tune_pieces(outer.graph, pieces, autotuner, allowed)
                 hoisted += more
         codes = self._compile(pieces)
-        if backend.sizes and role != "backward":
+        if backend.sizes and role != "backward" and backend.offload is None:
             codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile)
         if backend.cuda_graphs:
             codes = replayed(pieces, codes)
         if self._autotuner is not None:
             self._autotuner.choose_at_first_call(outer.graph)
-        program = replace(Program.link(outer, pieces, codes, hoisted), autotuner=self._autotuner, **for_storing)
-        self._program = self._program or program
-        return observer.compiled(program, role)
+        return replace(Program.link(outer, pieces, codes, hoisted), autotuner=self._autotuner)
 
-    def _for_storing(self, module: fx.GraphModule, role: Role) -> dict[str, Any]:
-        """Return what a warm start needs of the final graph, or note why it cannot be stored."""
-        if role == "forward":
-            self._not_storable = "the call needs gradients"
-            return {}
-        call, listing = bare_call(module, len(self._inputs)), Listing(module, self._inputs)
-        if call is None:
-            self._not_storable = "an output is a view of an input, the graph holds a weight, or it has ordered effects"
-        return {"bare_call": call, "digest": listing.digest if listing.is_static else None}
+    def _convention(self, module: fx.GraphModule, role: Role) -> Any:
+        """Return how a warm start calls the final graph, or note why it cannot."""
+        try:
+            if role != "backward":
+                return Convention.of(module, len(self._inputs))
+            forward = self._program and self._program.convention
+            return forward and BackwardConvention.of(module, forward.wrapping)
+        except Unkeyable as error:
+            self._not_storable = str(error)
+            return None
 
     def _compile(self, pieces: Sequence[Piece]) -> list[Code]:
         observer = self._observer

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import pickle
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,6 +14,7 @@ from fxgraft.graph import OpSet, op_name
 from fxgraft.graph.names import OpName
 from fxgraft.observer import Observer
 from fxgraft.rewrite import Pass, name_passes
+from fxgraft.runtime import by_value
 
 __all__ = ["options", "partition_rules"]
 
@@ -20,7 +22,8 @@ __all__ = ["options", "partition_rules"]
 def options(passes: Iterable[Pass] = (), cudagraph_split_at: Iterable[OpName] = ()) -> dict[str, Any]:
     """Return `torch.compile` options that run `passes` after Inductor's, and keep some ops out of CUDA graphs.
 
-    Inductor caches the result under a digest of all that the passes reach, or not at all if there can be none.
+    Inductor caches the result under a digest of all that the passes reach, or not at all if there can be none. The
+    options can be pickled for a spawned worker, lambdas and all.
 
     Example:
         >>> rule = fg.Rule(lambda x: x.cos().acos().cos(), lambda x: x.cos(), example=(torch.ones(2),))
@@ -28,7 +31,7 @@ def options(passes: Iterable[Pass] = (), cudagraph_split_at: Iterable[OpName] = 
     """
     found: dict[str, Any] = {}
     if named := name_passes(passes):
-        found[config.POST_GRAD_HOOK] = post_grad_hook(named, Observer())
+        found[config.POST_GRAD_HOOK] = _hook(named)
     return found | _partition_entries(cudagraph_split_at)
 
 
@@ -41,6 +44,16 @@ def partition_rules(ops: Iterable[OpName]) -> AbstractContextManager[None]:
     """
     entries = _partition_entries(ops)
     return config.configured(entries) if entries else nullcontext()
+
+
+def _hook(passes: Mapping[str, Pass]) -> Any:
+    hook = post_grad_hook(passes, Observer())
+    hook.reduced = lambda: (_unpickled_hook, (by_value.dumps(passes),))
+    return hook
+
+
+def _unpickled_hook(data: bytes) -> Any:
+    return _hook(pickle.loads(data))
 
 
 def _partition_entries(ops: Iterable[OpName]) -> dict[str, Any]:

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fxgraft.cache import store
 from fxgraft.cache.store import Cache
 
 
@@ -44,9 +45,31 @@ def test_an_entry_under_another_name_is_a_miss(cache):
     assert [cache.get("a", "one"), cache.get("a", "two")] in ([b"1", None], [None, b"2"])
 
 
-def test_the_folder_is_private_and_an_entry_that_others_can_write_is_a_miss(cache):
+@pytest.mark.parametrize(("user", "closed"), [(0, 0o022), (12345, 0o077)])
+def test_only_roots_folder_is_open_to_readers(cache, monkeypatch, user, closed):
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    monkeypatch.setattr(store, "_is_trusted", lambda status: True)
     cache.put("a", "key", b"data")
-    assert all(path.stat().st_mode & 0o077 == 0 for path in [cache.folder, *cache.folder.rglob("*")])
+    assert all(path.stat().st_mode & closed == 0 for path in [cache.folder, *cache.folder.rglob("*")])
+    assert user or cache.entries()[0].path.stat().st_mode & 0o044 == 0o044 & ~umask()
+
+
+def umask():
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_an_entry_of_roots_is_read_and_another_users_is_not(cache, monkeypatch):
+    cache.put("a", "key", b"data")
+    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    assert cache.get("a", "key") == b"data"
+    os.chown(cache.entries()[0].path, 54321, -1)
+    assert cache.get("a", "key") is None
+
+
+def test_an_entry_that_others_can_write_is_a_miss(cache):
+    cache.put("a", "key", b"data")
     cache.entries()[0].path.chmod(0o666)
     assert cache.get("a", "key") is None
 

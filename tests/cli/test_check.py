@@ -109,8 +109,8 @@ def test_bad_input_is_one_line(arguments, source, saying):
 
 def test_no_cpp_compiler():
     ended = in_new_process("from fxgraft.cli import app; app(['check'])", CXX="no-such-compiler")
-    assert ended.returncode == 2
-    assert re.fullmatch(r"error: .*C\+\+ compiler.*--compiler eager.*\n", ended.stderr)
+    assert ended.returncode == 0, ended.stderr
+    assert len(re.findall(r"C\+\+ compiler.*run with the eager compiler", ended.stderr)) == 1
 
 
 def test_help_imports_no_torch():

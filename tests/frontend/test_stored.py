@@ -4,6 +4,7 @@ import abc
 import collections
 import importlib.util
 import os
+import sys
 import types
 
 import numpy as np
@@ -55,14 +56,102 @@ def test_the_precision_of_products(start):
         products.fp32_precision = before
 
 
-def test_a_result_that_is_assumed_to_be_constant(start, monkeypatch):
-    @torch.compiler.assume_constant_result
-    def amount():
-        return len(os.environ["STORED_TEST"])
+@pytest.mark.parametrize("wrap", [int, torch.tensor])
+def test_a_function_that_is_assumed_to_be_constant_is_called_again(start, monkeypatch, wrap):
+    class Model(torch.nn.Module):
+        @torch.compiler.assume_constant_result
+        def amount(self, name):
+            return wrap(len(os.environ[name]))
 
-    for text in "a", "ab":
+        def forward(self, x):
+            return x + self.amount("STORED_TEST") + twice(self, name="STORED_TEST")
+
+    twice = torch.compiler.assume_constant_result(lambda model, name: model.amount(name) * 2)
+    for text, warm in [("a", False), ("b", True), ("ab", False), ("a", True)]:
         monkeypatch.setenv("STORED_TEST", text)
-        assert "assumed to be constant" in start(lambda x: x + amount()).not_stored
+        assert (how := start(Model())).warm == warm, how
+        assert text != "ab" or "Model.amount, which is assumed to be constant, has changed" in how.outcome
+
+
+def test_an_assumed_constant_that_comes_from_a_tensor_made_in_the_call(start):
+    total = torch.compiler.assume_constant_result(lambda x: x.numel())
+    assert "is given a Tensor made in the call" in start(lambda x: x + total(x.sin())).not_stored
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_outputs_that_are_views_of_an_input(tmp_path, dynamic):
+    def program(x):
+        return x[1:].t(), x + 1, x.view(-1)[x.shape[0] :].detach()
+
+    for warm in (False, True):
+        fast, x = fg.compile(program, fg.Backend(compiler="eager", cache=tmp_path), dynamic=dynamic), torch.randn(9, 3)
+        for part in x[2:6], x[4 - dynamic : 8]:
+            torch.testing.assert_close(results := fast(part), program(part))
+            assert [result._base is x for result in results[:2]] == [True, False]
+            assert results[2].data_ptr() == program(part)[2].data_ptr()
+        assert [start.warm for start in fg.starts(fast)] == [warm]
+
+
+class Scaled(torch.Tensor):
+    """Integers with a scale, which take part in products as a quantised weight does."""
+
+    gain = 1
+
+    def __new__(cls, codes, scale, options):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, strides=codes.stride(), dtype=scale.dtype)
+
+    def __init__(self, codes, scale, options):
+        self.codes, self.scale, self.options = codes, scale, options
+
+    def __repr__(self):
+        return "Scaled"
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], self.options
+
+    @staticmethod
+    def __tensor_unflatten__(inner, options, *layout):
+        return Scaled(inner["codes"], inner["scale"], options)
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        if op is torch.ops.aten.detach.default:
+            return Scaled(args[0].codes, args[0].scale, args[0].options)
+        return op(args[0], (args[1].codes - args[1].options["zero"][0]) * args[1].scale * cls.gain)
+
+
+def test_weights_of_a_tensor_subclass(start, monkeypatch):
+    def model(zero):
+        weight = Scaled(torch.randint(9, (4,)), torch.rand(()), {"zero": [zero]})
+        return lambda x: torch.mul(x, weight)
+
+    assert [start(model(zero)).warm for zero in (0, 0, 1)] == [False, True, False]
+    monkeypatch.setattr(Scaled, "gain", 2)
+    assert "Scaled), or its code, has changed" in start(model(0)).outcome
+
+
+def test_a_miss_names_the_function_or_the_setting(start, monkeypatch):
+    def model(body):
+        monkeypatch.setitem(sys.modules, "stored_test", types.ModuleType("stored_test"))
+        scope = vars(sys.modules["stored_test"])
+        exec(f"def helper(x): return {body}\ndef program(x): return helper(x)", scope)
+        return lambda x: scope["program"](x)
+
+    assert start(model("x + 1")).not_stored is None
+    assert start(model("x + 2")).misses == ["the code of helper in <string> has changed"]
+    with torch._dynamo.config.patch(specialize_int=True):
+        assert "(torch._dynamo.config.specialize_int)" in start(model("x + 2")).outcome
+
+
+def test_another_thread_count_is_a_miss_only_for_what_depends_on_it(start):
+    cube, before = torch.ones(1, 1, 1, 1, 1), torch.get_num_threads()
+    programs = [torch.nn.Tanh(), lambda x: F.conv3d(x[None, None], cube)]
+    list(map(start, programs))
+    torch.set_num_threads(before + 1)
+    try:
+        assert [start(program).warm for program in programs] == [True, False]
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_functions_of_torchs_that_share_their_code(start):

@@ -303,7 +303,7 @@ RULE_EDITS = {
 def test_a_change_to_the_backend_is_seen(home, name):
     program = load(home, *RULE_EDITS[name])
     result, how, _ = start(program)
-    assert how.misses == ["the backend's passes or options has changed"]
+    assert how.misses == [f"the backend has changed ({'split_at' if name == 'option' else 'the pass graft'})"]
     assert torch.allclose(result[0], eager(program)[0], atol=1e-4) == (name == "option")
 
 

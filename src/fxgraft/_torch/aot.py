@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from fxgraft.observer import Run
 
 versions.require_recent()
 
-from torch._functorch._aot_autograd.descriptors import BufferAOTInput, PlainAOTInput  # noqa: E402
+from torch._functorch._aot_autograd.descriptors import BufferAOTInput, PlainAOTInput, PlainAOTOutput  # noqa: E402
 
 
 def autograd(
@@ -52,7 +51,12 @@ def autograd(
     def partition(module: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         joint(module, num_fwd_outputs)
         with functorch_config.patch(cse=False):  # That is left to `joint`, which knows what may be merged.
-            return min_cut_rematerialization_partition(module, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options)
+            parts = min_cut_rematerialization_partition(
+                module, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options
+            )
+        names = module.graph.output_node().meta["desc"][:num_fwd_outputs]
+        parts[0].graph.output_node().meta.setdefault("desc", names)  # Lost if it saves the state of the RNG.
+        return parts
 
     # A donated buffer is one that the backward's compiler may overwrite. No piece does, and donating would forbid
     # `retain_graph=True`.
@@ -113,6 +117,19 @@ def input_position(placeholder: fx.Node) -> int | None:
     return description.idx if isinstance(description, PlainAOTInput) else None
 
 
+def drop_additions(lowered: fx.Graph, input_count: int) -> bool:
+    """Have an inference graph take and return what the captured one does, and tell whether that could be done."""
+    output: Any = lowered.output_node()
+    results = list(zip(output.args[0], output.meta["desc"], strict=True))
+    output.args = (tuple(result for result, description in results if isinstance(description, PlainAOTOutput)),)
+    for node in lowered.find_nodes(op="placeholder"):
+        if input_position(node) is None and not node.users:  # A token for ordered effects.
+            lowered.erase_node(node)
+    leaves_writes = any(type(description).__name__.endswith("MutationAOTOutput") for _, description in results)
+    positions = list(map(input_position, lowered.find_nodes(op="placeholder")))
+    return positions == list(range(input_count)) and not leaves_writes
+
+
 def outputs_rebuilt_from_inputs() -> set[int]:
     """Return the positions of this compile's outputs that AOTAutograd makes again from an input."""
     if not (metadata := _metadata()):
@@ -122,37 +139,19 @@ def outputs_rebuilt_from_inputs() -> set[int]:
     return {first + i for i, output in enumerate(metadata.output_info) if output.output_type in kinds}
 
 
-@dataclass(frozen=True)
-class BareCall:
-    """This does all that AOTAutograd's wrapper would, where that is next to nothing. `written` inputs are mutated."""
-
-    written: tuple[int, ...]
-    returned: Mapping[int, int]
-    """For each output that is one of the inputs, that input's position."""
-
-    def __call__(self, run: Run, *args: Any) -> Sequence[Any]:
-        if self.written:
-            torch.autograd.graph.increment_version([args[position] for position in self.written])
-        with torch.no_grad(), torch._C._DisableAutocast():
-            outputs = list(run(list(args)))
-        for output, position in self.returned.items():
-            outputs[output] = args[position]
-        return outputs
-
-
 def lifted_constants(lowered: fx.GraphModule) -> list[str]:
     """Return the names of the module's own tensors, which AOTAutograd passes before the inputs."""
     descriptions = [node.meta.get("desc") for node in lowered.graph.find_nodes(op="placeholder")]
     return [description.target for description in descriptions if isinstance(description, BufferAOTInput)]
 
 
-def bare_call(lowered: fx.GraphModule, input_count: int, constant_count: int = 0) -> BareCall | None:
-    """Return a `BareCall` for this compile's inference graph, if it takes and returns what the captured one does."""
+def needs_no_wrapper(lowered: fx.GraphModule, input_count: int, constant_count: int) -> bool:
+    """Return whether this compile's inference graph takes and returns what the captured one does."""
     if not (metadata := _metadata()):
-        return None
+        return False
     positions = [input_position(node) for node in lowered.graph.find_nodes(op="placeholder")]
-    simple = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.is_input)
-    bare = (
+    simple = (OutputType.non_alias, OutputType.unsafe_view_alias)
+    return (
         positions == [None] * constant_count + list(range(input_count))
         and not (metadata.tokens or metadata.num_mutated_inp_runtime_indices or metadata.num_intermediate_bases)
         and metadata.grad_enabled_mutation is None
@@ -160,6 +159,3 @@ def bare_call(lowered: fx.GraphModule, input_count: int, constant_count: int = 0
         and all(output.output_type in simple for output in metadata.output_info)
         and all(isinstance(getattr(meta, "unwrapped_idx", None), int) for meta in metadata.subclass_fw_graph_out_meta)
     )
-    outputs = enumerate(metadata.output_info)
-    returned = {i: output.base_idx for i, output in outputs if output.output_type is OutputType.is_input}
-    return BareCall(tuple(metadata.mutated_graph_handled_indices_seen_by_autograd), returned) if bare else None

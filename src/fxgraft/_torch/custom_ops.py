@@ -10,6 +10,7 @@ from fxgraft._torch.operators import OpOverload, packet_name
 
 NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace)
 _TRACED_FIELDS = ("_abstract_fn", "_autocast", "_vmap_fn")
+_PYTHON_AUTOGRAD = re.compile(r"(?m)^Autograd\S*: registered at (?!\S+\.(?:cpp|cc|cu|h):)")
 _SEEN_BY_TRACING = re.compile(r"(?m)^((?:Autocast|FuncTorch|Functionalize|Python)\w*)\S*: registered at (.+?):\d")
 
 
@@ -33,3 +34,11 @@ def tracing_code(op: OpOverload) -> list[Any] | None:
     if op._can_decompose() or any(in_python and key not in shown for key, in_python in keys.items()):
         return None
     return [own, sorted(keys), rules, entry.torch_dispatch_rules._data]
+
+
+def gradient_code(op: OpOverload) -> list[Any] | None:
+    """Return the Python functions that give the op's gradient; None if torch does not show them."""
+    definition = custom_ops.OPDEFS.get(packet_name(op))
+    if definition is not None:
+        return [definition._backward_fn, definition._setup_context_fn]
+    return None if _PYTHON_AUTOGRAD.search(torch._C._dispatch_dump(op.name())) else []

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode, tracing
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import symbolic_shapes
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = ["FakeTensor", "FakeTensorMode", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
@@ -47,6 +47,27 @@ def symbols_in(value: Any) -> list[sympy.Symbol]:
     return sorted(value.node.expr.free_symbols, key=str) if isinstance(value, SYMBOLIC) else []
 
 
+def hints_in(values: Sequence[Any]) -> dict[sympy.Symbol, Any]:
+    """Return the value in this call of each symbol in some fake values; None for one that depends on data."""
+    numbers = [size for value in values for size in (value.shape if torch.is_tensor(value) else [value])]
+    env = next((number.node.shape_env for number in numbers if isinstance(number, SYMBOLIC)), mode_of(values).shape_env)
+    return {symbol: env.backed_var_to_val.get(symbol) for symbol in symbols_in(values)}
+
+
+def symbolic_numbers(mode: FakeTensorMode, hints: Mapping[sympy.Symbol, Any]) -> Callable[[Any], Any]:
+    """Make new symbols with these values, and return what turns an expression in the old ones into a `SymInt`."""
+    from torch._dynamo.source import ConstantSource
+
+    env: Any = mode.shape_env
+    dynamic = symbolic_shapes.DimDynamic.DYNAMIC
+    new = {old: env.create_symbol(int(value), ConstantSource(str(old)), dynamic) for old, value in hints.items()}
+    return lambda size: (
+        env.create_symintnode(size.xreplace(new), hint=int(size.xreplace(hints)))
+        if isinstance(size, sympy.Expr)
+        else size
+    )
+
+
 def depends_on_data(value: Any) -> bool:
     return any(str(symbol).startswith(("u", "zuf")) for symbol in symbols_in(value))
 
@@ -56,6 +77,9 @@ def storage_of(tensor: torch.Tensor) -> StorageWeakRef | None:
 
 
 storage_address: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
+has_inner_tensors: Callable[[Any], bool] = is_traceable_wrapper_subclass
 
 
 def was_written(tensor: torch.Tensor) -> bool:
@@ -72,6 +96,11 @@ def mode_of(values: Iterable[Any]) -> FakeTensorMode:
         if isinstance(value, FakeTensor):
             return value.fake_mode
     return detect_fake_mode() or new_mode()
+
+
+def compiling_in(mode: FakeTensorMode) -> AbstractContextManager[object]:
+    """Make `mode` the compile's own for a block, as Dynamo does for its backend."""
+    return tracing(TracingContext(mode))
 
 
 def new_mode() -> FakeTensorMode:

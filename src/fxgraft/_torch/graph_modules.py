@@ -33,6 +33,11 @@ def copy_dynamo_notes(copy: fx.GraphModule, original: fx.GraphModule) -> None:
                 setattr(target, name, getattr(source, name))
 
 
+def has_checkpoint_policy(module: fx.GraphModule) -> bool:
+    """Return whether a module is the body of a `checkpoint` that was given a `context_fn`."""
+    return "_checkpoint_context_fn" in module.meta
+
+
 def source_name(captured_placeholder: fx.Node) -> str:
     """Return the expression by which the frame reaches an input of the captured graph."""
     source = getattr(captured_placeholder, "_dynamo_source", None)

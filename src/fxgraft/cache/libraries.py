@@ -60,16 +60,16 @@ def installed() -> list[str]:
     return sorted(name for name in names if "." not in name or name.endswith((".py", ".so", ".pyd", "-info")))
 
 
-def patches() -> list[tuple[str, Any]]:
+def patches() -> dict[str, Any]:
     """Return what others have put into torch, and its plain settings. Dynamo takes both for torch's own."""
     owners = torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft
-    return [
-        (name, value)
+    return {
+        f"{owner.__name__}.{name}": value
         for owner in owners
         for name, value in sorted(vars(owner).items(), key=lambda item: item[0])
         if (callable(value) and not _is_at_home(name, value))
         or (type(value) in (bool, int, float, str) and not name.startswith("_"))
-    ]
+    }
 
 
 def _is_at_home(name: str, function: Any) -> bool:
@@ -98,6 +98,8 @@ def attributes(reached: Iterable[Any], names: Iterable[str]) -> Iterator[Any]:
             value = getattr(module, name)
             if _is_library_module(value):
                 modules += [] if value in modules else [value]
+            elif value is torch.get_num_threads:
+                yield name, value()
             elif callable(value) and not isinstance(value, functools.partial) and is_versioned(_home(value)):
                 yield name, str(getattr(value, "__name__", ""))
             elif not isinstance(value, (io.IOBase, *custom_ops.NAMESPACES)):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 _CPU_FACTS = ("model name", "flags", "Features", "CPU part", "cache size")
-_BUILD_VARIABLES = ("CXX", "ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
+_BUILD_VARIABLES = ("ATEN_CPU_CAPABILITY", "ONEDNN_MAX_CPU_ISA")
 
 
 def machine() -> str:

@@ -24,9 +24,22 @@ _INSTALLED_IN = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), f
 _RECORDED_CODE = re.compile(rb"^(\w[^,\n]*\.(?:py|so|pyd)),(\w+=[^,]+)", re.MULTILINE)
 
 
-def installed_packages() -> str:
-    """Return a digest of the releases on `sys.path`, down to the hash that each has recorded for its files."""
-    return hashlib.sha256(repr(sorted(_records(record)[1] for record in _record_files())).encode()).hexdigest()
+def installed_packages() -> dict[str, list[str]]:
+    """Return for each package on `sys.path` a digest of its release, down to the hashes recorded for its files."""
+    found: dict[str, list[str]] = {}
+    for record in _record_files():
+        found.setdefault(record.parent.name.partition("-")[0], []).append(_records(record)[1])
+    return dict(sorted(found.items()))
+
+
+def is_owned(path: str) -> bool:
+    """Return whether an installed package has recorded a file."""
+    return path in _owned(tuple(sys.path))
+
+
+@functools.lru_cache(maxsize=1)
+def _owned(search_path: tuple[str, ...]) -> frozenset[str]:
+    return _union(*(_records(record)[0] for record in _record_files()))
 
 
 def loaded(traced: Iterable[types.CodeType] = ()) -> SourceFiles:
@@ -51,10 +64,18 @@ def first_changed(stored: SourceFiles, in_this_program: bool = True) -> str | No
     """
     present = loaded() if in_this_program else {}
     for name, (path, digest) in stored.items():
+        if name not in present and not os.path.exists(path):
+            path = _moved(name, path)
         path, now = present.get(name) or (path, _digest(path))
         if now != digest:
             return path
     return next((path for name, (path, _) in present.items() if name not in stored), None)
+
+
+def _moved(name: str, path: str) -> str:
+    """Return where a module that is not loaded yet would come from, now that its stored path is gone."""
+    parts = Path(path).parts[-name.count(".") - 1 - (Path(path).stem == "__init__") :]
+    return next((moved for folder in sys.path if os.path.isfile(moved := os.path.join(folder, *parts))), path)
 
 
 def _modules() -> dict[str, types.ModuleType]:

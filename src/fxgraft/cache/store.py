@@ -1,14 +1,15 @@
-"""Bytes on disk that processes of one user share. Nothing here imports torch."""
+"""Bytes on disk that processes of one user share, or that root has written for all. Nothing here imports torch."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
 import stat
-import tempfile
 import time
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,16 +59,17 @@ class Cache:
     def has(self, kind: str, key: str) -> bool:
         return os.path.exists(self._path(kind, key))
 
-    def put(self, kind: str, key: str, data: bytes) -> None:
-        """Write an entry, so that readers see the old one or the new one. The least recently used ones make room."""
-        if len(data) >= self.max_bytes:
-            log.info("An entry of %d bytes is too large for the cache", len(data))
-            return
+    def put(self, kind: str, key: str, data: bytes) -> str | None:
+        """Write an entry whole, or return why that could not be done. The least recently used ones make room."""
         try:
+            if len(data) >= self.max_bytes:
+                raise OSError(f"an entry of {len(data)} bytes is too large for it")
             self._write(self._path(kind, key), data)
             self._make_room()
         except OSError as error:
             log.info("The cache in %s cannot be written: %s", self.folder, error)
+            return f"the cache cannot be written ({error.strerror or error})"
+        return None
 
     def entries(self) -> list[Entry]:
         """Return the entries, the most recently used first."""
@@ -92,8 +94,10 @@ class Cache:
     def _read(self, path: Path) -> bytes | None:
         try:
             with path.open("rb") as file:
-                content = file.read() if _is_ours(os.fstat(file.fileno())) else b""
-        except OSError:
+                content = file.read() if _is_trusted(os.fstat(file.fileno())) else b""
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                _warn_of_unreadable(self.folder)
             return None
         data = content[32:]
         if content[:32] != _seal(path, data):
@@ -102,17 +106,18 @@ class Cache:
         return data
 
     def _write(self, path: Path, data: bytes) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        if not _is_ours(path.parent.stat()):
+        mode = 0o755 if os.name == "posix" and os.geteuid() == 0 else 0o700  # Only root's are of use to others.
+        self.folder.mkdir(mode, parents=True, exist_ok=True)
+        path.parent.mkdir(mode, exist_ok=True)
+        if not _is_trusted(path.parent.stat()):
             raise PermissionError(f"others can write to {path.parent}")
-        descriptor, unfinished = tempfile.mkstemp(_UNFINISHED, dir=path.parent)
+        unfinished = path.with_name(uuid.uuid4().hex + _UNFINISHED)
         try:
-            with open(descriptor, "wb") as file:
+            with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, mode & 0o644)) as file:
                 file.writelines([_seal(path, data), data])
             os.replace(unfinished, path)
         finally:
-            Path(unfinished).unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
 
     def _make_room(self) -> None:
         total = 0
@@ -154,6 +159,11 @@ def _seal(path: Path, data: bytes) -> bytes:
     return digest.digest()
 
 
-def _is_ours(status: os.stat_result) -> bool:
-    """Return whether nobody else could have written a file, which matters as entries hold code."""
-    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+def _is_trusted(status: os.stat_result) -> bool:
+    """Return whether only this user or root could have written a file, which matters as entries hold code."""
+    return os.name != "posix" or (status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022)
+
+
+@functools.cache
+def _warn_of_unreadable(folder: Path) -> None:
+    log.warning("This user may not read the cache in %s, so nothing starts from it", folder)

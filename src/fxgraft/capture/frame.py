@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dis
+import functools
 import importlib
 import inspect
 import itertools
@@ -21,8 +22,11 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
 
+from fxgraft.cache import objects
 from fxgraft.cache.fingerprint import Unkeyable
+from fxgraft.capture import sources
 from fxgraft.capture.guards import expressions
+from fxgraft.capture.guards.assumed import AssumedCall
 from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
 from fxgraft.capture.reuse.layer_reuse import Reuse
 
@@ -60,6 +64,12 @@ def forget(code: types.CodeType) -> None:
     eval_frame.reset_code(code)
 
 
+def describe(code: types.CodeType) -> str:
+    """Return the function that a frame belongs to, with its place."""
+    name = code.co_name.removeprefix("torch_dynamo_resume_in_").rpartition("_at_")[0] or code.co_name
+    return f"{name} ({code.co_filename}:{code.co_firstlineno})"
+
+
 def call_eagerly(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return model(*args, **kwargs)
 
@@ -73,12 +83,10 @@ def _home(model: Any) -> dict[str, Any]:
 
 
 def under_dynamo(
-    function: ModelCall, backend: Any, dynamic: bool | None, end: Callable[[Any], None] | None
-) -> ModelCall:
-    """Compile a frame function. `end` is called with the guards of each compiled frame, before it runs."""
-    if end is None:
-        return torch.compile(function, backend=backend, dynamic=dynamic)
-    return torch._dynamo.optimize(backend, dynamic=dynamic, guard_export_fn=end)(function)
+    backend: Any, dynamic: bool | None, end: Callable[[Any], None] | None
+) -> Callable[[ModelCall], ModelCall]:
+    """Return what compiles a frame function. `end` is called with the guards of each compiled frame, before it runs."""
+    return torch._dynamo.optimize(backend, dynamic=dynamic, **{"guard_export_fn": end} if end else {})
 
 
 class Capture:
@@ -86,15 +94,17 @@ class Capture:
 
     def __init__(self, context: Any, no_reuse: str | None) -> None:
         tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-        self._output, self._code = tx.output, tx.f_code
+        self._output, self.code = tx.output, tx.f_code
         self._globals = tx.f_globals
         self._has_modes = bool(self._output.torch_function_mode_stack)
+        self._class_attributes: list[tuple[int, str]] = []
         self.reuse = Reuse(tx, no_reuse)
 
     def close(self) -> None:
         """Let go of the model and its inputs. Dynamo's own objects, which hold our hooks, may outlive the capture."""
         self.reuse.values.clear()
         self.reuse.unguarded.inlined.clear()
+        self.reuse.unguarded.assumed_calls.clear()
         vars(self.reuse).clear()
         vars(self).clear()
 
@@ -107,9 +117,20 @@ class Capture:
         context = TracingContext.try_get()
         return context is not None and context.guards_context.dynamo_guards is self._output.guards
 
-    def is_whole(self, frame_guards: Any) -> bool:
-        """Return whether the frame that has these guards is this one, captured with no graph break."""
-        return frame_guards is self._output.guards and not self._output.compile_subgraph_reason.graph_break
+    def owns(self, frame_guards: Any) -> bool:
+        return frame_guards is self._output.guards
+
+    def graph_break(self) -> str | None:
+        """Return where and why the graph ends before the frame does, if so."""
+        ended = self._output.compile_subgraph_reason
+        if not ended.graph_break:
+            return None
+        reason = ended.reason.strip().partition("\n")[0]
+        return "".join([reason, *(f", at {place.filename}:{place.lineno}" for place in ended.user_stack[-1:])])
+
+    def assumed_tensors(self) -> dict[str, Any]:
+        """Return the graph's constants that are results of functions under `assume_constant_result`, by name."""
+        return {call.target: call.result for call in self.reuse.unguarded.assumed_calls if call.target}
 
     def note_traced(self) -> None:
         """Take note of the whole graph, before Dynamo builds its guards and drops its notes."""
@@ -120,36 +141,78 @@ class Capture:
                 self._output.guards.add(length, collect_debug_stack=False)
 
     def traced_code(self) -> list[types.CodeType]:
-        return [code for code in self._output.tracing_context.traced_code if code is not self._code]
+        return [code for code in self._output.tracing_context.traced_code if code is not self.code]
 
-    def frame(self, describe: Describe) -> CapturedFrame:
-        """Return the frame as data, once its guards are built, or raise `Unkeyable`."""
+    def frame(self, describe: Describe, tests: Sequence[str], is_later: bool) -> CapturedFrame:
+        """Return the frame as data, once its guards are built, or raise `Unkeyable`. `tests` are guards of ours."""
         output, reuse = self._output, self.reuse
         code = convert_frame.output_codes.seen[-1]()
-        if code is None or orig_code_map.get(code) is not self._code:
+        if code is None or orig_code_map.get(code) is not self.code:
             raise Unkeyable("Dynamo wrote no code for the call")
         if self._has_modes or output.aotautograd_guards:
             raise Unkeyable("a torch function mode is on, or inputs that share storage are written")
-        if reuse.unguarded.assumed:
-            raise Unkeyable("the result of a function is assumed to be constant")
         if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code)):
             raise Unkeyable("the model assigns to a global")
-        more = reuse.unguarded.across_processes(reuse.reads.evaluable(), self._class_attributes)
-        guards = SerializedGuards.of(output, reuse.values, more, describe)
-        texts = " ".join([template for _, template in guards.steps] + guards.tests)
+        describe(self.code)  # It covers the functions that are defined in it.
+        looked_up = self._class_attributes or getattr(output, "mro_source_cache", ())
+        more = reuse.unguarded.across_processes(reuse.reads.evaluable(), looked_up)
+        guards = SerializedGuards.of(output, reuse.values, more, tests, describe, is_later)
+        assumed = [AssumedCall.of(call, reuse.reads) for call in reuse.unguarded.assumed_calls]
+        texts = " ".join([template for _, template in guards.steps] + guards.tests + list(map(repr, assumed)))
         used = [name for name in output.installed_globals if name in code.co_names or f"G['{name}']" in texts]
-        (graph,) = [name for name in used if name.startswith("__compiled_fn")]
+        graph = next((name for name in used if name.startswith("__compiled_fn")), None)
         table = output.name_of_builtins_dict_key_in_fglobals
-        held = {name: self._globals[name] for name in used if name not in (graph, table)}
-        if not all(map(_is_portable, held.values())):
-            raise Unkeyable("the captured code holds an object of this process")
-        return CapturedFrame(code, graph, table, dict(output.import_sources), held, guards)
+        held = {name: _portable(name, self._globals) for name in used if name not in (graph, table)}
+        distinct = [call for at, call in enumerate(assumed) if call not in assumed[:at]]
+        code = code.replace(co_consts=tuple(_Scope.of(value, self._globals) for value in code.co_consts))
+        return CapturedFrame(
+            code, graph, table, dict(output.import_sources), held, guards, distinct, self.graph_break()
+        )
 
 
-def _is_portable(value: Any) -> bool:
-    """Return whether a value can be stored. The globals of a named tuple's constructor hold only `tuple.__new__`."""
+@dataclass(frozen=True)
+class Resume:
+    """Stands for a function that Dynamo wrote to go on after a graph break."""
+
+    code: types.CodeType
+
+    def within(self, scope: dict[str, Any]) -> Any:
+        """Return the function, or what makes it from its closure if it has one, in no frame that Dynamo would trace."""
+        make = functools.partial(types.FunctionType, self.code, scope, None, None)
+        return make if self.code.co_freevars else make()
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """Stands for the globals of a function that the code makes: a module's, or with no name the frame's own."""
+
+    module: str | None
+
+    @staticmethod
+    def of(constant: Any, own: dict[str, Any]) -> Any:
+        if not isinstance(constant, dict):
+            return constant
+        if constant is own:
+            return _Scope(None)
+        if getattr(sys.modules.get(name := str(constant.get("__name__"))), "__dict__", None) is not constant:
+            raise Unkeyable("the captured code holds a dict of this process")
+        return _Scope(name)
+
+    def within(self, home: dict[str, Any]) -> dict[str, Any]:
+        return home if self.module is None else vars(importlib.import_module(self.module))
+
+
+def _portable(name: str, scope: dict[str, Any]) -> Any:
+    """Return what stands for a global that Dynamo has added. A named tuple's constructor reads only `tuple.__new__`."""
+    value = scope[name]
+    if name.startswith("__resume_at") and isinstance(value, types.FunctionType):
+        made = {"code": value.__code__, "f_globals": value.__globals__} | objects.closure(value)
+        if made["f_globals"] is scope:
+            return Resume(made["code"])
     is_scope = isinstance(value, dict) and str(value.get("__name__")).startswith("namedtuple_")
-    return is_scope or isinstance(value, (type, types.ModuleType))
+    if not is_scope and not isinstance(value, (type, types.ModuleType)):
+        raise Unkeyable(f"the captured code holds {name.strip('_')}, a {type(value).__name__} of this process")
+    return value
 
 
 @dataclass(frozen=True)
@@ -157,24 +220,41 @@ class CapturedFrame:
     """Holds the code that Dynamo wrote in the frame's place, the names that it added to the globals, and its guards."""
 
     code: types.CodeType
-    graph_name: str
+    graph_name: str | None
     builtins_name: str
     imports: Mapping[str, str]
     held: Mapping[str, Any]
     guards: SerializedGuards
+    assumed: Sequence[AssumedCall]
+    graph_break: str | None
 
-    def check(self, function: Any, frame_locals: Mapping[str, Any], describe: Describe) -> GuardCheck:
-        """Return the test of later calls for this process's frame function, or raise `Mismatch`."""
-        return self.guards.bind(frame_locals, self._globals(function), describe)
+    def check(self, home: dict[str, Any], frame_locals: Mapping[str, Any], describe: Describe) -> GuardCheck:
+        """Return the test of later calls for a frame of this process with the globals `home`, or raise `Mismatch`."""
+        return self.guards.bind(frame_locals, self._globals(home, None), describe)
 
-    def function(self, function: Any, graph: Callable[..., Sequence[Any]]) -> ModelCall:
-        scope = self._globals(function)
-        scope[self.graph_name] = graph
-        return types.FunctionType(self.code, scope, closure=function.__closure__)
+    def assumed_tensors(self, home: dict[str, Any], frame_locals: Mapping[str, Any]) -> dict[Any, Any]:
+        """Call the functions that were assumed to be constant, and return their results by name. Raise `Mismatch`."""
+        evaluator = sources.Evaluator(frame_locals, self._globals(home, None))
+        return {call.target: call.again(evaluator) for call in self.assumed}
 
-    def _globals(self, function: Any) -> _Globals:
-        scope = _Globals(self.held, __builtins__=builtins, **{self.builtins_name: vars(builtins)})
-        scope.imports, scope.home = self.imports, function.__globals__
+    def function(self, function: Any, graph: Callable[..., Sequence[Any]] | None) -> ModelCall:
+        """Return what runs in place of this process's frame function."""
+        home = function.__globals__
+        return types.FunctionType(self.code_within(home), self._globals(home, graph), closure=function.__closure__)
+
+    def code_within(self, home: dict[str, Any]) -> types.CodeType:
+        """Return the code for a frame of this process with the globals `home`."""
+        constants = (value.within(home) if type(value) is _Scope else value for value in self.code.co_consts)
+        return self.code.replace(co_consts=tuple(constants))
+
+    def added_globals(self, home: dict[str, Any], graph: Callable[..., Sequence[Any]] | None) -> dict[str, Any]:
+        """Return the globals that the code needs besides `home` and the `imports`."""
+        held = {name: value.within(home) if type(value) is Resume else value for name, value in self.held.items()}
+        return held | {self.builtins_name: vars(builtins)} | ({self.graph_name: graph} if self.graph_name else {})
+
+    def _globals(self, home: dict[str, Any], graph: Callable[..., Sequence[Any]] | None) -> _Globals:
+        scope = _Globals(self.added_globals(home, graph), __builtins__=builtins)
+        scope.imports, scope.home = self.imports, home
         return scope
 
 

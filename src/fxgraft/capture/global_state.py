@@ -13,6 +13,8 @@ from torch._dynamo import eval_frame
 
 from fxgraft._torch import sdpa
 
+THREADS = "num threads"
+"""Its name among the `modes`."""
 _SET_BY_DYNAMIC = ("automatic_dynamic_shapes", "assume_static_by_default")
 
 
@@ -59,27 +61,32 @@ def same_modes() -> Callable[[], bool]:
     return lambda: guarded() and torch.is_inference_mode_enabled() is inference and is_ordinary()
 
 
-def settings() -> list[Any]:
-    """Return the settings that are read only while compiling."""
+def settings() -> dict[str, Any]:
+    """Return, by name, the settings that are read only while compiling."""
     from torch._functorch import config as functorch_config
     from torch._inductor import config as inductor_config
     from torch.fx.experimental import _config as shapes_config
 
-    entries = [
-        {name: value for name, value in _entries(config) if name not in _SET_BY_DYNAMIC}
+    entries = {
+        f"{config.__name__}.{name}": value
         for config in (torch._dynamo.config, functorch_config, inductor_config, shapes_config, torch.compiler.config)
-    ]
+        for name, value in _entries(config)
+        if name not in _SET_BY_DYNAMIC
+    }
     backends = torch.backends
-    kernels = [backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()]
-    attention = sdpa.enabled_backends()
     products: Any = backends, backends.cuda.matmul, backends.cudnn, backends.mkldnn, backends.mkldnn.matmul  # type: ignore[attr-defined]
-    return [entries, kernels, attention, [backend.fp32_precision for backend in products]]
+    return entries | {
+        "torch.backends": [backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()],
+        "the enabled attention kernels": sdpa.enabled_backends(),
+        "fp32_precision": [backend.fp32_precision for backend in products],
+    }
 
 
 def _entries(config: Any) -> list[tuple[str, Any]]:
     """Return a config's entries. Sets are left out: they name code to skip, and grow as modules are imported."""
     entries = config.get_config_copy().items()
     idle = ("debug_dir_root", "base_dir", "compile_threads", "repro_level", "recompile_limit", "cache_size_limit")
+    idle += ("cpp.cxx",)  # type: ignore[assignment]
     return [
         (name, value)
         for name, value in entries

@@ -11,6 +11,9 @@ from typing import Any
 from torch._dynamo.source import NNModuleSource
 from torch._guards import ChainedSource, Source
 
+from fxgraft._torch.fakes import storage_address
+from fxgraft.cache.library_digest import library_key
+
 
 @functools.cache
 def helpers() -> dict[str, Any]:
@@ -18,7 +21,8 @@ def helpers() -> dict[str, Any]:
     from torch._dynamo.guards import _get_closure_vars
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    return {**SYMPY_INTERP, **_get_closure_vars(), "___group_facts": group_facts}
+    own = {"___group_facts": group_facts, "___library_key": library_key, "___storage": storage_address}
+    return {**SYMPY_INTERP, **_get_closure_vars(), **own}
 
 
 def is_process_group(value: Any) -> bool:
@@ -45,6 +49,10 @@ def root(source: Source) -> Source:
 def is_argument(source: Source | None) -> bool:
     """Return whether the value is reached through an argument of the call, and not through the model or a global."""
     return source is not None and getattr(root(source), "local_name", None) in ("args", "kwargs")
+
+
+def is_local(source: Source) -> bool:
+    return hasattr(root(source), "local_name")
 
 
 def unwrapped(source: Source) -> Source:

@@ -19,7 +19,6 @@ from fxgraft.cli.errors import (
     UsageError,
     at_users_line,
     require_cache_settings,
-    require_cpp_compiler,
     require_recent_torch,
 )
 from fxgraft.cli.options import CompilerName, ModelOptions
@@ -62,7 +61,7 @@ def check(
     with progress() as step:
         for path in filter(None, (html, repro)):
             _require_writable(path)
-        backend = backend_for(rules, compiler, offload, options.device)
+        backend = backend_for(rules, compiler, offload)
         from fxgraft.cli.models import load_model
 
         step(f"Loading {model or 'the built-in transformer'}", logged=False)
@@ -91,16 +90,12 @@ def _write(path: Path, writer: Callable[[Path], object]) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror}") from error
 
 
-def backend_for(
-    rules: Path | None, compiler: CompilerName, offload: Runtime | None, device: str | None
-) -> "fg.Backend":
+def backend_for(rules: Path | None, compiler: CompilerName, offload: Runtime | None) -> "fg.Backend":
     require_cache_settings()
     require_recent_torch()
     passes = None if rules is None else files.load_rules(rules)
     if offload is not None and not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise UsageError("--offload onnxruntime needs more packages: pip install onnx onnxruntime")
-    if compiler is CompilerName.inductor:
-        require_cpp_compiler(device)
     chosen = None if offload is None else fg.Offload(fg.delegates.OnnxRuntime())
     return fg.Backend(passes, compiler=compiler.value, offload=chosen)
 

@@ -42,7 +42,7 @@ def verify(
 ) -> Verification:
     """Verify the model's stored capture. If it has none, store one in a temporary folder and verify that."""
     with progress() as step, torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
-        backend = backend_for(rules, compiler, None, options.device).replace(cache=folder)
+        backend = backend_for(rules, compiler, None).replace(cache=folder)
         step(f"Loading {name or 'the built-in transformer'}", logged=False)
         loaded = load_model(name, options)
         workload = Workload(loaded.model, [(loaded.args, loaded.kwargs)], grad=False)

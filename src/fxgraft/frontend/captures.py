@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 import threading
+import types
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx, nn
@@ -16,8 +19,9 @@ from torch import fx, nn
 from fxgraft.backend import Backend, Compiled
 from fxgraft.cache import outcomes
 from fxgraft.cache.store import Cache
-from fxgraft.capture import frame, global_state
+from fxgraft.capture import frame, global_state, later_frames
 from fxgraft.capture.guards.live_code import LiveCode
+from fxgraft.capture.guards.serialized import GuardCheck
 from fxgraft.frontend import warm
 from fxgraft.frontend.dims import NamedDims
 from fxgraft.frontend.start import Start
@@ -51,6 +55,7 @@ class ShortcutFailed(Exception):
 class _Attempt(warm.Draft):
     """Holds a capture that is under way."""
 
+    store: warm.WarmStarts | None = None
     graphs: int = 0
     thread: int = field(default_factory=threading.get_ident)
     is_in_backend: bool = False
@@ -66,15 +71,27 @@ class Captures:
             self._backend = backend.replace(lowers_layers_once=False)
         begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
         function = frame.frame_function(model, begin)
-        self._compiled = frame.under_dynamo(function, _Noting(self._backend, weakref.ref(self)), options.dynamic, end)
+        self._function, self._dynamo = (
+            function,
+            frame.under_dynamo(_Noting(self._backend, weakref.ref(self)), options.dynamic, end),
+        )
+        later_frames.watch(self._dynamo, function.__code__, _weakly(self._later_frame))
+        self._compiled = self._dynamo(function)
         weakref.finalize(self, frame.forget, function.__code__).atexit = False
         self._cache = None if global_state.caches_are_disabled() else Cache.of(backend.cache)
         self._obstacle = no_shortcuts or (obstacle_in(backend) if self._cache else "the cache is off")
         """Why no capture is stored or loaded, if so."""
         self._warm = None
         if self._cache and self._obstacle is None:
-            self._warm = warm.WarmStarts(self._cache, model, function, self._backend, options.dynamic)
-        self._loaded: list[warm.StoredCapture] = []
+            self._warm = warm.WarmStarts(self._cache, model, function.__globals__, self._backend, options.dynamic)
+        self._later: dict[types.CodeType, warm.WarmStarts] = {}
+        """For the frames after graph breaks."""
+        self._awaited: Counter[int] = Counter()
+        """For each start, how many of its captures will be stored when their backward graphs are compiled."""
+        self._of_this_program = True
+        self._open_start: int | None = None
+        """Where in `starts` the present call is, if it has one."""
+        self._loaded: list[tuple[GuardCheck, frame.ModelCall]] = []
         self._attempt: _Attempt | None = None
         self._has_captured = False
         self._untried: set[int] = set()
@@ -84,21 +101,25 @@ class Captures:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = {"model": self._model, "args": args, "kwargs": kwargs}
-        for loaded in self._loaded:
-            if loaded.serves(given):
-                return self._call_stored(loaded, args, kwargs)
-        if self._warm is not None and (adopted := self._warm.adopt(given)) is not None:
-            self._loaded.append(adopted)
-            return self._call_stored(adopted, args, kwargs)
+        self._open_start = None
+        for serves, call in self._loaded:
+            if serves(given):
+                return call(self._model, args, kwargs)
+        if self._warm is not None and (adopted := self._warm.adopt(given, self._function.__code__)) is not None:
+            return self._take(adopted)(self._model, args, kwargs)
         if self._starts:
             return self._find_or_capture(given, args, kwargs)
         with young_collections_only():
             return self._find_or_capture(given, args, kwargs)
 
     def stored(self, given: Mapping[str, Any]) -> tuple[warm.StoredCapture | None, list[str]]:
+        """Load the capture that a warm start would run, whichever script stored it, or return why there is none."""
         if self._warm is None:
             return None, [str(self._obstacle)]
-        return self._warm.load(given, of_this_program=False), self._warm.take_misses()
+        self._of_this_program = False
+        if (loaded := self._warm.load(given, of_this_program=False)) is not None:
+            self._take(loaded)
+        return loaded, self._warm.take_misses()
 
     def run_eagerly(self, reason: str) -> None:
         """Have every later call run the model as it is."""
@@ -117,18 +138,38 @@ class Captures:
             finally:
                 self._untried.discard(threading.get_ident())
         with self._lock:
-            loaded = next((loaded for loaded in self._loaded if loaded.serves(given)), None)
-            if loaded is None and (loaded := self._warm.load(given)) is not None:
-                self.code = self.code.extended(loaded.functions, loaded.classes)
-                self._loaded.append(loaded)
-                self._options.released.note(loaded.program)
-                self._report(Start(warm=True))
-        return self._call_dynamo(args, kwargs) if loaded is None else self._call_stored(loaded, args, kwargs)
+            call = next((call for serves, call in self._loaded if serves(given)), None)
+            if call is None and (loaded := self._warm.load(given)) is not None:
+                self._note(loaded)
+                call = self._take(loaded)
+                self._report(Start(warm=True, graph_break=loaded.frame.graph_break))
+        return self._call_dynamo(args, kwargs) if call is None else call(self._model, args, kwargs)
 
-    def _call_stored(self, loaded: warm.StoredCapture, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with contextlib.suppress(warm.Overlapping):
-            return loaded.call(self._model, args, kwargs)
-        return self._call_dynamo(args, kwargs)
+    def _note(self, loaded: warm.StoredCapture) -> None:
+        self.code = self.code.extended(loaded.functions, loaded.classes)
+        self._options.released.note(loaded.program)
+
+    def _take(self, loaded: warm.StoredCapture) -> frame.ModelCall:
+        """Have a stored capture run the calls that it serves."""
+        call = loaded.frame.function(self._function, loaded.graph)
+        if loaded.frame.graph_break is not None:
+            call = later_frames.watched(loaded.frame, call, self._dynamo)
+        self._loaded.append((loaded.serves, call))
+        return call
+
+    def _later_frame(self, later: later_frames.LaterFrame) -> Any:
+        """Give a frame after a graph break a stored capture, or else have it captured so that it can be stored."""
+        if self._cache is None or self._warm is None:
+            return None
+        if (store := self._later.get(later.code)) is None:
+            store = warm.WarmStarts(self._cache, later.code, later.globals, self._backend, self._options.dynamic)
+            self._later[later.code] = store
+        if (loaded := store.load(later.locals, self._of_this_program)) is not None:
+            self._note(loaded)
+            return later.served(loaded.frame, loaded.graph, loaded.serves)
+        return later.captured(
+            lambda context: self._open(context, store, "it follows a graph break"), self._drop_attempt
+        )
 
     def _call_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -147,13 +188,20 @@ class Captures:
         if threading.get_ident() in self._untried:
             raise _TryStoredFirst
         self._has_captured = True
-        if self._attempt is not None:
-            self._attempt.capture.close()
-        no_reuse = None if self._options.reuse_layers else "reuse_layers is False"
-        self._attempt = _Attempt(frame.Capture(context, no_reuse), self._obstacle)
-        if self._warm is not None:
-            self._warm.begin(self._attempt)
+        self._open(context, self._warm, None if self._options.reuse_layers else "reuse_layers is False")
         self._backend.piece_compiler.start()
+
+    def _open(self, context: Any, store: warm.WarmStarts | None, no_reuse: str | None) -> _Attempt:
+        self._drop_attempt()
+        attempt = self._attempt = _Attempt(frame.Capture(context, no_reuse), self._obstacle, store=store)
+        if store is not None:
+            store.begin(attempt)
+        return attempt
+
+    def _drop_attempt(self) -> None:
+        attempt, self._attempt = self._attempt, None
+        if attempt is not None:
+            attempt.capture.close()
 
     def compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         attempt = self._attempt
@@ -162,6 +210,8 @@ class Captures:
             self._report(Start(warm=False, not_stored=self._no_shortcuts, no_shortcuts=self._no_shortcuts))
             return call
         if attempt is None or not attempt.capture.is_being_compiled():
+            if self._warm is not None:
+                self._amend([], "a graph after a graph break was captured out of our sight, as it is under DDP")
             return self._compile(module, inputs).call
         attempt.capture.note_traced()
         attempt.graphs += 1
@@ -185,20 +235,44 @@ class Captures:
         attempt, self._attempt = self._attempt, None
         if attempt is None:
             return
+        store, obstacle = attempt.store, attempt.obstacle
         with contextlib.closing(attempt.capture) as captured:
-            obstacle = attempt.obstacle
-            if not captured.is_whole(frame_guards):
-                obstacle = "the model has a graph break"
-            elif obstacle is None and self._warm is not None:
-                obstacle = self._warm.save(attempt)
+            is_later, where = store is not None and store.is_later, frame.describe(captured.code)
+            if not captured.owns(frame_guards):
+                obstacle = "Dynamo has given up on the call's own frame"
+            elif obstacle is None and store is not None:
+                position = self._open_start if is_later and self._open_start is not None else len(self._starts)
+                obstacle = store.save(attempt, functools.partial(_at_backward, self._starts, self._awaited, position))
+                self._awaited[position] += obstacle == warm.AWAITS_BACKWARD
             self.code = self.code.extended(captured.reuse.unguarded.inlined, captured.classes())
             tallies = captured.reuse.tallies.items()
             layers = {kind.__name__: tally for kind, tally in tallies if tally.traced + tally.reused > 1}
-        self._report(Start(False, self._warm.take_misses() if self._warm else (), obstacle, layers))
+            graph_break = captured.graph_break() if captured.owns(frame_guards) else None
+        misses = store.take_misses() if store else ()
+        if not is_later:
+            self._report(Start(False, misses, obstacle, layers, graph_break=graph_break))
+        else:
+            is_named = obstacle not in (None, warm.AWAITS_BACKWARD)
+            self._amend([f"in {where}, {miss}" for miss in misses], f"in {where}, {obstacle}" if is_named else obstacle)
+
+    def _amend(self, misses: Sequence[str], obstacle: str | None) -> None:
+        """Count the capture of a frame after a graph break toward the present call's start."""
+        if self._open_start is None:
+            self._report(Start(False, misses, obstacle))
+            return
+        old = self._starts[self._open_start]
+        obstacle = (old.not_stored != warm.AWAITS_BACKWARD and old.not_stored) or obstacle or old.not_stored
+        start = self._starts[self._open_start] = replace(
+            old, warm=False, misses=old.misses or misses, not_stored=obstacle
+        )
+        if start != old and self._cache is not None:
+            log.info("%s: %s", warm.name_of(self._model), start)
+            outcomes.note(self._cache, warm.name_of(self._model), start.outcome)
 
     def _report(self, start: Start) -> None:
         is_news = (start.eager or start.no_shortcuts) and all(seen.outcome != start.outcome for seen in self._starts)
         log.log(logging.WARNING if is_news else logging.INFO, "%s: %s", warm.name_of(self._model), start)
+        self._open_start = len(self._starts)
         self._starts.append(start)
         if self._cache is not None:
             outcomes.note(self._cache, warm.name_of(self._model), start.outcome)
@@ -217,7 +291,14 @@ class _Noting:
         return self.backend(module, inputs) if captures is None else captures.compile_graph(module, inputs)
 
 
-def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
+def _at_backward(starts: list[Start], awaited: Counter[int], position: int, obstacle: str | None) -> None:
+    """Note that a capture which waited for its backward graph has been stored, or why not."""
+    awaited[position] -= 1
+    if starts[position].not_stored == warm.AWAITS_BACKWARD and (obstacle or not awaited[position]):
+        starts[position] = replace(starts[position], not_stored=obstacle)
+
+
+def _weakly(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Wrap a method for Dynamo's tables, which must not keep the model alive."""
     reference = weakref.WeakMethod(method)
     return lambda argument: alive(argument) if (alive := reference()) else None

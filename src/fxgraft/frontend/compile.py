@@ -48,7 +48,7 @@ def compile(
         raise TypeError("fg.compile cannot look into a TorchScript module: give it the module that this was made from")
     if not isinstance(dynamic, (bool, Mapping, type(None))):
         raise TypeError(f"dynamic must be True, False, None or a dict from argument names to axes, not {dynamic!r}")
-    if (known := _starter_of(model)) is not None:
+    if (known := starter_of(model)) is not None:
         model = known.model
     if not isinstance(reuse_layers, bool):
         raise TypeError(f"reuse_layers must be True or False, not {reuse_layers!r}")
@@ -121,13 +121,13 @@ def release_weights(compiled: Any) -> int:
 
 
 def _required_starter(compiled: Any, user: str) -> Starter:
-    starter = _starter_of(compiled)
+    starter = starter_of(compiled)
     if starter is None:
         raise TypeError(f"fg.{user} takes what fg.compile returned, not a {type(compiled).__name__}")
     return starter
 
 
-def _starter_of(compiled: Any) -> Starter | None:
+def starter_of(compiled: Any) -> Starter | None:
     if isinstance(compiled, types.FunctionType):
         owner, starter = vars(compiled).get(STARTER, (lambda: None, None))
         return starter if owner() is compiled else None  # `functools.wraps` copies the entry to other functions.

@@ -23,6 +23,8 @@ class Start:
     """Why layer reuse and the warm start were both off."""
     eager: str | None = None
     """Why the model runs eagerly, with no rule applied."""
+    graph_break: str | None = None
+    """Why and where the model's first graph ends early, if it does."""
 
     @property
     def outcome(self) -> str:
@@ -41,4 +43,5 @@ class Start:
             + (f" ({tally.reason})" if tally.traced > 1 and tally.reason else "")
             for name, tally in self.layers.items()
         ]
+        lines += [f"  graph break: {self.graph_break}"] if self.graph_break else []
         return "\n".join([self.outcome, *lines])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxgraft._torch import versions
-from fxgraft.capture import frame
+from fxgraft.capture import frame, global_state
 from fxgraft.capture.dynamic_marks import marked_dynamic
 from fxgraft.errors import headline
 from fxgraft.frontend import warm
@@ -26,6 +26,8 @@ class Starter:
         self._versions = [Captures(model, options, starts, self._no_shortcuts)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting() and (torch.compiler.is_dynamo_compiling() or not global_state.is_ordinary()):
+            raise RuntimeError("torch.export would leave out the rules of a compiled model: use fg.export")
         if torch.compiler.is_dynamo_compiling():
             return self.model(*args, **kwargs)
         if self.options.released.weights:

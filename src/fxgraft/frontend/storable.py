@@ -5,10 +5,12 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from fxgraft._torch import graph_modules
 from fxgraft._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fxgraft.backend import Backend
 from fxgraft.graph import op_name
 from fxgraft.graph.captured import is_importable
+from fxgraft.graph.subgraphs import graph_modules_in
 from fxgraft.graph.values import attribute
 from fxgraft.observer import Observer
 
@@ -17,16 +19,19 @@ def obstacle_in(backend: Backend) -> str | None:
     """Return why no capture is stored for this backend, if so."""
     if type(backend.observer) is not Observer:
         return "an observer is watching the stages"
-    if not backend.piece_compiler.is_built_in or backend.offload is not None or backend.cuda_graphs:
-        return "the backend has a compiler of the user's, a delegate or CUDA graphs"
+    if not backend.piece_compiler.is_built_in or backend.cuda_graphs:
+        return "the backend has a compiler of the user's or CUDA graphs"
     return None
 
 
 def ops_and_obstacle(captured: fx.GraphModule) -> tuple[set[str], str | None]:
     """Return the names of the ops that a captured graph calls, and why it cannot be stored, if so."""
-    nodes = [node for part in captured.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+    parts = graph_modules_in(captured)
+    nodes = [node for part in parts for node in part.graph.nodes]
     calls = {node.target: node for node in nodes if node.op not in ("placeholder", "output", "call_method")}
     ops = {name for node in calls.values() if "::" in (name := op_name(node).partition(".")[0])}
+    if any(map(graph_modules.has_checkpoint_policy, parts)):
+        return ops, "a checkpoint has a context_fn, which Dynamo has not looked into"
     opaque = next((node.target for node in calls.values() if _is_opaque(node)), None)
     if opaque is None:
         return ops, None

@@ -22,6 +22,8 @@ WEIGHT_NAME = "weight_name"
 """On a weight's placeholder: its path in the model, such as `layers.0.mlp.up_proj.weight`."""
 CACHE = "cache"
 """On a block's module: the cache in which a delegate may keep what it builds."""
+FELL_BACK = "fxgraft_fell_back"
+"""On an offloaded module: why a block is not where it was planned, if a delegate has failed to compile it."""
 DIALECTS = "fxgraft_dialects"
 """On a lowered module: which ops its graph is written in."""
 

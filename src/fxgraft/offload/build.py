@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
@@ -11,12 +12,14 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes
+from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.cache.store import Cache
 from fxgraft.graph import edit
 from fxgraft.graph.identity import identify
 from fxgraft.graph.meta import CACHE, WEIGHT
+from fxgraft.graph.portable import PortableGraph
 from fxgraft.graph.values import mode_of, value_of
-from fxgraft.observer import Code
+from fxgraft.observer import Code, Delegate, delegate_name
 from fxgraft.offload.extract import Cutout
 
 log = logging.getLogger(__name__)
@@ -42,19 +45,42 @@ class BlockCompiler:
     def _compile(self, cutout: Cutout, weights: Sequence[bool]) -> Code | Exception:
         copy = edit.working_copy(cutout.block.graph)
         module = fx.GraphModule(copy, copy.graph)
-        module.meta[CACHE] = self._cache
-        placeholders = module.graph.find_nodes(op="placeholder")
-        for node, is_weight in zip(placeholders, weights, strict=True):
+        for node, is_weight in zip(module.graph.find_nodes(op="placeholder"), weights, strict=True):
             node.meta[WEIGHT] = is_weight
         assert cutout.block.delegate is not None
+        try:
+            return BlockCode(cutout.block.delegate, module, self._cache)
+        except Exception as error:
+            log.info("%s failed to compile a block", cutout.block.name, exc_info=True)
+            return error
+
+
+class BlockCode:
+    """Holds the `code` that a delegate has compiled. Unless that is `picklable`, a warm start compiles it again."""
+
+    def __init__(self, delegate: Delegate, module: fx.GraphModule, cache: Cache | None) -> None:
+        self._delegate, self._cache = delegate, cache
+        self._graph = None if getattr(delegate, "picklable", False) else PortableGraph(module)
+        module.meta[CACHE] = cache
         with fakes.untraced():
-            inputs = [_stand_in(value_of(node)) for node in placeholders]
-            try:
-                code = cutout.block.delegate.compile(module, inputs)
-            except Exception as error:
-                log.info("%s failed to compile a block", cutout.block.name, exc_info=True)
-                return error
-        return code if callable(code) else TypeError(f"compile must return a callable, not {type(code).__name__}")
+            inputs = [_stand_in(value_of(node)) for node in module.graph.find_nodes(op="placeholder")]
+            self.code = delegate.compile(module, inputs)
+        if not callable(self.code):
+            raise TypeError(f"compile must return a callable, not {type(self.code).__name__}")
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        return self.code(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._graph is None:
+            return functools.partial, (self.code,)
+        if not self._graph.can_be_rebuilt:
+            raise Unkeyable(f"a block of {delegate_name(self._delegate)} takes a symbolic number that is no size")
+        return _compiled_again, (self._delegate, self._graph, self._cache)
+
+
+def _compiled_again(delegate: Delegate, graph: PortableGraph, cache: Cache | None) -> BlockCode:
+    return BlockCode(delegate, graph.module(), cache)
 
 
 def _stand_in(value: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ def link(planner: Planner, cutouts: Sequence[Cutout], codes: Mapping[int, Code])
                 copy(node)
             continue
         values = tuple(map(value_of, cutout.outputs))
-        target = _checked(codes[position], cutout.block.name, [(value.dtype, value.device) for value in values])
+        target = _Checked(codes[position], cutout.block.name, [(value.dtype, value.device) for value in values])
         call = graph.call_function(target, (tuple(map(layout, values)), *map(copy, cutout.inputs)))
         call.meta["val"] = values
         split_marks.mark([call])
@@ -51,17 +52,23 @@ def link(planner: Planner, cutouts: Sequence[Cutout], codes: Mapping[int, Code])
     return fakes.lazy_module(owner, graph)
 
 
-def _checked(code: Code, name: str, kinds: Sequence[tuple[torch.dtype, torch.device]]) -> Callable[..., Any]:
-    def offloaded(layouts: Sequence[_Strided], *args: Any) -> list[torch.Tensor]:
-        results = code(*args)
+@dataclass(eq=False)
+class _Checked:
+    """Runs a block's code, and holds its results to what the graph expects."""
+
+    code: Code
+    name: str
+    kinds: Sequence[tuple[torch.dtype, torch.device]]
+    __name__ = "offloaded"
+
+    def __call__(self, layouts: Sequence[_Strided], *args: Any) -> list[torch.Tensor]:
+        results, name, kinds = self.code(*args), self.name, self.kinds
         if isinstance(results, torch.Tensor):
             results = (results,)
         if not isinstance(results, (tuple, list)) or len(results) != len(kinds):
             got = len(results) if isinstance(results, (tuple, list)) else f"a {type(results).__name__}"
             raise RuntimeError(f"A block of {name} has {len(kinds)} results, but its code returned {got}")
         return [_restored(name, *parts) for parts in zip(results, layouts, kinds, strict=True)]
-
-    return offloaded
 
 
 def _restored(name: str, result: Any, layout: _Strided, kind: tuple[torch.dtype, torch.device]) -> torch.Tensor:

@@ -10,6 +10,7 @@ from torch import fx
 
 from fxgraft.cache.store import Cache, CacheOption
 from fxgraft.graph import OpSet, effects, op_name
+from fxgraft.graph.meta import FELL_BACK
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
 from fxgraft.observer import Block, Delegate, Observer, Reason, Role
@@ -86,7 +87,9 @@ class Offload:
             codes = {i: code for i, code in built.items() if not isinstance(code, Exception)}
             if len(codes) == len(built):
                 observer.offloaded([cutout.block for cutout in cutouts], role)
-                return link(planner, cutouts, codes)
+                linked = link(planner, cutouts, codes)
+                linked.meta[FELL_BACK] = next(iter(failures.values()), None)
+                return linked
             for position, error in built.items():
                 if isinstance(error, Exception):
                     failures |= _failure(cutouts[position], error, full)

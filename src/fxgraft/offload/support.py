@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from fxgraft._torch import operators
+from fxgraft._torch import fakes, operators
 from fxgraft._torch.operators import OpOverload
 from fxgraft.graph import OpSet, effects, op_name, traits
 from fxgraft.graph.sizes import Sizes
@@ -97,13 +97,18 @@ class Support:
 
     def takes(self, node: fx.Node) -> bool:
         if node not in self._answers:
-            self._answers[node] = bool(self.delegate.supports(node)) or self._takes_decomposed(node)
+            fits = not self._is_too_dynamic(node)
+            self._answers[node] = fits and (bool(self.delegate.supports(node)) or self._takes_decomposed(node))
         return self._answers[node]
 
     def why_not(self, node: fx.Node) -> str:
         explain = getattr(self.delegate, "why_not", None)
-        detail = explain and explain(node)
+        detail = "its sizes are dynamic" if self._is_too_dynamic(node) else explain and explain(node)
         return f"it is not supported by {self.name}" + (f" ({detail})" if detail else "")
+
+    def _is_too_dynamic(self, node: fx.Node) -> bool:
+        is_static = getattr(self.delegate, "static_shapes", False)
+        return is_static and bool(fakes.symbols_in([value_of(part) for part in (node, *node.all_input_nodes)]))
 
     def _takes_decomposed(self, node: fx.Node) -> bool:
         may_decompose = getattr(self.delegate, "decompose", True) and not is_preserved(node)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import fakes
+from fxgraft._torch import fakes, graph_modules
 from fxgraft.graph.values import value_of
 
 
@@ -19,15 +19,20 @@ class InputAliasGuard:
 
     positions: Sequence[int]
     storages: int
+    test: str
+    """The same as an expression on the variables of the captured frame."""
 
     @staticmethod
     def of(captured: fx.Graph, inputs: Sequence[Any]) -> InputAliasGuard:
         """Make the guard of a captured graph. A parameter that is only read is left out, as a model has hundreds."""
-        values = enumerate(map(value_of, captured.find_nodes(op="placeholder")))
+        nodes = captured.find_nodes(op="placeholder")
+        values = enumerate(map(value_of, nodes))
         dense = {at: fake for at, fake in values if type(fake) is fakes.FakeTensor and fake.layout == torch.strided}
         written = {at for at, fake in dense.items() if fakes.was_written(fake)}
         watched = [at for at in dense if written and (at in written or not isinstance(inputs[at], torch.nn.Parameter))]
-        return InputAliasGuard(watched, len({fakes.storage_address(inputs[at]) for at in watched}))
+        storages = len({fakes.storage_address(inputs[at]) for at in watched})
+        names = ", ".join(graph_modules.source_name(nodes[at]) for at in watched)
+        return InputAliasGuard(watched, storages, f"len(set(map(___storage, [{names}]))) >= {storages}")
 
     def holds(self, inputs: Sequence[Any]) -> bool:
         return len({fakes.storage_address(inputs[at]) for at in self.positions}) >= self.storages

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,17 @@ import torch
 from torch import fx
 
 from fxgraft._torch import aot
-from fxgraft._torch.aot import BareCall
 from fxgraft.cache.store import Cache
 from fxgraft.graph.codegen import PythonCode
 from fxgraft.graph.meta import WEIGHT
 from fxgraft.kernels import native
-from fxgraft.observer import Code, Piece
+from fxgraft.observer import Code, Piece, Run
 from fxgraft.passes.hoist import Hoisted
 from fxgraft.runtime import pickling
 from fxgraft.runtime.alias_guard import InputAliasGuard
+from fxgraft.runtime.convention import Convention, without_gradients
 from fxgraft.runtime.prepared import PreparedInputs
+from fxgraft.runtime.training import BackwardConvention, TrainingStep
 from fxgraft.tune.autotuner import Autotuner
 from fxgraft.tune.first_call import original_name
 
@@ -45,7 +47,7 @@ class Program:
     It holds no model, graph of fake tensors or observer. Call it with a list of inputs, which it empties.
     """
 
-    outer: PythonCode
+    outer: Run
     pieces: list[PieceCall]
     prepared: PreparedInputs
     read: Sequence[int]
@@ -54,8 +56,13 @@ class Program:
     """The `id` of each input of the latest call."""
     autotuner: Autotuner | None = None
     """Picks among an op's kernels at their first call. It is not pickled."""
-    bare_call: BareCall | None = None
-    """How to call it in place of the captured graph, where that needs nothing else of AOTAutograd's."""
+    convention: Convention | None = None
+    """How to call it in place of the captured graph, if it is to be stored."""
+    is_forward: bool = False
+    on_backward: Callable[[str | None], None] | None = None
+    """Is called when the backward graph is compiled, with the reason why it cannot be stored, if so."""
+    backward: tuple[Program, BackwardConvention] | None = None
+    """That of a forward graph which is to be stored, once it is compiled."""
     alias_guard: InputAliasGuard | None = None
     digest: str | None = None
     """That of the `Listing` of the graph after the last pass, if it is to be stored and its sizes are fixed."""
@@ -83,22 +90,39 @@ class Program:
             inputs += self.prepared(inputs)
         return self.outer(inputs)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"autotuner": None, "input_ids": ()}
+    def add_backward(self, backward: tuple[Program, BackwardConvention] | str) -> None:
+        """Take the compiled backward graph, or the reason why it cannot be stored."""
+        self.backward = None if isinstance(backward, str) else backward
+        notify, self.on_backward = self.on_backward, None
+        if notify is not None:
+            notify(backward if isinstance(backward, str) else None)
 
-    def dumps(self, passes: object = None) -> tuple[bytes, dict[str, bool]]:
+    def in_place_of_graph(self, constants: Mapping[str, Any]) -> Callable[..., Any]:
+        """Return what runs as the captured graph did, given its own tensors, on inputs that pass `alias_guard`."""
+        assert self.convention is not None
+        run: Run = without_gradients(self)
+        if self.backward is not None:
+            run = TrainingStep(self, self.backward[0], self.convention.wrapping, self.backward[1])
+        return functools.partial(self.convention, run, constants)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"autotuner": None, "input_ids": (), "on_backward": None}
+
+    def dumps(self, passes: object = None, live: Sequence[object] = ()) -> tuple[bytes, dict[str, bool]]:
         """Return the pickle, and the ops that it needs, each with whether its kernels are tuned. Raise `Unkeyable`."""
-        data, called = pickling.dumps(self, passes)
+        data, called = pickling.dumps(self, passes, live)
         return data, {original_name(name): original_name(name) != name for name in sorted(called)}
 
     @staticmethod
-    def loads(data: bytes, ops: dict[str, bool], cache: Cache, passes: object = None) -> Program:
+    def loads(
+        data: bytes, ops: dict[str, bool], cache: Cache, passes: object = None, live: Sequence[object] = ()
+    ) -> Program:
         """Make a program from what `dumps` gave, with the kernels and libraries that it needs."""
         autotuner = Autotuner(cache)
         native.load_for(ops, cache)
         for name in filter(ops.get, ops):
             autotuner.twin_of(name)
-        program: Program = pickling.loads(data, passes)
+        program: Program = pickling.loads(data, passes, live)
         program.autotuner = autotuner
         return program
 

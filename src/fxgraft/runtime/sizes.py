@@ -15,7 +15,8 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft.graph import edit, symbols
 from fxgraft.graph.values import mode_of, value_of
-from fxgraft.observer import Code, Piece
+from fxgraft.observer import Code, Piece, Run
+from fxgraft.offload.options import OffloadError
 from fxgraft.pieces.share import piece_of
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,29 @@ class BySize:
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self.special.get(args[self.position], self.general)(*args)
+
+
+@dataclass(frozen=True)
+class RunBySize:
+    """Runs the graph for the size that is its input at `position`, or else the general one, or says why it cannot."""
+
+    position: int
+    general: Run | str
+    special: dict[int, Run]
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        run = self.special.get(inputs[self.position], self.general)
+        if isinstance(run, str):
+            raise OffloadError(f"The size {inputs[self.position]} is not one of sizes={list(self.special)}, and {run}")
+        return run(inputs)
+
+
+def graphs_by_size(module: fx.GraphModule, sizes: Sequence[int]) -> tuple[int, dict[int, fx.GraphModule]]:
+    """Return which input is the dynamic size, and a copy of the whole graph for each value of it among `sizes`."""
+    symbol = dynamic_size(module.graph)
+    if (position := _position(module.graph, symbol)) is None:
+        return 0, {}
+    return position, {size: _fixed(module, symbol, size) for size in sizes if _may_be(module.graph, symbol, size)}
 
 
 def checked(sizes: Iterable[int]) -> tuple[int, ...]:
@@ -56,7 +80,8 @@ def specialise(
     compile_all: Callable[[list[Piece]], list[Code]],
 ) -> list[Code]:
     """Return each piece's code, joined by one for each size. Other dynamic sizes stay dynamic in those."""
-    positions = {index: at for index, piece in enumerate(pieces) if (at := _position(piece, symbol)) is not None}
+    found = [_position(piece.graph.graph, symbol) for piece in pieces]
+    positions = {index: at for index, at in enumerate(found) if at is not None}
     if not positions:
         return list(codes)
     identities = {index: (pieces[index].key, pieces[index].symbols) for index in positions}
@@ -65,32 +90,38 @@ def specialise(
         distinct.setdefault(identity, pieces[index])
     special: dict[int, dict[int, Code]] = {index: {} for index in positions}
     for size in sizes:
-        if not symbols.may_be(mode_of(pieces[min(positions)].graph.graph), symbol, size):
-            log.info("No compile for the size %d, which this graph was not captured for", size)
+        if not _may_be(pieces[min(positions)].graph.graph, symbol, size):
             continue
-        codes_at_size = compile_all([_fixed(piece, symbol, size) for piece in distinct.values()])
+        fixed = [piece_of(_fixed(piece.graph, symbol, size), piece.call) for piece in distinct.values()]
+        codes_at_size = compile_all(fixed)
         compiled = dict(zip(distinct, codes_at_size, strict=True))
         for index in positions:
             special[index][size] = compiled[identities[index]]
     return [BySize(positions[i], code, special[i]) if special.get(i) else code for i, code in enumerate(codes)]
 
 
-def _position(piece: Piece, symbol: sympy.Symbol | None) -> int | None:
-    graph = piece.graph.graph
+def _may_be(graph: fx.Graph, symbol: sympy.Symbol, size: int) -> bool:
+    if not (may_be := symbols.may_be(mode_of(graph), symbol, size)):
+        log.info("No compile for the size %d, which this graph was not captured for", size)
+    return may_be
+
+
+def _position(graph: fx.Graph, symbol: sympy.Symbol | None) -> int | None:
     if symbol is None or any(fakes.depends_on_data(value_of(node)) for node in graph.nodes):
         return None
     values = enumerate(map(value_of, graph.find_nodes(op="placeholder")))
     return next((at for at, size in values if isinstance(size, torch.SymInt) and fakes.to_sympy(size) == symbol), None)
 
 
-def _fixed(piece: Piece, symbol: sympy.Symbol, size: int) -> Piece:
-    module = edit.working_copy(piece.graph)
+def _fixed(general: fx.GraphModule, symbol: sympy.Symbol, size: int) -> fx.GraphModule:
+    module = edit.working_copy(general)
     mode = mode_of(module.graph)
     for node in module.graph.nodes:
         if node.op == "placeholder":
             node.meta["val"] = symbols.fixed(value_of(node), mode, symbol, size)
-            if type(value_of(node)) is int:  # Inductor would take an input for a dynamic size again.
-                node.replace_all_uses_with(value_of(node))
         elif node.op == "call_function":
             edit.infer(node)
-    return piece_of(module, piece.call)
+        if type(value_of(node)) is int and not node.all_input_nodes:  # Inductor would take it for a dynamic size again.
+            node.replace_all_uses_with(value_of(node))
+    edit.erase_unused([node for node in module.graph.nodes if type(value_of(node)) is int])
+    return module

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
+import torch
 from torch import fx
 
 from fxgraft.backend import Backend
 from fxgraft.capture import global_state, isolation
 from fxgraft.errors import headline, is_out_of_memory
-from fxgraft.frontend import warm
 from fxgraft.frontend.captures import Options
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.starter import Starter
@@ -91,19 +88,22 @@ class Oracle:
 
     def of_warm_starts(self) -> Iterator[Finding]:
         """Yield how each stored capture that would serve a call differs from a new one."""
-        starter = functools.partial(Starter, self._workload.function, Options(self._backend, self._dynamic), [])
-        for call in () if self._workload.grad else self._workload.calls:
-            loaded, self.misses = starter().stored(*call)
+        for call in self._workload.calls:
+            starter = Starter(self._workload.function, Options(self._backend, self._dynamic), [])
+            alone = Workload(self._workload.function, [call], grad=self._workload.grad)
+            with torch.set_grad_enabled(alone.grad or torch.is_grad_enabled()):
+                loaded, self.misses = starter.stored(*call)
             if loaded is None:
                 continue
             self.stored += 1
-            alone = Workload(self._workload.function, [call], grad=False)
             new = self._capture(alone, self._backend, reuse_layers=False)
-            if any(loaded.digest and graph.is_static and graph.digest != loaded.digest for graph in new.final_graphs):
+            digest = (
+                loaded.program and not (loaded.frame.graph_break or self._backend.offload) and loaded.program.digest
+            )
+            if any(digest and graph.is_static and graph.digest != digest for graph in new.final_graphs):
                 yield Finding(*_WARM, Where(), "the stored graph is not the one that a new capture gives")
-            with contextlib.suppress(warm.Overlapping):
-                (observation,) = alone.run(functools.partial(_call_stored, loaded, alone.function))
-                yield from self._differences(_WARM, alone, 0, observation, *new.observations)
+            (observation,) = alone.run(starter)
+            yield from self._differences(_WARM, alone, 0, observation, *new.observations)
 
     def _differences(
         self, who: tuple[str, str], workload: Workload, at: int, got: Observation, want: Observation
@@ -121,7 +121,3 @@ class Oracle:
             with global_state.fixed_floats():
                 seen.observations = list(workload.run(compiled))
         return seen
-
-
-def _call_stored(loaded: warm.StoredCapture, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return loaded.call(model, args, kwargs)

@@ -27,7 +27,7 @@ class ClosureDigest(Digest):
         self._describe = describe
         self._reached: set[types.FunctionType] = set()
 
-    def of_traced(self, traced: Mapping[types.FunctionType, bool]) -> tuple[dict[str, bool], str]:
+    def of_traced(self, traced: Mapping[types.FunctionType, bool]) -> tuple[dict[str, bool], list[tuple[str, str]]]:
         """Return what `of_named` takes, and what it gives now. `traced` tells whether each closure is unguarded."""
         traced = {function: closure for function, closure in traced.items() if _held_by(function, closure)}
         wanted: dict[str, bool] = {}
@@ -38,15 +38,15 @@ class ClosureDigest(Digest):
             raise Unkeyable(f"a change to the defaults or the closure of {function.__qualname__} could not be seen")
         return wanted, digest
 
-    def of_named(self, wanted: Mapping[str, bool]) -> str:
-        """Return the digest of the `wanted` functions, among those that the guards have had described."""
+    def of_named(self, wanted: Mapping[str, bool]) -> list[tuple[str, str]]:
+        """Return the `wanted` functions, among those described for the guards, each with the digest so far."""
         qualified = {name.rpartition(" ")[0] for name in wanted}
         named = {
             function: _name(function) for function in self._describe.functions if function.__qualname__ in qualified
         }
         found = {function: name for function, name in named.items() if name in wanted}
         self._reached.update(found)
-        return self.of([(name, _held_by(function, wanted[name])) for function, name in found.items()])
+        return [(own.__qualname__, self.of((name, _held_by(own, wanted[name])))) for own, name in found.items()]
 
     def parts(self, value: Any) -> Iterable[Any]:
         if type(value) is types.FunctionType:

@@ -91,9 +91,9 @@ class Descriptions:
         # Dynamo calls `find_spec` as it traces. Torch's pooling functions differ only in their names.
         more = installed() if str(function.__module__).startswith("importlib") else function.__name__
         code, marks = self(function.__code__), global_state.marks(function)
-        return f"{self._home(function.__globals__)} {code} {_names(function)} {marks} {more}"
+        return f"{self.home(function.__globals__)} {code} {_names(function)} {marks} {more}"
 
-    def _home(self, scope: dict[str, Any]) -> str:
+    def home(self, scope: dict[str, Any]) -> str:
         """Return a module's name and the builtins that it shadows, as Dynamo takes a builtin to stay one."""
         if id(scope) not in self._homes:
             shadowed = sorted(name for name in scope.keys() & vars(builtins) if not name.startswith("_"))

@@ -34,6 +34,9 @@ _LENGTH = GuardExpr("len({0})", "==")
 KEYS = GuardExpr("list({0})", "==")
 EQUAL = GuardExpr("{0}", "==")
 TENSOR = GuardExpr("{0}", "tensor")
+METADATA = GuardExpr("{0}.__tensor_flatten__()", "==")
+DISPATCH = GuardExpr("___library_key(type({0}))", "once")
+"""What a tensor subclass does with each op, which AOTAutograd traces with no guard."""
 
 _EXPRS = {
     "TYPE_MATCH": (TYPE,),
@@ -46,6 +49,7 @@ _EXPRS = {
     **dict.fromkeys(["NOT_NONE_MATCH", "WEAKREF_ALIVE"], (GuardExpr("({0} is None)", "is"),)),
     "NATIVE_METHOD_MATCH": (ITSELF,),
     "TENSOR_MATCH": (TENSOR,),
+    "TENSOR_SUBCLASS_METADATA_MATCH": (TYPE, METADATA),
     **dict.fromkeys(["ID_MATCH", "FUNCTION_MATCH", "CLASS_MATCH", "MODULE_MATCH", "BUILTIN_MATCH"], (ITSELF,)),
 }
 _VALUE = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "CONSTANT_SUBCLASS_MATCH")

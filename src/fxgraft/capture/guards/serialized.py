@@ -7,6 +7,7 @@ guarded by identity is stored as a description, and the one found in its place i
 from __future__ import annotations
 
 import copy
+import hashlib
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo.guards import match_on_id_for_tensor
 from torch._guards import Source
 
+from fxgraft._torch import fakes
 from fxgraft.cache.fingerprint import Unkeyable
+from fxgraft.cache.library_digest import library_key
 from fxgraft.capture import sources
 from fxgraft.capture.guards import expressions
 from fxgraft.capture.guards.expressions import GuardExpr, SourcedExpr
@@ -46,7 +49,8 @@ class Mismatch(Exception):
 class SerializedGuard:
     step: int
     expr: GuardExpr
-    description: str
+    description: bytes
+    """A digest, as the value may be a secret."""
     shape: _Shape | None = None
 
 
@@ -61,10 +65,20 @@ class SerializedGuards:
     """Expressions on sizes, and on which values are one object."""
     code: types.CodeType
     """Defines `check`, which reads `c<n>` for what guard `n` must be, and `tensors`."""
+    is_later: bool
+    """Whether the frame comes after a graph break, so that all its variables belong to the call."""
 
     @staticmethod
-    def of(output: Any, values: sources.Evaluator, more: Iterable[SourcedExpr], describe: Describe) -> SerializedGuards:
+    def of(
+        output: Any,
+        values: sources.Evaluator,
+        more: Iterable[SourcedExpr],
+        more_tests: Iterable[str],
+        describe: Describe,
+        is_later: bool,
+    ) -> SerializedGuards:
         """Serialize a capture's guards once they are built. Raise `Unkeyable` for one that cannot be stored."""
+        is_argument = sources.is_local if is_later else sources.is_argument
         numbers: dict[Step, int] = {}
         known: dict[Source, int] = {}
 
@@ -76,8 +90,9 @@ class SerializedGuards:
                 known[source] = at if is_its_base else numbers.setdefault((at, template), len(numbers))  # type: ignore[assignment]
             return known[source]
 
-        found = [pair for pair in (*_guarded(output, values), *more) if sources.root(pair[0]).name not in _OURS]
-        found.sort(key=lambda pair: not sources.is_argument(pair[0]))
+        ours = () if is_later else _OURS
+        found = [pair for pair in (*_guarded(output, values), *more) if sources.root(pair[0]).name not in ours]
+        found.sort(key=lambda pair: not is_argument(pair[0]))
         wanted = {(number(source), expr): source for source, expr in found}
         describer, guards = _Describer(describe), []
         for (at, expr), source in wanted.items():
@@ -90,9 +105,9 @@ class SerializedGuards:
                 tests += guard.code_list or ()
             elif other := expressions.same_object(guard):
                 tests.append(f"v{number(guard.originating_source)} is v{number(other)}")
-        steps, tests = list(numbers), list(dict.fromkeys(tests))
-        about_call = sum(map(sources.is_argument, wanted.values()))
-        return SerializedGuards(steps, guards, about_call, tests, _check_code(steps, guards, tests))
+        steps, tests = list(numbers), list(dict.fromkeys([*tests, *more_tests]))
+        about_call = sum(map(is_argument, wanted.values()))
+        return SerializedGuards(steps, guards, about_call, tests, _check_code(steps, guards, tests), is_later)
 
     def bind(self, frame_locals: Mapping[str, Any], frame_globals: Mapping[str, Any], describe: Describe) -> GuardCheck:
         """Return the test of later calls if all guards hold for this one, and else raise `Mismatch`."""
@@ -108,16 +123,17 @@ class SerializedGuards:
             except Exception:
                 holds = False
             if not holds:
-                raise Mismatch(f"{self._subject(guard)} has changed", index < self.about_call)
+                value = values[guard.step] if guard.step < len(values) else None
+                raise Mismatch(f"{self._subject(guard, value)} has changed", index < self.about_call)
         check = self._check(seen, frame_globals)
         if not check(frame_locals):
-            raise Mismatch("a size or a number is out of range, or other inputs are one object", about_call=True)
+            raise Mismatch("a size or a number is out of range, or other inputs share memory", about_call=True)
         return check
 
-    def _subject(self, guard: SerializedGuard) -> str:
+    def _subject(self, guard: SerializedGuard, value: Any) -> str:
         name = sources.describe(self._name(guard.step))
-        if guard.expr == expressions.TYPE:
-            return f"the class of {name}, or its code,"
+        if guard.expr in (expressions.TYPE, expressions.DISPATCH):
+            return f"the class of {name} (now {type(value).__module__}.{type(value).__qualname__}), or its code,"
         if guard.expr.comparison == "once":
             return f"the set of attributes of {name}"
         return name if guard.expr.comparison == "==" else guard.expr.expression.format(name)
@@ -134,6 +150,8 @@ class SerializedGuards:
                 tensors.append(value)
             elif guard.expr.comparison == "function":
                 scope[f"c{index}"] = value.__code__
+            elif guard.expr == expressions.METADATA:
+                scope[f"c{index}"] = copy.deepcopy(value)
             else:
                 by_value = guard.expr.comparison == "==" and type(value) in (list, set, dict)
                 scope[f"c{index}"] = copy.copy(value) if by_value else value
@@ -141,6 +159,8 @@ class SerializedGuards:
         sizes, strides = [shape[0] for shape in shapes], [shape[1] for shape in shapes]
         scope["tensors"] = TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         exec(self.code, scope)
+        if self.is_later:
+            return scope["check"]
         guards = [(guard.step, guard.expr) for guard in self.guards]
         return SettlingCheck(scope["check"], lambda given: Settler(self.steps, scope, given).check(guards, self.tests))
 
@@ -169,7 +189,12 @@ class _Describer:
         self._describe = describe
         self._seen: dict[int, tuple[str, Any]] = {}
 
-    def __call__(self, expr: GuardExpr, value: Any, shape: Any) -> str:
+    def __call__(self, expr: GuardExpr, value: Any, shape: Any) -> bytes:
+        return hashlib.blake2b(self._text(expr, value, shape).encode(errors="surrogatepass"), digest_size=16).digest()
+
+    def _text(self, expr: GuardExpr, value: Any, shape: Any) -> str:
+        if expr == expressions.METADATA:
+            return library_key(value)
         if expr.comparison == "tensor":
             pairs = zip([*shape[0], *shape[1]], [*value.shape, *value.stride()], strict=True)
             fits = all(wanted in (None, actual) for wanted, actual in pairs)
@@ -183,14 +208,20 @@ class _Describer:
 
 
 def _guarded(output: Any, values: sources.Evaluator) -> Iterator[SourcedExpr]:
+    subclasses: set[type] = set()
     for guard in output.guards:
         kind, source = guard.create_fn_name(), guard.originating_source
+        if kind == "AUTOGRAD_SAVED_TENSORS_HOOKS" and not all(code.endswith("None") for code in guard.code_list or ()):
+            raise Unkeyable("hooks for saved tensors are built into the graph")
         if kind in (*expressions.GLOBAL, expressions.SIZES) or expressions.same_object(guard):
             continue
-        if kind == "TENSOR_MATCH" and (
-            match_on_id_for_tensor(guard) or type(values.value(source)) not in (torch.Tensor, torch.nn.Parameter)
-        ):
-            raise Unkeyable(f"{sources.describe(guard.name)} is no plain tensor")
+        if kind == "TENSOR_MATCH":
+            is_plain = type(tensor := values.value(source)) in (torch.Tensor, torch.nn.Parameter)
+            if match_on_id_for_tensor(guard) or not (is_plain or fakes.has_inner_tensors(tensor)):
+                raise Unkeyable(f"{sources.describe(guard.name)} is no plain tensor, nor one that wraps others")
+            if not is_plain and type(tensor) not in subclasses:
+                subclasses.add(type(tensor))
+                yield source, expressions.DISPATCH
         yield from expressions.exprs_of(guard, values)
     yield from ((source, expressions.KEYS) for source in output.guard_on_key_order)
 

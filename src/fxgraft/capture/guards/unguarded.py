@@ -15,6 +15,7 @@ from torch._guards import Source
 
 from fxgraft.capture import sources
 from fxgraft.capture.guards import expressions
+from fxgraft.capture.guards.assumed import SeenCall
 from fxgraft.capture.guards.expressions import GuardExpr, SourcedExpr
 
 _ATTRIBUTES = GuardExpr("sorted({0}.__dict__)", "==")
@@ -34,13 +35,17 @@ class Unguarded:
         """For each traced function, whether its closure is unguarded, as it is when it has no source."""
         self.assumed = 0
         """How often a function under `assume_constant_result` was called."""
+        self.assumed_calls: list[SeenCall] = []
         self._missing_keys: dict[GuardExpr, None] = {}
         """Tests for the keys that the traced code has looked up in vain, as `os.environ.get` does."""
         self._values, register = values, output.register_attr_or_module
 
         def registering(*args: Any, **options: Any) -> Any:
-            self.assumed += isinstance(options.get("source"), ConstantSource)
-            return register(*args, **options)
+            variable = register(*args, **options)
+            if isinstance(options.get("source"), ConstantSource):
+                self.assumed += 1
+                self.assumed_calls.append(SeenCall.of(variable, depth=1))
+            return variable
 
         output.register_attr_or_module = registering
 

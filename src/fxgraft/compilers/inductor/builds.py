@@ -23,6 +23,7 @@ from fxgraft.compilers.inductor.config import custom_pass
 SCHEDULER_HOOK = "_pre_fusion_custom_pass"
 
 _INCLUDE = re.compile(r"^\s*#include .*$", re.MULTILINE)
+_THREAD_COUNT = re.compile(r"(#pragma omp parallel) num_threads\((\d+)\)")
 _HEADER = f"from {__name__} import Build; async_compile = fxgraft_build = Build(async_compile)"
 _INDUCTOR_IMPORT = re.compile(r"^from torch\._inductor\S* import (?:\w+ as )?(\w+)$", re.MULTILINE)
 _READ_ARG = f"""
@@ -44,21 +45,26 @@ CppKernel = tuple[Sequence[str], str]
 """The types of its arguments, and its source."""
 
 
-def scheduler_hook() -> Any:
+def scheduler_hook(any_threads: bool) -> Any:
     """Return a hook that has the module which Inductor is writing hand its kernels to a `Build`."""
     from torch._inductor.graph import GraphLowering
     from torch._inductor.virtualized import V
 
+    lines = [_HEADER, f"fxgraft_build.any_threads = {any_threads}"]
+
     def run(nodes: list[Any]) -> list[Any]:
         if type(V.graph) is GraphLowering and not V.graph.cpp_wrapper:
-            V.graph.wrapper_code.header.writeline(_HEADER)
+            V.graph.wrapper_code.header.writelines(lines)
         return nodes
 
-    return custom_pass(run, lambda: _HEADER, "CustomSchedulerPass" if versions.at_least(2, 13) else "CustomGraphPass")
+    return custom_pass(run, lines.__repr__, "CustomSchedulerPass" if versions.at_least(2, 13) else "CustomGraphPass")
 
 
 class Build:
     """Takes the place of `async_compile` in a module of Inductor's. With `binaries`, nothing is left to compile."""
+
+    any_threads = False
+    """Whether the kernels are to run on as many threads as torch has at each call."""
 
     def __init__(self, stock: Any, binaries: Sequence[bytes] | None = None) -> None:
         self._stock, self.binaries = stock, binaries
@@ -71,7 +77,7 @@ class Build:
         return getattr(self._stock, name)
 
     def cpp_pybinding(self, argtypes: Sequence[str], source: str) -> Callable[..., Any]:
-        self._kernels.append((argtypes, source))
+        self._kernels.append((argtypes, _for_any_threads(source) if self.any_threads else source))
         return functools.partial(self._first_call, len(self._kernels) - 1)
 
     def wait(self, scope: dict[str, Any]) -> None:
@@ -98,6 +104,18 @@ class Build:
 
     def _first_call(self, index: int, *args: Any) -> Any:
         return self.finish()[index](*args)
+
+
+def _for_any_threads(source: str) -> str:
+    """Take the thread count out of a kernel. Inductor's `dynamic_threads` would also start threads for tiny loops.
+
+    A reduction with an accumulator for each thread may get fewer threads, but no more. A template that divides its
+    work by thread keeps its count.
+    """
+    uses = set(re.findall(r"\[tid\]|\btid\b|omp_get_\w+", source.replace("int tid = omp_get_thread_num();", "")))
+    if uses - {"[tid]"}:
+        return source
+    return _THREAD_COUNT.sub(r"\1 num_threads(std::min(\2, omp_get_max_threads()))" if uses else r"\1", source)
 
 
 def _entry(index: int) -> str:

@@ -10,8 +10,9 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes, toolchain
-from fxgraft._torch.aot import bare_call, lifted_constants
+from fxgraft._torch.aot import lifted_constants, needs_no_wrapper
 from fxgraft.cache.machine import machine
+from fxgraft.compilers.eager import EagerInstead
 from fxgraft.compilers.inductor import builds, config, hooks
 from fxgraft.compilers.inductor.old_values import note_overlaps
 from fxgraft.compilers.protocol import Compiler, Settings, example_inputs
@@ -31,6 +32,14 @@ class Inductor(Compiler):
 
     def compile(self, module: fx.GraphModule, settings: Settings) -> Code:
         toolchain.wait()
+        try:
+            if any(tensor.is_cpu for tensor in _tensors_of(module)):
+                with config.configured(settings.inductor_config):
+                    config.require_cpp_compiler()
+        except config.MissingCompiler as error:
+            if self.has_later_passes(settings):  # They would be left out.
+                raise
+            return EagerInstead(module, str(error))
         earlier, last = config.post_grad_hooks(settings.inductor_config), None
         if settings.autotuner is not None and self.has_later_passes(settings):
             last = settings.autotuner.choose_post_grad
@@ -47,20 +56,23 @@ class Inductor(Compiler):
             code.finish()
 
 
+def _tensors_of(module: fx.GraphModule) -> list[torch.Tensor]:
+    return [leaf for leaf in fakes.tree_leaves(list(map(value_of, module.graph.nodes))) if torch.is_tensor(leaf)]
+
+
 def _entries_for(module: fx.GraphModule, entries: Mapping[str, Any], key: str | None) -> dict[str, Any]:
     """Return Inductor's config for one piece."""
-    tensors = [leaf for leaf in fakes.tree_leaves(list(map(value_of, module.graph.nodes))) if torch.is_tensor(leaf)]
-    found = dict(entries)
+    tensors, found = _tensors_of(module), dict(entries)
     # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops.
     if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors):
         found.setdefault("emulate_precision_casts", True)
     if key is None:
         found |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-    if any(tensor.is_cpu for tensor in tensors):
-        with config.configured(entries):
-            config.require_cpp_compiler()
     if all(tensor.is_cpu for tensor in tensors) and config.setting(builds.SCHEDULER_HOOK, entries) is None:
-        found[builds.SCHEDULER_HOOK] = builds.scheduler_hook()
+        any_threads = config.setting("cpp.threads", entries) < 1
+        found[builds.SCHEDULER_HOOK] = builds.scheduler_hook(any_threads)
+        if any_threads:  # For one thread, Inductor would write no parallel loop.
+            found["cpp.threads"] = max(torch.get_num_threads(), 2)
     return found
 
 
@@ -79,8 +91,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], entries: dict[str, A
         held = [module.get_buffer(name) for name in lifted_constants(graph)]
         compiled: Any = compile_fx_inner(graph, graph_inputs, **options)
         source = getattr(compiled, "source_code", "")
-        call = bare_call(graph, len(inputs), len(held))
-        if call is not None and not call.returned and builds.is_self_contained(source):
+        if needs_no_wrapper(graph, len(inputs), len(held)) and builds.is_self_contained(source):
             scope = getattr(compiled.current_callable, "__globals__", {})
             if scope.get("call") == compiled.current_callable and not compiled.torchbind_constants:
                 direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}, held))

@@ -56,6 +56,9 @@ def custom_pass(run: Callable[[Any], Any], key: Callable[[], str | None], base: 
     from torch._inductor import custom_graph_pass
 
     class Hook(getattr(custom_graph_pass, base)):  # type: ignore[misc]
+        reduced: Callable[[], Any] | None = None
+        """Gives what `__reduce__` does, for a hook that another process can make again."""
+
         def __call__(self, subject: Any) -> Any:
             return run(subject)
 
@@ -66,7 +69,7 @@ def custom_pass(run: Callable[[Any], Any], key: Callable[[], str | None], base: 
             return self
 
         def __reduce__(self) -> Any:  # Inductor pickles its config into its cache keys.
-            return str, (key(),)
+            return (str, (key(),)) if self.reduced is None else self.reduced()
 
     return Hook()
 
@@ -99,7 +102,4 @@ def require_cpp_compiler() -> None:
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler:
-        raise MissingCompiler(
-            "Inductor needs a C++ compiler and found none: install g++ or set CXX, "
-            'or use Backend(compiler="eager"), which is --compiler eager on the command line'
-        ) from None
+        raise MissingCompiler("Inductor needs a C++ compiler and found none: install g++ or set CXX") from None

@@ -30,6 +30,7 @@ class OnnxRuntime:
     name = "OnnxRuntime"
     decompose = False
     """It decomposes for itself, and only where that is shown to keep the result."""
+    picklable = True
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class OnnxRuntime:
 
     def compile(self, graph_module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., list[torch.Tensor]]:
         model = OnnxSupport.of(self.providers).model(graph_module, graph_module.meta.get(CACHE))
-        threads = self.threads or torch.get_num_threads()
+        threads = self.threads
         live = Session(model, self.providers, threads)  # If the runtime cannot load it, the block falls back.
         placeholders = graph_module.graph.find_nodes(op="placeholder")
         weights = [position for position, node in enumerate(placeholders) if node.meta.get(WEIGHT)]

@@ -18,7 +18,7 @@ _INLINE_ELEMENTS = 64
 
 
 def embedded_session(
-    model: bytes, args: Sequence[Any], positions: Collection[int], providers: Sequence[Provider], threads: int
+    model: bytes, args: Sequence[Any], positions: Collection[int], providers: Sequence[Provider], threads: int | None
 ) -> Session:
     """Return a session in which the arguments at `positions` are constants. It ignores them from then on."""
     graph = onnx.load_model_from_string(model).graph

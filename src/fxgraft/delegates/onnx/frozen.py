@@ -42,11 +42,16 @@ class _Entry:
 class FrozenSessions:
     """Runs a block on a session that holds the current values of the weights among its arguments."""
 
-    def __init__(self, model: bytes, weights: Sequence[int], providers: Sequence[Provider], threads: int) -> None:
+    def __init__(
+        self, model: bytes, weights: Sequence[int], providers: Sequence[Provider], threads: int | None
+    ) -> None:
         self._model, self._weights, self._providers, self._threads = model, weights, providers, threads
         self._entries: dict[Hashable, _Entry] = {}
         self._parameters: list[int] | None = None
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenSessions, (self._model, self._weights, self._providers, self._threads)
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         if self._parameters is None:

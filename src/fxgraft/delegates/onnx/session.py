@@ -44,11 +44,16 @@ class Session:
     """
 
     def __init__(
-        self, model: bytes, providers: Sequence[Provider], threads: int = 1, embedded: Mapping[str, torch.Tensor] = {}
+        self,
+        model: bytes,
+        providers: Sequence[Provider],
+        threads: int | None = 1,
+        embedded: Mapping[str, torch.Tensor] = {},
     ) -> None:
+        self._made_of = None if embedded else (model, providers, threads)
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = threads or torch.get_num_threads()
         # Workers spin between the ops of one run, and sleep as soon as it ends, which leaves the cores to torch.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -62,6 +67,9 @@ class Session:
         self._is_bool = [output.type == "tensor(bool)" for output in self._session.get_outputs()]
         self._reads_in_place = is_cpu_only(providers)
         self._threads = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, self._made_of
 
     def __call__(self, *args: Any) -> list[torch.Tensor]:
         if not hasattr(self._threads, "binding"):
