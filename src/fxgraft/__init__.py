@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fxgraft import delegates, graph, inductor, patterns, testing
     from fxgraft.backend import Backend
+    from fxgraft.errors import RequiredRuleError
     from fxgraft.frontend.compile import compile, release_weights, starts, warm_up
     from fxgraft.frontend.dims import Dim
     from fxgraft.frontend.export import export
     from fxgraft.kernels.fastest import Fastest
-    from fxgraft.kernels.fused import triton_rules
     from fxgraft.kernels.int8.rules import int8_rules
+    from fxgraft.kernels.triton_rules import triton_rules
     from fxgraft.lower.options import Lowering
     from fxgraft.observer import Block
     from fxgraft.offload import Offload
@@ -36,6 +37,7 @@ __all__ = [
     "Op",
     "Pattern",
     "Report",
+    "RequiredRuleError",
     "Rule",
     "Verdict",
     "check",
@@ -72,6 +74,7 @@ _HOMES = {
     "Op": "ops",
     "Pattern": "rewrite",
     "Report": "testing",
+    "RequiredRuleError": "errors",
     "Rule": "rewrite",
     "Verdict": "testing",
     "check": "testing",
@@ -87,7 +90,7 @@ _HOMES = {
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
     "warm_up": "frontend.compile",
-    "triton_rules": "kernels.fused",
+    "triton_rules": "kernels.triton_rules",
 }
 _ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import aot, fakes
+from fxgraft._torch import aot, compiled_calls, fakes
 from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.cache.store import Cache
 from fxgraft.compilers import compiler_for
@@ -37,12 +37,15 @@ from fxgraft.passes.built_in import functional_passes, mutating_passes, run_buil
 from fxgraft.passes.hoist import Hoisted, hoist_preparations
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.pieces import share
-from fxgraft.rewrite import Pass, name_passes, run_passes
+from fxgraft.rewrite import Pass, Rule, name_passes, name_post_grad_passes, run_passes
+from fxgraft.rewrite.selection import complete_paths
 from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.convention import Convention
-from fxgraft.runtime.cuda_graphs import replayed
+from fxgraft.runtime.cuda_graphs import kind_for, with_cuda_graphs
+from fxgraft.runtime.graph_breaks import ending_of, log_break
 from fxgraft.runtime.program import Program
+from fxgraft.runtime.required import Outcome, Tally
 from fxgraft.runtime.sizes import RunBySize, checked, dynamic_size, graphs_by_size, specialise
 from fxgraft.runtime.training import BackwardConvention
 from fxgraft.tune import allowance
@@ -63,7 +66,7 @@ class Backend:
         tune: Whether kernels are picked by measurement; or a list of `fg.Fastest`, to pick among besides our own.
         prepare: How many bytes kernel choice may spend on prepared weights. True is a quarter of the free memory.
         sizes: Values of the dynamic size that get an extra compile.
-        cuda_graphs: Whether each piece is replayed as a CUDA graph.
+        cuda_graphs: Whether pieces on a GPU are replayed as CUDA graphs.
         cache: A folder, True for the default one, or False.
         post_grad_passes: Passes that run inside Inductor, after its own.
         inductor_config: Inductor's settings, for this backend alone.
@@ -92,7 +95,7 @@ class Backend:
         inductor_config: Mapping[str, Any] | None = None,
     ) -> None:
         self.passes = name_passes(default_rules() if passes is None else passes)
-        self.post_grad_passes = name_passes(post_grad_passes, taken=self.passes)
+        self.post_grad_passes = name_post_grad_passes(post_grad_passes, taken=self.passes)
         self.compiler, self.cache, self.prepare = compiler, cache, allowance.checked(prepare)
         self.tune = tuple(tune) if isinstance(tune, Iterable) else bool(tune)
         if isinstance(self.tune, tuple) and not all(isinstance(offer, Fastest) for offer in self.tune):
@@ -116,6 +119,16 @@ class Backend:
         """Return whether kernels are chosen by measurement."""
         return self.tune is not False and self.piece_compiler.is_built_in
 
+    @property
+    def rules(self) -> dict[str, Rule]:
+        """Return the passes that are rules, by name, with those that run inside Inductor."""
+        return {name: rule for name, rule in (self.passes | self.post_grad_passes).items() if isinstance(rule, Rule)}
+
+    @property
+    def required(self) -> list[str]:
+        """Return the names of the rules without which no call may run."""
+        return [name for name, rule in self.rules.items() if rule.required]
+
     def replace(self, **changes: Any) -> Backend:
         """Return a copy with other values for some attributes, such as `observer`. Passes are in dicts, by name."""
         if unknown := changes.keys() - vars(self).keys():
@@ -133,6 +146,8 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         backend = self.replace(inductor_config=self.inductor_config | config.settings(mode, options))
+        if type(self.observer) is Observer:
+            log_break(graph_module)
         return backend.compile_graph(graph_module, example_inputs).call
 
     def compile_graph(self, captured: fx.GraphModule, inputs: Sequence[Any], to_store: bool = False) -> Compiled:
@@ -171,16 +186,21 @@ class _Stages:
         self._lowering = ExitStack()
         self._program: Program | None = None
         self._not_storable: str | None = None
+        self._required: Outcome | None = None
 
     def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         backend, self._inputs = self._backend, input_names(captured.graph)
         self._compiler.start()
+        if backend.required:
+            self._observer = tally = Tally(backend.required, self._observer)  # type: ignore[assignment]
+            self._required = Outcome(tally.misses, compiled_calls.is_whole_call(captured), ending_of(captured))
         if self._autotuner is not None:
             self._autotuner.start(inputs)
         with self._lowering:
             self._lowering.enter_context(self._observer.stage("lower"))
             module = edit.working_copy(captured)
             inline_regions(module)
+            complete_paths(module.graph, [rule.selection for rule in backend.rules.values() if rule.selection])
             split_marks.mark(module.graph.nodes, backend.split_at)
             dialect = backend.lowering.dialect()
             dialect = replace(dialect, preserved_ops=dialect.preserved_ops | backend.split_at.overloads)
@@ -288,11 +308,13 @@ class _Stages:
         codes = self._compile(pieces)
         if backend.sizes and role != "backward" and backend.offload is None:
             codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile)
-        if backend.cuda_graphs:
-            codes = replayed(pieces, codes)
         if self._autotuner is not None:
             self._autotuner.choose_at_first_call(outer.graph)
-        return replace(Program.link(outer, pieces, codes, hoisted), autotuner=self._autotuner)
+        program = replace(Program.link(outer, pieces, codes, hoisted), autotuner=self._autotuner)
+        kind = kind_for(backend.cuda_graphs, backend.inductor_config)
+        program.outer = with_cuda_graphs(program.outer, outer, pieces, kind, role)
+        program.required = None if role == "backward" else self._required
+        return program
 
     def _convention(self, module: fx.GraphModule, role: Role) -> Any:
         """Return how a warm start calls the final graph, or note why it cannot."""

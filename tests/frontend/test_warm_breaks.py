@@ -72,7 +72,7 @@ def test_no_frame_is_captured_again(start, grad):
         assert (cold.warm, cold.not_stored, captured > 2) == (False, None, True)
         (warm,), captured = start(Model().apply(positive), x, x)
     assert (warm.warm, captured) == (True, 0), warm.outcome
-    assert "test_warm_breaks.py" in warm.graph_break
+    assert {found.where for found in warm.graph_breaks} == {found.where for found in cold.graph_breaks} != set()
 
 
 def positive(module):

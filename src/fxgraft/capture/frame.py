@@ -29,6 +29,8 @@ from fxgraft.capture.guards import expressions
 from fxgraft.capture.guards.assumed import AssumedCall
 from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
 from fxgraft.capture.reuse.layer_reuse import Reuse
+from fxgraft.observer import GraphBreak
+from fxgraft.runtime.graph_breaks import graph_break
 
 __all__ = ["InternalTorchDynamoError"]
 
@@ -120,13 +122,10 @@ class Capture:
     def owns(self, frame_guards: Any) -> bool:
         return frame_guards is self._output.guards
 
-    def graph_break(self) -> str | None:
+    def graph_break(self) -> GraphBreak | None:
         """Return where and why the graph ends before the frame does, if so."""
         ended = self._output.compile_subgraph_reason
-        if not ended.graph_break:
-            return None
-        reason = ended.reason.strip().partition("\n")[0]
-        return "".join([reason, *(f", at {place.filename}:{place.lineno}" for place in ended.user_stack[-1:])])
+        return graph_break(ended.reason, ended.user_stack) if ended.graph_break else None
 
     def assumed_tensors(self) -> dict[str, Any]:
         """Return the graph's constants that are results of functions under `assume_constant_result`, by name."""
@@ -226,7 +225,7 @@ class CapturedFrame:
     held: Mapping[str, Any]
     guards: SerializedGuards
     assumed: Sequence[AssumedCall]
-    graph_break: str | None
+    graph_break: GraphBreak | None
 
     def check(self, home: dict[str, Any], frame_locals: Mapping[str, Any], describe: Describe) -> GuardCheck:
         """Return the test of later calls for a frame of this process with the globals `home`, or raise `Mismatch`."""

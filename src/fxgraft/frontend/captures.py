@@ -140,14 +140,19 @@ class Captures:
         with self._lock:
             call = next((call for serves, call in self._loaded if serves(given)), None)
             if call is None and (loaded := self._warm.load(given)) is not None:
+                self._report(Start(warm=True))
                 self._note(loaded)
                 call = self._take(loaded)
-                self._report(Start(warm=True, graph_break=loaded.frame.graph_break))
         return self._call_dynamo(args, kwargs) if call is None else call(self._model, args, kwargs)
 
     def _note(self, loaded: warm.StoredCapture) -> None:
         self.code = self.code.extended(loaded.functions, loaded.classes)
         self._options.released.note(loaded.program)
+        if loaded.frame.graph_break is not None and self._open_start is not None:
+            start = self._starts[self._open_start]
+            self._starts[self._open_start] = replace(
+                start, graph_breaks=[*start.graph_breaks, loaded.frame.graph_break]
+            )
 
     def _take(self, loaded: warm.StoredCapture) -> frame.ModelCall:
         """Have a stored capture run the calls that it serves."""
@@ -247,10 +252,9 @@ class Captures:
             self.code = self.code.extended(captured.reuse.unguarded.inlined, captured.classes())
             tallies = captured.reuse.tallies.items()
             layers = {kind.__name__: tally for kind, tally in tallies if tally.traced + tally.reused > 1}
-            graph_break = captured.graph_break() if captured.owns(frame_guards) else None
         misses = store.take_misses() if store else ()
         if not is_later:
-            self._report(Start(False, misses, obstacle, layers, graph_break=graph_break))
+            self._report(Start(False, misses, obstacle, layers))
         else:
             is_named = obstacle not in (None, warm.AWAITS_BACKWARD)
             self._amend([f"in {where}, {miss}" for miss in misses], f"in {where}, {obstacle}" if is_named else obstacle)

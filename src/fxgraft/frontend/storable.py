@@ -19,8 +19,8 @@ def obstacle_in(backend: Backend) -> str | None:
     """Return why no capture is stored for this backend, if so."""
     if type(backend.observer) is not Observer:
         return "an observer is watching the stages"
-    if not backend.piece_compiler.is_built_in or backend.cuda_graphs:
-        return "the backend has a compiler of the user's or CUDA graphs"
+    if not backend.piece_compiler.is_built_in:
+        return "the backend has a compiler of the user's"
     return None
 
 

@@ -19,6 +19,7 @@ from fxgraft.cache.fingerprint import Unkeyable, reached
 from fxgraft.cache.libraries import is_versioned
 from fxgraft.cache.store import Cache
 from fxgraft.compilers.inductor.builds import BuiltPiece
+from fxgraft.compilers.inductor.cached_piece import CachedPiece
 from fxgraft.graph.codegen import PythonCode
 from fxgraft.ops.prepare import Prepare
 
@@ -80,7 +81,7 @@ class _Pickler(CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, PythonCode):
             self.ops.update(value.ops)
-        elif isinstance(value, BuiltPiece):
+        elif isinstance(value, (BuiltPiece, CachedPiece)):
             self.ops.update(map("::".join, re.findall(r"\btorch\.ops\.(\w+)\.(\w+)\.\w+\(", value.source)))
         elif isinstance(value, (torch.nn.Module, torch.nn.Parameter)):
             raise Unkeyable(f"the compiled code holds a {type(value).__name__}")

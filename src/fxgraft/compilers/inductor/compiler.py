@@ -13,7 +13,8 @@ from fxgraft._torch import fakes, toolchain
 from fxgraft._torch.aot import lifted_constants, needs_no_wrapper
 from fxgraft.cache.machine import machine
 from fxgraft.compilers.eager import EagerInstead
-from fxgraft.compilers.inductor import builds, config, hooks
+from fxgraft.compilers.inductor import builds, config, graph_trees, hooks
+from fxgraft.compilers.inductor.cached_piece import CachedPiece
 from fxgraft.compilers.inductor.old_values import note_overlaps
 from fxgraft.compilers.protocol import Compiler, Settings, example_inputs
 from fxgraft.graph.identity import identify
@@ -62,13 +63,16 @@ def _tensors_of(module: fx.GraphModule) -> list[torch.Tensor]:
 
 def _entries_for(module: fx.GraphModule, entries: Mapping[str, Any], key: str | None) -> dict[str, Any]:
     """Return Inductor's config for one piece."""
-    tensors, found = _tensors_of(module), dict(entries)
-    # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops.
-    if any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors):
+    tensors = _tensors_of(module)
+    found = {**entries, graph_trees.SETTING: False}  # CUDA graphs go around runs of pieces.
+    is_on_cpu = all(tensor.is_cpu for tensor in tensors)
+    # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops. On a GPU that is
+    # the lesser harm, as the setting also turns off fused multiply-add and sets an environment variable.
+    if is_on_cpu and any(tensor.dtype in (torch.bfloat16, torch.float16) for tensor in tensors):
         found.setdefault("emulate_precision_casts", True)
     if key is None:
         found |= {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-    if all(tensor.is_cpu for tensor in tensors) and config.setting(builds.SCHEDULER_HOOK, entries) is None:
+    if is_on_cpu and config.setting(builds.SCHEDULER_HOOK, entries) is None:
         any_threads = config.setting("cpp.threads", entries) < 1
         found[builds.SCHEDULER_HOOK] = builds.scheduler_hook(any_threads)
         if any_threads:  # For one thread, Inductor would write no parallel loop.
@@ -85,16 +89,18 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], entries: dict[str, A
     mode = fakes.mode_of(inputs)
     for node in module.graph.nodes:  # The partitioner has acted on these marks, and a second trace would again.
         node.meta = {name: value for name, value in node.meta.items() if name not in ("recompute", "ac_graph_id")}
-    direct = []
+    direct: list[Code] = []
 
     def inner(graph: fx.GraphModule, graph_inputs: Sequence[Any], **options: Any) -> Any:
         held = [module.get_buffer(name) for name in lifted_constants(graph)]
         compiled: Any = compile_fx_inner(graph, graph_inputs, **options)
         source = getattr(compiled, "source_code", "")
-        if needs_no_wrapper(graph, len(inputs), len(held)) and builds.is_self_contained(source):
+        if needs_no_wrapper(graph, len(inputs), len(held)) and source and not compiled.torchbind_constants:
             scope = getattr(compiled.current_callable, "__globals__", {})
-            if scope.get("call") == compiled.current_callable and not compiled.torchbind_constants:
+            if builds.is_self_contained(source) and scope.get("call") == compiled.current_callable:
                 direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}, held))
+            elif not options.get("cpp_wrapper"):  # Its source would not tell which ops a warm start needs.
+                direct.append(CachedPiece(compiled, entries, held))
         return compiled
 
     with (
