@@ -45,7 +45,7 @@ class Fallbacks:
                 log.log(self._level, "%s has a %s", self._name, found)
         if len(self._starts) == earlier:
             self._starts.append(
-                Start(warm=False, not_stored="Dynamo has left a frame with a graph break to run eagerly")
+                Start(warm=False, not_stored="a frame with a graph break runs eagerly")
             )
         self._starts[earlier] = replace(self._starts[earlier], graph_breaks=breaks)
 
