@@ -235,7 +235,7 @@ class _Stages:
             rebuilt = set() if role == "backward" else aot.outputs_rebuilt_from_inputs()
             run_built_in(mutating_passes(rebuilt, observer), module, observer)
         observer.final(module, role)
-        convention = self._convention(module, role) if self._to_store else None
+        convention: Any = self._convention(module, role) if self._to_store else None
         listing = Listing(module, self._inputs) if convention and role == "inference" else None
         by_size = backend.offload is not None and backend.sizes and role != "backward"
         link = self._link_by_size if by_size else self._link

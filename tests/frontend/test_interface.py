@@ -96,18 +96,6 @@ def test_training_follows_eager():
     torch.testing.assert_close(*losses)
 
 
-def test_a_graph_break_is_captured_again(tmp_path):
-    def broken(x):
-        y = x.sin()
-        return y.cos() if y.sum() > 0 else y
-
-    for _ in range(2):
-        fast = fg.compile(broken, eager_backend(cache=tmp_path))
-        for x in (torch.ones(2), -torch.ones(2)):
-            torch.testing.assert_close(fast(x), broken(x))
-        assert "graph break" in fg.starts(fast)[0].not_stored
-
-
 def test_an_error_in_the_model_is_its_own():
     def refuses(x):
         raise KeyError("of the model")

@@ -50,7 +50,9 @@ def symbols_in(value: Any) -> list[sympy.Symbol]:
 def hints_in(values: Sequence[Any]) -> dict[sympy.Symbol, Any]:
     """Return the value in this call of each symbol in some fake values; None for one that depends on data."""
     numbers = [size for value in values for size in (value.shape if torch.is_tensor(value) else [value])]
-    env = next((number.node.shape_env for number in numbers if isinstance(number, SYMBOLIC)), mode_of(values).shape_env)
+    env: Any = next(
+        (number.node.shape_env for number in numbers if isinstance(number, SYMBOLIC)), mode_of(values).shape_env
+    )
     return {symbol: env.backed_var_to_val.get(symbol) for symbol in symbols_in(values)}
 
 

@@ -153,7 +153,7 @@ class Capture:
         if any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code)):
             raise Unkeyable("the model assigns to a global")
         describe(self.code)  # It covers the functions that are defined in it.
-        looked_up = self._class_attributes or getattr(output, "mro_source_cache", ())
+        looked_up = self._class_attributes or getattr(output, "mro_source_cache", [])
         more = reuse.unguarded.across_processes(reuse.reads.evaluable(), looked_up)
         guards = SerializedGuards.of(output, reuse.values, more, tests, describe, is_later)
         assumed = [AssumedCall.of(call, reuse.reads) for call in reuse.unguarded.assumed_calls]
@@ -205,7 +205,7 @@ def _portable(name: str, scope: dict[str, Any]) -> Any:
     """Return what stands for a global that Dynamo has added. A named tuple's constructor reads only `tuple.__new__`."""
     value = scope[name]
     if name.startswith("__resume_at") and isinstance(value, types.FunctionType):
-        made = {"code": value.__code__, "f_globals": value.__globals__} | objects.closure(value)
+        made: dict[str, Any] = {"code": value.__code__, "f_globals": value.__globals__} | objects.closure(value)
         if made["f_globals"] is scope:
             return Resume(made["code"])
     is_scope = isinstance(value, dict) and str(value.get("__name__")).startswith("namedtuple_")

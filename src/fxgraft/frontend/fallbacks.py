@@ -44,9 +44,7 @@ class Fallbacks:
             if found.where not in known:
                 log.log(self._level, "%s has a %s", self._name, found)
         if len(self._starts) == earlier:
-            self._starts.append(
-                Start(warm=False, not_stored="a frame with a graph break runs eagerly")
-            )
+            self._starts.append(Start(warm=False, not_stored="a frame with a graph break runs eagerly"))
         self._starts[earlier] = replace(self._starts[earlier], graph_breaks=breaks)
 
     def _why_eager(self) -> str | None:

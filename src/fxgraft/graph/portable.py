@@ -48,7 +48,7 @@ class PortableGraph:
     def module(self) -> fx.GraphModule:
         """Return the graph, in a fake mode of its own."""
         graph, owner, mode = fx.Graph(), nn.Module(), fakes.new_mode()
-        symbolic, nodes = fakes.symbolic_numbers(mode, self._hints), []  # type: ignore[var-annotated]
+        symbolic, nodes = fakes.symbolic_numbers(mode, self._hints), []
         for op, target, held, meta in self._nodes:
             if op in ("placeholder", "get_attr"):
                 node = graph.create_node(op, target)
@@ -70,7 +70,7 @@ def _held(node: fx.Node, links: dict[fx.Node, _Link]) -> Any:
     if node.op == "get_attr":
         return attribute(node)
     if node.op != "placeholder":
-        return fx.node.map_arg((node.args, node.kwargs), links.__getitem__)
+        return fx.node.map_arg((node.args, node.kwargs), links.__getitem__)  # type: ignore[arg-type]
     value = value_of(node)
     if isinstance(value, torch.Tensor):
         value = tuple(value.shape), value.stride(), value.storage_offset(), value.dtype, value.device

@@ -22,7 +22,7 @@ class _Tangent:
     result: int
     strides: Sequence[int] | None
     """None where sizes are dynamic. Then it is dense, with its dimensions in `order`."""
-    order: Sequence[int]
+    order: tuple[int, ...]
 
     @staticmethod
     def of(result: int, example: Tensor) -> _Tangent:
