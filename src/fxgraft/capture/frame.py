@@ -7,16 +7,18 @@ import dis
 import importlib
 import inspect
 import itertools
+import re
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.comptime import comptime
-from torch._dynamo.exc import InternalTorchDynamoError
+from torch._dynamo.exc import InternalTorchDynamoError, Unsupported
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
@@ -25,6 +27,7 @@ from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.capture.guards import expressions
 from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
 from fxgraft.capture.reuse.layer_reuse import Reuse
+from fxgraft.capture.varying import VaryingSizes
 
 __all__ = ["InternalTorchDynamoError"]
 
@@ -68,12 +71,41 @@ def _home(model: Any) -> dict[str, Any]:
 
 
 def under_dynamo(
-    function: ModelCall, backend: Any, dynamic: bool | None, end: Callable[[Any], None] | None
+    function: ModelCall,
+    backend: Any,
+    dynamic: bool | None,
+    end: Callable[[Any], None] | None,
+    at_limit: Callable[[str], None],
 ) -> ModelCall:
-    """Compile a frame function. `end` is called with the guards of each compiled frame, before it runs."""
-    if end is None:
-        return torch.compile(function, backend=backend, dynamic=dynamic)
-    return torch._dynamo.optimize(backend, dynamic=dynamic, guard_export_fn=end)(function)
+    """Compile a frame function. `end` is called with the guards of each compiled frame, before it runs.
+
+    `at_limit` is told when Dynamo gives up on a frame that it has compiled too often.
+    """
+    context = torch._dynamo.optimize(backend, dynamic=dynamic, **{"guard_export_fn": end} if end else {})
+    converter = getattr(getattr(context, "callback", None), "_torchdynamo_orig_backend", None)
+    if hasattr(converter, "_inner_convert"):
+        converter._inner_convert = _LimitWatch(converter._inner_convert, at_limit)
+    return context(function)
+
+
+class _LimitWatch:
+    """Stands before the converter of one `torch.compile`, whose error at the recompile limit Dynamo swallows."""
+
+    def __init__(self, convert: Any, at_limit: Callable[[str], None]) -> None:
+        self._convert, self._at_limit = convert, at_limit
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._convert, name)
+
+    def __call__(self, frame: Any, *args: Any, skip: int = 0, **kwargs: Any) -> Any:
+        try:
+            return self._convert(frame, *args, skip=skip + 1, **kwargs)
+        except Unsupported as error:
+            if re.search("recompile.limit", str(error)):
+                code, limit = frame.f_code, torch._dynamo.config.recompile_limit
+                name = "the model" if code.co_name.startswith("compiled_model_") else f"{code.co_name} in {code.co_filename}"
+                self._at_limit(f"{name} has reached the recompile limit (torch._dynamo.config.recompile_limit is {limit})")
+            raise
 
 
 class Capture:
@@ -85,9 +117,19 @@ class Capture:
         self._globals = tx.f_globals
         self._has_modes = bool(self._output.torch_function_mode_stack)
         self.reuse = Reuse(tx, no_reuse)
+        self.varying: VaryingSizes | None = None
+
+    def vary_sizes(self, with_ones: bool) -> None:
+        self.varying = VaryingSizes(self._output.root_tx, self.reuse.values, with_ones)
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """For a block, keep the settings that the graph was traced in."""
+        return nullcontext() if self.varying is None else self.varying.compiling()
 
     def close(self) -> None:
         """Let go of the model and its inputs. Dynamo's own objects, which hold our hooks, may outlive the capture."""
+        if self.varying is not None:
+            self.varying.close()
         self.reuse.values.clear()
         self.reuse.unguarded.inlined.clear()
         vars(self.reuse).clear()
@@ -108,6 +150,8 @@ class Capture:
 
     def note_traced(self) -> None:
         """Take note of the whole graph, before Dynamo builds its guards and drops its notes."""
+        if self.varying is not None:
+            self.varying.require_right_at_one()
         self._class_attributes = list(getattr(self._output, "mro_source_cache", ()))
         for guard in list(filter(expressions.holds_hooks, self._output.guards)):  # A later hook must lead to a capture.
             if "forward" in guard.name[-20:] and isinstance(self.reuse.values.value(guard.originating_source), dict):

@@ -31,6 +31,11 @@ def is_ordinary() -> bool:
     )
 
 
+def learns_sizes() -> bool:
+    """Return whether Dynamo may make a size dynamic that the user has not marked."""
+    return torch._dynamo.config.automatic_dynamic_shapes
+
+
 def many_recompiles() -> AbstractContextManager[None]:
     """For a block, let one function be compiled as often as Dynamo allows in all."""
     config = torch._dynamo.config

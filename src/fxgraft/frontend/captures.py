@@ -8,16 +8,18 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from fxgraft.backend import Backend
 from fxgraft.cache import outcomes
 from fxgraft.cache.store import Cache
-from fxgraft.capture import frame, global_state
+from fxgraft.capture import frame, global_state, isolation
 from fxgraft.capture.guards.live_code import LiveCode
+from fxgraft.errors import headline
 from fxgraft.frontend import warm
 from fxgraft.frontend.dims import NamedDims
 from fxgraft.frontend.start import Start
@@ -35,6 +37,8 @@ class Options:
     dynamic: bool | None = None
     dims: NamedDims | None = None
     reuse_layers: bool = True
+    part: str = ""
+    """The path of the submodule, where they are used for one."""
 
 
 class _TryStoredFirst(BaseException):
@@ -54,6 +58,17 @@ class _Attempt(warm.Draft):
     is_in_backend: bool = False
 
 
+class _Call(threading.local):
+    """Holds what the hooks in Dynamo must know of this thread's call."""
+
+    is_untried = False
+    """Whether it has gone to Dynamo without a look at the stored captures."""
+    is_step = False
+    """Whether a method such as `generate` made it, so that others will follow at other sizes."""
+    errors: tuple[str, ...] = ()
+    """What its captures for all sizes have raised. The second leaves out sizes of 1, and the third is Dynamo's own."""
+
+
 class Captures:
     """Holds the captures of a model, stored and Dynamo's, for one version of its code."""
 
@@ -64,7 +79,8 @@ class Captures:
             self._backend = backend.replace(lowers_layers_once=False)
         begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
         function = frame.frame_function(model, begin)
-        self._compiled = frame.under_dynamo(function, _Noting(self._backend, weakref.ref(self)), options.dynamic, end)
+        noting = _Noting(self._backend, weakref.ref(self))
+        self._compiled = frame.under_dynamo(function, noting, options.dynamic, end, _weakly(self._at_limit))
         weakref.finalize(self, frame.forget, function.__code__).atexit = False
         self._cache = None if global_state.caches_are_disabled() else Cache.of(backend.cache)
         self._obstacle = no_shortcuts or (obstacle_in(backend) if self._cache else "the cache is off")
@@ -75,13 +91,13 @@ class Captures:
         self._loaded: list[warm.StoredCapture] = []
         self._attempt: _Attempt | None = None
         self._has_captured = False
-        self._untried: set[int] = set()
-        """The threads whose call has gone to Dynamo without a look at the stored captures."""
+        self._call = _Call()
         self._lock = threading.RLock()
         self.code = _own_code(model)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_step: bool = False) -> Any:
         given = {"model": self._model, "args": args, "kwargs": kwargs}
+        self._call.is_step = is_step
         for loaded in self._loaded:
             if loaded.serves(given):
                 return self._call_stored(loaded, args, kwargs)
@@ -104,13 +120,13 @@ class Captures:
         if self._warm is None or not self._warm.may_load:
             return self._call_dynamo(args, kwargs)
         if self._has_captured:  # Trying stored captures is too slow for each call that Dynamo has code for.
-            self._untried.add(threading.get_ident())
+            self._call.is_untried = True
             try:
                 return self._call_dynamo(args, kwargs)
             except _TryStoredFirst:
                 pass
             finally:
-                self._untried.discard(threading.get_ident())
+                self._call.is_untried = False
         with self._lock:
             loaded = next((loaded for loaded in self._loaded if loaded.serves(given)), None)
             if loaded is None and (loaded := self._warm.load(given)) is not None:
@@ -132,21 +148,36 @@ class Captures:
             if attempt is None or attempt.thread != threading.get_ident():
                 raise
             self._attempt = None
+            sizes_varied = attempt.capture.varying is not None and attempt.capture.varying.is_on
             attempt.capture.close()
-            if attempt.is_in_backend:
-                raise
-            raise ShortcutFailed from error
+            if not sizes_varied:
+                if attempt.is_in_backend:
+                    raise
+                raise ShortcutFailed from error
+            self._call.errors += (headline(isolation.cause_of(error)),)
+        try:
+            return self._call_dynamo(args, kwargs)
+        finally:
+            self._call.errors = ()
+
+    def _sizes_vary(self) -> bool:
+        """Return whether to capture for all sizes at once. Extra sizes and delegates are tied to the sizes they see."""
+        is_left_to_us = self._options.dynamic is None and global_state.learns_sizes() and len(self._call.errors) < 2
+        takes_any = not self._backend.sizes and self._backend.offload is None
+        return self._call.is_step and is_left_to_us and takes_any and not torch.is_grad_enabled()
 
     def _begin(self, context: Any) -> None:
-        if threading.get_ident() in self._untried:
+        if self._call.is_untried:
             raise _TryStoredFirst
         self._has_captured = True
         if self._attempt is not None:
             self._attempt.capture.close()
         no_reuse = None if self._options.reuse_layers else "reuse_layers is False"
-        self._attempt = _Attempt(frame.Capture(context, no_reuse), self._obstacle)
+        attempt = self._attempt = _Attempt(frame.Capture(context, no_reuse), self._obstacle)
         if self._warm is not None:
-            self._warm.begin(self._attempt)
+            self._warm.begin(attempt)
+        if self._sizes_vary():
+            attempt.capture.vary_sizes(with_ones=not self._call.errors)
         self._backend.piece_compiler.start()
 
     def compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -164,7 +195,8 @@ class Captures:
         elif attempt.obstacle is None:
             attempt.ops, attempt.obstacle = ops_and_obstacle(module)
         attempt.is_in_backend = True
-        compiled = backend.compile_graph(module, inputs, to_store=attempt.obstacle is None)
+        with attempt.capture.compiling():
+            compiled = backend.compile_graph(module, inputs, to_store=attempt.obstacle is None)
         attempt.is_in_backend = False
         if attempt.obstacle is None:
             attempt.program, attempt.obstacle = compiled.program, compiled.not_storable
@@ -183,10 +215,16 @@ class Captures:
             self.code = self.code.extended(captured.reuse.unguarded.inlined, captured.classes())
             tallies = captured.reuse.tallies.items()
             layers = {kind.__name__: tally for kind, tally in tallies if tally.traced + tally.reused > 1}
-        self._report(Start(False, self._warm.take_misses() if self._warm else (), obstacle, layers))
+        misses = self._warm.take_misses() if self._warm else ()
+        self._report(Start(False, misses, obstacle, layers, not_general=next(reversed(self._call.errors), None)))
+
+    def _at_limit(self, reason: str) -> None:
+        self._report(Start(warm=False, not_stored=reason, eager=f"{reason}, and no compiled version serves this call"))
 
     def _report(self, start: Start) -> None:
-        is_news = (start.eager or start.no_shortcuts) and all(seen.outcome != start.outcome for seen in self._starts)
+        start = replace(start, part=self._options.part)
+        falls_back = start.eager or start.no_shortcuts or start.not_general
+        is_news = falls_back and all(seen.outcome != start.outcome for seen in self._starts)
         log.log(logging.WARNING if is_news else logging.INFO, "%s: %s", warm.name_of(self._model), start)
         self._starts.append(start)
         if self._cache is not None:

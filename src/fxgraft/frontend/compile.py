@@ -14,10 +14,10 @@ from torch import nn
 from fxgraft.backend import Backend, shared_default
 from fxgraft.capture.global_state import many_recompiles
 from fxgraft.frontend.captures import Options
-from fxgraft.frontend.compiled_module import STARTER, compiled_module
+from fxgraft.frontend.compiled_module import compiled_module
 from fxgraft.frontend.dims import Dynamic, NamedDims
 from fxgraft.frontend.start import Start
-from fxgraft.frontend.starter import Starter
+from fxgraft.frontend.starter import STARTER, Starter
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 

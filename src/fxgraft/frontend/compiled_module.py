@@ -14,27 +14,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxgraft.frontend.starter import Starter
-
-STARTER = "fxgraft_compiled"
-"""The attribute that leads from what `fg.compile` returned to its `Starter`."""
+from fxgraft.frontend.methods import Methods
+from fxgraft.frontend.starter import STARTER, Starter
 
 
 def compiled_module(starter: Starter, again: Callable[[nn.Module], nn.Module]) -> Any:
     """Return the only instance of a subclass. What asks for another, as a `Sequential`'s slice, gets a plain one."""
     model: nn.Module = starter.model
-    kind = type(model)
+    kind, methods = type(model), Methods(starter)
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return starter(*args, **kwargs)
 
     added: dict[str, Any] = {
+        **methods.descriptors(),
         STARTER: starter,
         "forward": _Forward(starter),
         "__call__": __call__,
         "__new__": staticmethod(lambda _, /, *args, **kwargs: kind.__new__(kind)),
         # A parametrization gives the model another class, which has the properties.
-        "__getattr__": lambda self, name: getattr(model, name),
+        "__getattr__": lambda self, name: methods.wrapped(getattr(model, name)),
         "__setattr__": lambda self, name, value: setattr(model, name, value),
         "__delattr__": lambda self, name: delattr(model, name),
         "__reduce_ex__": lambda self, protocol: (again, (model,)),

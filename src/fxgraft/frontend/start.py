@@ -23,6 +23,10 @@ class Start:
     """Why layer reuse and the warm start were both off."""
     eager: str | None = None
     """Why the model runs eagerly, with no rule applied."""
+    part: str = ""
+    """The path of the submodule that was compiled, if a method such as `generate` called one directly."""
+    not_general: str | None = None
+    """What a capture for all sizes raised, if a step of such a method had to be captured for fewer."""
 
     @property
     def outcome(self) -> str:
@@ -33,6 +37,7 @@ class Start:
         if self.no_shortcuts:
             return f"captured with no layer reused and nothing stored, because {self.no_shortcuts}"
         text = "captured" + (f", because {'; '.join(dict.fromkeys(self.misses))}" if self.misses else "")
+        text += f". Not for all sizes, because that raised {self.not_general}" if self.not_general else ""
         return f"{text}. Not stored, because {self.not_stored}" if self.not_stored else text
 
     def __str__(self) -> str:
@@ -41,4 +46,4 @@ class Start:
             + (f" ({tally.reason})" if tally.traced > 1 and tally.reason else "")
             for name, tally in self.layers.items()
         ]
-        return "\n".join([self.outcome, *lines])
+        return "\n".join([f"{self.part}: {self.outcome}" if self.part else self.outcome, *lines])

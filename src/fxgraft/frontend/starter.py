@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ from fxgraft.errors import headline
 from fxgraft.frontend import warm
 from fxgraft.frontend.captures import Captures, Options, ShortcutFailed
 from fxgraft.frontend.start import Start
+
+STARTER = "fxgraft_compiled"
+"""The attribute that leads from what `fg.compile` returned to its `Starter`."""
+IN_CALL = object()
+running_method: ContextVar[object] = ContextVar("running_method", default=None)
+"""What runs a compiled module's method, such as `generate`; `IN_CALL` within a call of a module that this makes."""
 
 _MOST_VERSIONS = 4
 
@@ -28,18 +35,23 @@ class Starter:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self.model(*args, **kwargs)
-        if self.options.dims is None:
-            return self._run(args, kwargs)
-        with marked_dynamic(self.options.dims.find(args, kwargs)):
-            return self._run(args, kwargs)
+        token = None if running_method.get() is None else running_method.set(IN_CALL)
+        try:
+            if self.options.dims is None:
+                return self._run(args, kwargs, is_step=token is not None)
+            with marked_dynamic(self.options.dims.find(args, kwargs)):
+                return self._run(args, kwargs, is_step=False)
+        finally:
+            if token is not None:
+                running_method.reset(token)
 
     def stored(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[warm.StoredCapture | None, list[str]]:
         """Return the capture that a warm start would run, whichever script stored it, or why there is none."""
         return self._current().stored({"model": self.model, "args": args, "kwargs": kwargs})
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_step: bool) -> Any:
         try:
-            return self._current().run(args, kwargs)
+            return self._current().run(args, kwargs, is_step)
         except ShortcutFailed as failed:
             error = headline(failed.__cause__ or failed)
         return self._run_the_long_way(error, args, kwargs)

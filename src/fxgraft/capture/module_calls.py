@@ -1,0 +1,45 @@
+"""Taking over the calls of some modules for a block, through the attribute that `nn.Module.compile` sets."""
+
+from __future__ import annotations
+
+import threading
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+CALL = "_compiled_call_impl"
+
+_lock = threading.Lock()
+_blocks: Counter[tuple[int, str]] = Counter()
+"""For a module and a name, how many blocks that have set it are open, in any thread."""
+
+
+@contextmanager
+def overridden(modules: Sequence[nn.Module], methods: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """For a block, give each module these in the place of its class's attributes. What a module has set itself stays."""
+    taken: list[tuple[nn.Module, str]] = []
+    try:
+        with _lock:
+            for module in modules:
+                for name, method in methods.items():
+                    if hasattr(type(module), name) and (_blocks[id(module), name] or name not in vars(module)):
+                        taken.append((module, name))
+                        _blocks[id(module), name] += 1
+                        vars(module)[name] = types.MethodType(method, module)
+        yield
+    finally:
+        with _lock:
+            for module, name in taken:
+                _blocks[id(module), name] -= 1
+                if not _blocks[id(module), name]:
+                    del _blocks[id(module), name]
+                    vars(module).pop(name, None)
+
+
+def call_plainly(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a module with its hooks, as if nothing had been set."""
+    return module._call_impl(*args, **kwargs)
