@@ -35,6 +35,12 @@ class Starter:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self.model(*args, **kwargs)
+        if self.options.released.weights:
+            with self.options.released.as_parameters():
+                return self._run_marked(args, kwargs)
+        return self._run_marked(args, kwargs)
+
+    def _run_marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = None if running_method.get() is None else running_method.set(IN_CALL)
         try:
             if self.options.dims is None:
