@@ -111,13 +111,36 @@ def test_an_op_that_writes_the_cache_stays_outside_and_gets_no_copy(model):
     assert not any(fg.graph.find(each.graph, attend) for each in decode)
 
 
-def test_the_growing_cache_needs_few_graphs(model):
-    watch, backend = watched()
-    fast = fg.compile(model, backend)
-    for inputs in (prompt(5), prompt(8), prompt(11)):
-        assert generate(fast, inputs) == generate(model, inputs)
-    assert 2 <= watch.graphs <= 4
-    assert {each.layers["LlamaDecoderLayer"].traced for each in fg.starts(fast)} == {1}
+REQUESTS = [
+    ((5, 3), {}),
+    ((7, 7, 7), {}),
+    ((4,), {"num_beams": 3}),
+    ((8, 2), {"num_beams": 2}),
+    ((11,), {"do_sample": True}),
+    ((2, 6), {"do_sample": True, "num_return_sequences": 2}),
+]
+
+
+def assert_same_text(fast, model, lengths, **options):
+    inputs, texts = prompt(*lengths), []
+    for each in (fast, model):
+        torch.manual_seed(1)
+        texts.append(each.generate(**inputs, max_new_tokens=NEW, **options).tolist())
+    assert texts[0] == texts[1]
+
+
+def test_any_mix_of_requests_needs_four_graphs_and_a_new_length_none(model):
+    fast = fg.compile(model, fg.Backend(compiler="eager"))
+    for length in (6, 9, 2):
+        assert_same_text(fast, model, [length])
+        assert len(fg.starts(fast)) == 2
+    for lengths, options in REQUESTS:
+        assert_same_text(fast, model, lengths, **options)
+    assert [start.layers["LlamaDecoderLayer"].traced for start in fg.starts(fast)] == [1] * 4
+    again = fg.compile(model, fg.Backend(compiler="eager"))
+    for lengths, options in reversed(REQUESTS):
+        assert_same_text(again, model, lengths, **options)
+    assert [start.warm for start in fg.starts(again)] == [True] * 4
 
 
 def compile_config(backend):

@@ -34,4 +34,6 @@ def call_parts(frame_locals: Mapping[str, Any]) -> Iterator[CallPart]:
         if is_open and depth < _DEEPEST and id(value) not in seen and not isinstance(value, torch.Size):
             seen.add(id(value))
             held = objects.parts(value).items()
-            waiting += [(CallPart(part.name + label, item, depth > 0, label[0] == "."), depth + 1) for label, item in held]
+            waiting += [
+                (CallPart(part.name + label, item, depth > 0, label[0] == "."), depth + 1) for label, item in held
+            ]

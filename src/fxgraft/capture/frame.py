@@ -108,8 +108,14 @@ class _LimitWatch:
         except Unsupported as error:
             if re.search("recompile.limit", str(error)):
                 code, limit = frame.f_code, torch._dynamo.config.recompile_limit
-                name = "the model" if code.co_name.startswith("compiled_model_") else f"{code.co_name} in {code.co_filename}"
-                self._at_limit(f"{name} has reached the recompile limit (torch._dynamo.config.recompile_limit is {limit})")
+                name = (
+                    "the model"
+                    if code.co_name.startswith("compiled_model_")
+                    else f"{code.co_name} in {code.co_filename}"
+                )
+                self._at_limit(
+                    f"{name} has reached the recompile limit (torch._dynamo.config.recompile_limit is {limit})"
+                )
             raise
 
 

@@ -34,7 +34,9 @@ _HOOKS = ("create_symbol", "_maybe_evaluate_static", "evaluate_sym_node")
 _BATCH = "batch"
 _MANY = sympy.Integer(7919)
 _GUARD_OR = frozenset({"_guard_or", "guard_or_false", "guard_or_true"})
-_SPECIAL_AT_ONE = {f"aten::{name}" for name in ("squeeze", "squeeze_copy", "contiguous", "reshape", "reshape_as", "flatten", "ravel")}
+_SPECIAL_AT_ONE = {
+    f"aten::{name}" for name in ("squeeze", "squeeze_copy", "contiguous", "reshape", "reshape_as", "flatten", "ravel")
+}
 _GAVE_UP = "fxgraft_fixed_sizes"
 """A note on Dynamo's speculation log, which outlives a restart of the capture."""
 
@@ -58,7 +60,9 @@ class VaryingSizes:
         self.is_on = bool(leading) and not _has_broken(tx.speculation_log)
         if not self.is_on:
             return
-        counters = [part for part in parts if part.is_attribute and type(part.value) is int and part.value > 1 - with_ones]
+        counters = [
+            part for part in parts if part.is_attribute and type(part.value) is int and part.value > 1 - with_ones
+        ]
         self._sizes = {size for tensor in leading for size in tensor.shape} | {part.value for part in counters}
         self._batch = next((tensor.shape[0] for tensor in leading if tensor.dim() > 1), None)
         self._tensors = {id(part.value): part for part in reversed(tensors)}

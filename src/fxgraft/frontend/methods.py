@@ -39,7 +39,9 @@ class Methods:
         """Return a method of a module as one that compiles the parts it calls. Any other value stays as it is."""
         if torch.compiler.is_dynamo_compiling() or running_method.get() is not None:
             return value
-        if not (inspect.ismethod(value) and isinstance(value.__self__, nn.Module)) or hasattr(nn.Module, value.__name__):
+        if not (inspect.ismethod(value) and isinstance(value.__self__, nn.Module)) or hasattr(
+            nn.Module, value.__name__
+        ):
             return value
 
         @functools.wraps(value.__func__)
@@ -99,7 +101,9 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _get_compiled_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Keep transformers from putting stock `torch.compile` around an inner model."""
-    return module if isinstance(running_method.get(), Methods) else type(module).get_compiled_call(module, *args, **kwargs)
+    return (
+        module if isinstance(running_method.get(), Methods) else type(module).get_compiled_call(module, *args, **kwargs)
+    )
 
 
 _OVERRIDES = {module_calls.CALL: _call, "get_compiled_call": _get_compiled_call}
