@@ -87,7 +87,7 @@ def under_dynamo(
     `at_limit` is told when Dynamo gives up on a frame that it has compiled too often.
     """
     context = torch._dynamo.optimize(backend, dynamic=dynamic, **{"guard_export_fn": end} if end else {})
-    converter = getattr(getattr(context, "callback", None), "_torchdynamo_orig_backend", None)
+    converter: Any = getattr(getattr(context, "callback", None), "_torchdynamo_orig_backend", None)
     if hasattr(converter, "_inner_convert"):
         converter._inner_convert = _LimitWatch(converter._inner_convert, at_limit)
     return context(function)

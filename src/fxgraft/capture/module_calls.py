@@ -20,7 +20,7 @@ _blocks: Counter[tuple[int, str]] = Counter()
 
 @contextmanager
 def overridden(modules: Sequence[nn.Module], methods: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """For a block, give each module these in the place of its class's attributes. What a module has set itself stays."""
+    """For a block, give each module these in place of its class's attributes. What it has set itself stays."""
     taken: list[tuple[nn.Module, str]] = []
     try:
         with _lock:

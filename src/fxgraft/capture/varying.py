@@ -66,7 +66,8 @@ class VaryingSizes:
         self._sizes = {size for tensor in leading for size in tensor.shape} | {part.value for part in counters}
         self._batch = next((tensor.shape[0] for tensor in leading if tensor.dim() > 1), None)
         self._tensors = {id(part.value): part for part in reversed(tensors)}
-        for name, hook in zip(_HOOKS, (self._create_symbol, self._evaluate_static, self._evaluate_node), strict=True):
+        hooks: tuple[Any, ...] = self._create_symbol, self._evaluate_static, self._evaluate_node
+        for name, hook in zip(_HOOKS, hooks, strict=True):
             setattr(self._env, name, functools.wraps(getattr(self._env, name))(functools.partial(hook)))
         self._counters = {part.name for part in _not_settings(counters, tx.f_locals["model"])}
         named = [torch.compiler.config.dynamic_sources, *sorted(map(_pattern, self._counters))]
@@ -83,7 +84,8 @@ class VaryingSizes:
 
     def compiling(self) -> AbstractContextManager[None]:
         """For a block, have torch take the paths that suit any size, where it has shorter ones for a size of 1."""
-        return shapes_config.patch(backed_size_oblivious=True) if self.is_on and self._with_ones else nullcontext()
+        config: Any = shapes_config
+        return config.patch(backed_size_oblivious=True) if self.is_on and self._with_ones else nullcontext()
 
     def require_right_at_one(self) -> None:
         """Raise `SizeOneDiffers` for a call whose path for any size is not what eager does at 1.

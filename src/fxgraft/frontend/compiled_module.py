@@ -44,7 +44,7 @@ def compiled_module(starter: Starter, again: Callable[[nn.Module], nn.Module]) -
     for name in [name for name in dir(kind) if re.fullmatch(r"_?register_\w*hook|recompile", name)]:
         added[name] = property(lambda self, name=name: getattr(model, name))  # type: ignore[misc]
     if hasattr(kind, "get_compiled_call"):  # Transformers would put stock `torch.compile` around the backend.
-        added["get_compiled_call"] = lambda self, *args, **kwargs: self
+        added["get_compiled_call"] = property(lambda self: lambda *args, **kwargs: self)
     added |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     added["__class__"] = property(lambda self: type(model))
     makes_plain = type("Compiled", (type(kind),), {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)})
