@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fxgraft.capture.reuse.layer_reuse import Tally
+from fxgraft.observer import GraphBreak
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Start:
     """The path of the submodule that was compiled, if a method such as `generate` called one directly."""
     not_general: str | None = None
     """What a capture for all sizes raised, if a step of such a method had to be captured for fewer."""
+    graph_breaks: Sequence[GraphBreak] = ()
+    """Those that the call met, each with its `where` and `reason`."""
 
     @property
     def outcome(self) -> str:
@@ -46,4 +49,5 @@ class Start:
             + (f" ({tally.reason})" if tally.traced > 1 and tally.reason else "")
             for name, tally in self.layers.items()
         ]
+        lines += [f"  {found}" for found in self.graph_breaks]
         return "\n".join([f"{self.part}: {self.outcome}" if self.part else self.outcome, *lines])
