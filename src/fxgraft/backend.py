@@ -33,6 +33,7 @@ from fxgraft.passes.built_in import functional_passes, mutating_passes, run_buil
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.pieces import share
 from fxgraft.rewrite import Pass, name_passes, run_passes
+from fxgraft.rewrite.before_autograd import graft_before_autograd
 from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.cuda_graphs import replayed
@@ -168,6 +169,7 @@ class _Stages:
             split_marks.mark(module.graph.nodes, backend.split_at)
             dialect = backend.lowering.dialect()
             dialect = replace(dialect, preserved_ops=dialect.preserved_ops | backend.split_at.overloads)
+            self._early_sites = graft_before_autograd(module, inputs, backend.passes, dialect)
             call = lower(module, inputs, dialect, self, backend.lowers_layers_once)
         alias_guard = InputAliasGuard.of(captured.graph, inputs)
         if self._program is not None:
@@ -180,6 +182,8 @@ class _Stages:
         self._lowering.close()
         split_marks.mark(module.graph.nodes, backend.split_at)
         observer.lowered(module, joint)
+        while self._early_sites:
+            observer.fired(*self._early_sites.pop(0))
         passes = {
             name: rule.for_delegates() if isinstance(rule, DefaultRule) and backend.offload else rule
             for name, rule in backend.passes.items()

@@ -39,7 +39,7 @@ class Handlers(Protocol):
     def fake(self, *args: Any, **kwargs: Any) -> Any: ...
 
     def with_gradient(
-        self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_tangent: bool
+        self, keyset: Any, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_tangent: bool
     ) -> Any:
         """Run a call that autograd must record, or follow in forward mode. `below` runs the op without autograd."""
 
@@ -164,7 +164,7 @@ class Registration:
             dual = (forward_ad._current_level >= 0 or self._has_met_tangent) and _has_tangent((args, kwargs))
             self._has_met_tangent |= dual
             if dual or (grad_enabled() and any_requires_grad(*args, **kwargs)):
-                return self._behaviour.with_gradient(below, args, kwargs, dual)
+                return self._behaviour.with_gradient(keyset, below, args, kwargs, dual)
             return below(*args, **kwargs)
 
         def positional(keyset: Any, /, *args: Any) -> Any:

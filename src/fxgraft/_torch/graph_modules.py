@@ -11,11 +11,17 @@ EXPORT_GUARDS = "_guards_fn"
 """The child module through which an exported program checks its inputs."""
 
 SET_GRAD_MODE = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp._enter_autocast
 CONTEXTS: dict[Any, Any] = {
-    torch.amp._enter_autocast: torch.amp._exit_autocast,
+    ENTER_AUTOCAST: torch.amp._exit_autocast,
     torch.autograd.grad_mode._enter_inference_mode: torch.autograd.grad_mode._exit_inference_mode,
 }
 """What opens a `with` block in a captured graph, and what closes it."""
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    """Return whether a captured call is a `checkpoint`. It takes its body, and then the body's inputs."""
+    return getattr(node.target, "__name__", "") in ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 def call_like(module: fx.GraphModule, original: fx.GraphModule) -> None:

@@ -22,6 +22,12 @@ CACHE = "cache"
 """On a block's module: the cache in which a delegate may keep what it builds."""
 DIALECTS = "fxgraft_dialects"
 """On a lowered module: which ops its graph is written in."""
+TRACED = "fxgraft_traced"
+"""On a traced module: the Python that it was traced from, with the module's own inputs and outputs."""
+IN_OWN_BACKWARD = "fxgraft_in_own_backward"
+"""On the nodes of a joint graph that come from a replacement which is differentiated by its own backward."""
+NEEDS_GRADIENT = "fxgraft_needs_gradient"
+"""On a node of a joint graph that a gradient flows through: why no replacement's own backward took its place."""
 
 # These go under `meta["custom"]`, which tracing hands on to each node that a call lowers to.
 OUTSIDE = "fxgraft_outside"
@@ -31,7 +37,9 @@ PRESERVED = "fxgraft_preserved"
 OVERLAPS = "fxgraft_overlaps"
 """On a call that is meant to read what it mutates."""
 POSITION = "fxgraft_position"
-"""On a node of a repeated layer: its position among the layer's captured nodes."""
+"""On a node that is traced apart, as a repeated layer's is: its position among the captured nodes."""
+HANDED_ON = "fxgraft_handed_on"
+"""On a captured call: entries for the `meta` of each node that it lowers to."""
 
 PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack")
 """Torch's keys that say where in the user's model a node came from."""

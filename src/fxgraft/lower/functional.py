@@ -12,8 +12,8 @@ from torch import fx
 from fxgraft._torch import aot, fakes, graph_modules
 from fxgraft._torch.operators import packet_name
 from fxgraft.graph import edit, op_name
-from fxgraft.graph.meta import BACKWARD, OPEN_FLOAT
-from fxgraft.graph.subgraphs import graph_modules_in
+from fxgraft.graph.meta import BACKWARD, HANDED_ON, OPEN_FLOAT, has_custom
+from fxgraft.graph.subgraphs import all_nodes, graph_modules_in
 from fxgraft.graph.values import attribute, nodes_in, tensors_in, value_of
 from fxgraft.lower import rng
 from fxgraft.lower.layers import lower_layers_once
@@ -47,6 +47,10 @@ def lower(
 
     def rewrite(module: fx.GraphModule, forward_outputs: int | None) -> None:
         stand_ins.expand(module)
+        for node in all_nodes(module.graph):
+            if has_custom(node, HANDED_ON):
+                node.meta["custom"] = custom = dict(node.meta["custom"])
+                node.meta.update(custom.pop(HANDED_ON))
         drop_copies_back(module.graph)
         correct_slices(module.graph)
         for node in module.graph.find_nodes(op="placeholder"):

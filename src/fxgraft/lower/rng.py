@@ -17,7 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fxgraft._torch import fakes, operators
 from fxgraft.graph import edit, effects, rng, traits
-from fxgraft.graph.meta import BACKWARD
+from fxgraft.graph.meta import BACKWARD, IN_OWN_BACKWARD
 from fxgraft.graph.subgraphs import graph_modules_in
 from fxgraft.graph.values import value_of
 from fxgraft.ops import op
@@ -62,9 +62,13 @@ def _keep_results(results: Any) -> None:
 
 @contextmanager
 def calls_made_distinct(joint: fx.GraphModule) -> Iterator[None]:
-    """Make each custom or random call differ from all others, for a block of common subexpression elimination."""
+    """Make each custom or random call differ from all others, for a block of common subexpression elimination.
+
+    So too the forward of a replacement with its own backward, lest what that computes again is saved after all.
+    """
     for number, node in enumerate(joint.graph.nodes):
-        if effects.may_differ_from_twin(node):
+        is_recomputed = IN_OWN_BACKWARD in node.meta and BACKWARD not in node.meta and node.op == "call_function"
+        if effects.may_differ_from_twin(node) or is_recomputed:
             node.update_kwarg(_CALL_NUMBER, number)
     yield
     for node in joint.graph.nodes:

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxgraft._torch import fakes, tracing
 from fxgraft._torch.operators import OpOverload
-from fxgraft.graph.meta import DIALECTS
+from fxgraft.graph.meta import DIALECTS, TRACED
 from fxgraft.graph.traits import aten
 from fxgraft.lower.stand_ins import StandIns
 from fxgraft.lower.tidy import drop_copies_back
@@ -88,8 +88,16 @@ def trace(function: Callable[..., Any], args: Sequence[Any], mode: fakes.FakeTen
             written.extend(position for position in inputs if tracing.was_mutated(given[position]))
             return list(map(tracing.from_functional, results + [given[position] for position in written]))
 
+    def untraced(*values: Any) -> list[Any]:
+        given = list(args)
+        for position, value in zip(inputs, values, strict=True):
+            given[position] = value.clone() if position in written else value
+        results = [leaf for leaf in fakes.tree_leaves(function(*given)) if leaf is not None]
+        return results + [given[position] for position in written]
+
     with tracing.tracing_fakes(mode), tracing.failures_unlogged():
         module = make_fx(functional, dict(dialect.decompositions()))(*(args[position] for position in inputs))
+    module.meta[TRACED] = untraced
     stand_ins.expand(module)
     drop_copies_back(module.graph)
     module.graph.eliminate_dead_code()

@@ -9,12 +9,17 @@ from typing import Any
 
 import torch
 
-from fxgraft._torch import dispatch, shape_rules
+from fxgraft._torch import autograd, dispatch, shape_rules
+from fxgraft.cache.code_digest import code_digest
+from fxgraft.cache.fingerprint import fingerprint
 from fxgraft.errors import headline
 from fxgraft.graph import rng
 from fxgraft.ops.gradient import Gradient
 from fxgraft.ops.kernels import Kernel, first_that_applies, key_of_call
 from fxgraft.ops.schema import Schema, map_tensors, tensors_in
+
+Formula = tuple[Callable[..., Any], Callable[..., Any] | None]
+"""A `backward` and a `setup_context`, as `torch.library.register_autograd` takes them."""
 
 
 @dataclass
@@ -29,7 +34,8 @@ class Behaviour:
     kernels: list[Kernel] = field(default_factory=list)
     pinned: Kernel | None = None
     was_traced: bool = False
-    call: Callable[..., Any] = field(init=False, repr=False)
+    formula: Formula | None = field(default=None, init=False)
+    call: Any = field(init=False, repr=False)
     backward: Callable[..., Any] = field(init=False, repr=False)
 
     def runner(self, key: str) -> Callable[..., Any]:
@@ -55,12 +61,21 @@ class Behaviour:
         return result
 
     def with_gradient(
-        self, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_tangent: bool
+        self, keyset: Any, below: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_tangent: bool
     ) -> Any:
         if has_tangent or dispatch.in_functional_transform():
             return self.run_body("gradient in forward mode or under torch.func", args, kwargs)
+        if self.formula is not None:
+            return self._formula_kernel(keyset, *args, **kwargs)
         values = self.schema.values(args, kwargs)
         return Gradient(self.name, self.schema, self.reference).record(below, self.backward, values)
+
+    def use_formula(self, formula: Formula) -> None:
+        """Differentiate the op by a formula of the user's, in place of its reference."""
+        self.formula, self._formula_kernel = formula, autograd.formula_kernel(self.call, *formula)
+
+    def formula_digests(self) -> list[Any]:
+        return [fingerprint(function) or code_digest(function) for function in self.formula or () if function]
 
     def run_body(self, in_place_of: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.shape_rule is not None or not self.runs_anywhere:
@@ -134,7 +149,7 @@ class Behaviour:
 
     def _describe(self, result: Any) -> str:
         layouts = map_tensors(lambda tensor: (tensor.dtype, tensor.device, tensor.shape, _strides(tensor)), result)
-        return f"{self.name}{self.schema}{self.tags}{self.autocast}{layouts}"
+        return f"{self.name}{self.schema}{self.tags}{self.autocast}{layouts}{self.formula_digests()}"
 
 
 def _strides(tensor: torch.Tensor) -> Any:

@@ -20,7 +20,7 @@ from fxgraft._torch.operators import OpOverload
 from fxgraft.cache.code_digest import code_digest
 from fxgraft.cache.fingerprint import OWN_OPS, Unkeyable, fingerprint
 from fxgraft.graph import rng
-from fxgraft.ops.behaviour import Behaviour
+from fxgraft.ops.behaviour import Behaviour, Formula
 from fxgraft.ops.gradient import Gradient
 from fxgraft.ops.kernels import Kernel, backend_key, key_of_call
 from fxgraft.ops.schema import Schema, infer_schema
@@ -104,6 +104,41 @@ class Op:
 
         return register
 
+    def register_autograd(self, backward: Function, /, *, setup_context: Callable[..., Any] | None = None) -> Function:
+        """Give the op a backward of its own, as `torch.library.register_autograd` does, and return `backward`.
+
+        Args:
+            backward: Takes `ctx` and a gradient for each output, and returns one for each positional parameter.
+                It is traced under `torch.compile`, so a kernel that it calls must be an op too.
+            setup_context: Takes `ctx`, `inputs` and `output`, and saves what `backward` needs. If the op has
+                keyword-only parameters, it takes `keyword_only_inputs` too.
+
+        Example:
+            >>> @fg.op("demo::exp")
+            ... def exp(x: torch.Tensor) -> torch.Tensor:
+            ...     return x.exp()
+            >>> def save(ctx, inputs, output):
+            ...     ctx.save_for_backward(output)
+            >>> _ = exp.register_autograd(lambda ctx, grad: grad * ctx.saved_tensors[0], setup_context=save)
+        """
+        if not callable(backward) or not (setup_context is None or callable(setup_context)):
+            raise TypeError(f"{self.name}: register_autograd takes functions, not {backward!r} and {setup_context!r}")
+        for parameter in self.schema.parameters:
+            if parameter.written or (parameter.keyword_only and "Tensor" in parameter.type):
+                why = "it mutates" if parameter.written else "no gradient can be given for the keyword-only tensor"
+                raise ValueError(f"{self.name} cannot have a backward of its own, as {why} {parameter.name!r}")
+        with _lock:
+            if self._behaviour.was_traced:
+                shape_rules.drop_compiled_functions()
+            for behaviour in [self._behaviour, *(behaviour for _, behaviour in self._twins.values())]:
+                behaviour.use_formula((backward, setup_context))
+        return backward
+
+    @property
+    def formula(self) -> Formula | None:
+        """Return the two functions that `register_autograd` was given; None where the body is differentiated."""
+        return self._behaviour.formula
+
     def applicable(self, /, *args: Any, **kwargs: Any) -> list[Kernel]:
         """Return the kernels that may run a call with these arguments, latest first."""
         bound = inspect.signature(self).bind(*args, **kwargs)
@@ -126,6 +161,8 @@ class Op:
                 behaviour = dataclasses.replace(self._behaviour, pinned=kernel)
                 behaviour.backward = self._behaviour.backward
                 self._twins[kernel] = _register(name, behaviour), behaviour
+                if self.formula is not None:
+                    behaviour.use_formula(self.formula)
             return self._twins[kernel][0].overload
 
     @property
@@ -139,7 +176,7 @@ class Op:
         if not all(key.startswith(ours) for key in custom_ops.traced_keys(self.overload)):
             raise Unkeyable(f"{self.name} has a rule that torch does not show")
         body = self.reference if self.fake is None else fingerprint(self.reference) or code_digest(self.reference)
-        return [self._behaviour.autocast, self.fake, body]
+        return [self._behaviour.autocast, self.fake, body, self._behaviour.formula_digests()]
 
     def __repr__(self) -> str:
         return f"<op {self.name}{self.schema}>"

@@ -1,4 +1,4 @@
-"""Gradients of an op: the forward runs its kernel, and the backward differentiates its reference.
+"""Gradients of an op that has no backward of its own: its kernel runs, and its reference is differentiated.
 
 The backward is an op of its own, so the reference runs on real values under `torch.compile` too, and a missing
 gradient raises when it is asked for, not when the forward is compiled.
@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxgraft._torch import dispatch
+from fxgraft._torch import autograd, dispatch
 from fxgraft.ops.comparing import same_elements
 from fxgraft.ops.schema import Parameter, Schema, map_tensors, tensors_in
 
@@ -88,7 +88,7 @@ class Gradient:
             raise self._error("its reference gives a result that autograd did not record")
         pairs = [(result, grad) for result, grad in pairs if result.requires_grad]
         outputs, seeds = [result for result, _ in pairs], [grad for _, grad in pairs]
-        reached = _reached(results, wanted)
+        reached = reached_from(results, wanted)
         if reached - {id(tensor) for tensor in wanted}:
             raise self._error("its reference uses a tensor that requires a gradient but is not an argument")
         if self._hides_a_use([tensor for tensor in wanted if id(tensor) not in reached], values, results):
@@ -124,8 +124,8 @@ class Gradient:
             raise self._error(f"its reference does not run under autograd ({error})") from error
         if not all(map(torch.equal, state, _random_state(values))):
             raise self._error("its reference draws random numbers, so running it again gives another result")
-        for before, after, history in zip(old, new, histories, strict=True):
-            if after.requires_grad and after.grad_fn is history and not _same(before, after):
+        for before, after, earlier in zip(old, new, histories, strict=True):
+            if after.requires_grad and after.grad_fn is earlier and not _same(before, after):
                 raise self._error("its reference writes an argument in a way that autograd did not record")
         return [*outputs, *new]
 
@@ -194,24 +194,29 @@ def _with_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
     return fill(value)
 
 
-def _reached(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
+def history(results: Sequence[Tensor], stops: Container[Any] = ()) -> list[Any]:
+    """Return the autograd nodes that `results` lead back to, as far as `stops`."""
+    found: dict[Any, None] = {}
+    pending: list[Any] = [result.grad_fn for result in results]
+    while pending:
+        if (step := pending.pop()) is not None and step not in found:
+            found[step] = None
+            pending += [] if step in stops else [earlier for earlier, _ in step.next_functions]
+    return list(found)
+
+
+def is_own_formula(step: Any) -> bool:
+    """Return whether an autograd node runs a backward that a user wrote, and not an op's reference or torch's own."""
+    is_derived = autograd.function_of(step) is _Recorded or "fxgraft_backward" in step.name()
+    return autograd.is_custom(step) and not is_derived and not autograd.stands_for_no_formula(step)
+
+
+def reached_from(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
     """Return the ids of those `inputs`, and of any other leaves, that the history of `results` leads back to."""
     stops = {tensor.grad_fn: tensor for tensor in inputs if tensor.grad_fn is not None}
-    reached = {id(result) for result in results if result.requires_grad and result.grad_fn is None}
-    pending: list[Any] = [result.grad_fn for result in results]
-    seen = {None}
-    while pending:
-        step = pending.pop()
-        if step in seen:
-            continue
-        seen.add(step)
-        if step in stops:
-            reached.add(id(stops[step]))
-        elif hasattr(step, "variable"):
-            reached.add(id(step.variable))
-        else:
-            pending += [earlier for earlier, _ in step.next_functions]
-    return reached
+    ends = [stops.get(step, getattr(step, "variable", None)) for step in history(results, stops)]
+    leaves = [result for result in results if result.requires_grad and result.grad_fn is None]
+    return {id(tensor) for tensor in (*ends, *leaves) if tensor is not None}
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -15,7 +15,7 @@ from fxgraft.graph import effects, layout, op_name, output
 from fxgraft.graph.symbols import GuardNeeded, guards_forbidden
 from fxgraft.graph.values import describe, dtype_name, mode_of, signature, value_of
 from fxgraft.lower.tracing import Dialect, Trace, trace
-from fxgraft.rewrite import bindings, fitting, soundness
+from fxgraft.rewrite import bindings, fitting, own_backward, soundness
 from fxgraft.rewrite.compare import Comparison, Miss
 from fxgraft.rewrite.forms import ITEM
 from fxgraft.rewrite.graph_index import GraphIndex
@@ -126,6 +126,8 @@ class Matcher:
         arguments = [guess[i].node if i in guess else _node_for(args[i], nodes, anchor) for i in replacement.inputs]
         site = Site(nodes, arguments, replacement.module, results, floats + comparison.floats)  # type: ignore[arg-type]
         soundness.check_site(site, self._index)
+        if not self._rule.built_in:
+            own_backward.check_joint_site(site)
         return site
 
     def _pattern_arguments(self, args: Sequence[Any], precision: Precision) -> Sequence[Any]:
