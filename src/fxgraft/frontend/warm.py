@@ -22,11 +22,12 @@ from fxgraft.cache.fingerprint import Unkeyable, key_of
 from fxgraft.cache.machine import gpus, machine, own_version, place
 from fxgraft.cache.store import Cache
 from fxgraft.capture import global_state
-from fxgraft.capture.frame import Capture, CapturedFrame, ModelCall
+from fxgraft.capture.frame import Capture, CapturedFrame, ModelCall, has_code_for
 from fxgraft.capture.guards.closure_digest import ClosureDigest
 from fxgraft.capture.guards.descriptions import Descriptions
-from fxgraft.capture.guards.serialized import Mismatch
+from fxgraft.capture.guards.serialized import GuardCheck, Mismatch
 from fxgraft.errors import headline
+from fxgraft.kernels import native
 from fxgraft.runtime import pickling
 from fxgraft.runtime.program import Program
 
@@ -61,6 +62,7 @@ class StoredCapture:
     call: ModelCall
     digest: str | None
     """That of the `Listing` of the graph after the last pass, if its sizes are fixed."""
+    program: Program
     functions: Collection[types.FunctionType]
     classes: Collection[type]
     """The functions that were traced and the classes that were met, as this process has them."""
@@ -94,6 +96,7 @@ class WarmStarts:
         self._backend, self._dynamic = backend, dynamic
         self._waiting: list[_Entry] | None = None
         self._misses: list[str] = []
+        self._made: list[tuple[_Entry, CapturedFrame, Program]] = []
 
     @property
     def may_load(self) -> bool:
@@ -125,6 +128,20 @@ class WarmStarts:
             else:
                 self._waiting.remove(entry)
                 return loaded
+        return None
+
+    def adopt(self, frame_locals: Mapping[str, Any]) -> StoredCapture | None:
+        """Return a capture that this process has made and stored, if it serves the call. So it runs sooner."""
+        for made in list(self._made) if global_state.is_ordinary() else ():
+            entry, frame, program = made
+            try:
+                _require_equal(entry.modes, global_state.modes(), about_call=True)
+                holds = frame.check(self._function, frame_locals, describe := Descriptions())
+            except Mismatch as error:
+                self._made = [other for other in self._made if error.about_call or other is not made]
+                continue
+            self._made = [other for other in self._made if other is not made]
+            return self._stored(entry, frame, program, _until_reset(holds, self._function.__code__), describe)
         return None
 
     def _conditions(self) -> dict[str, str]:
@@ -162,7 +179,7 @@ class WarmStarts:
         closures = ClosureDigest(describe).of_traced(capture.reuse.unguarded.inlined)
         if uncovered := describe.uncovered(capture.traced_code()):
             raise Unkeyable(f"a change to {uncovered[0].co_name} in {uncovered[0].co_filename} could not be seen")
-        code, called = draft.program.dumps()
+        code, called = draft.program.dumps((self._backend.passes, self._backend.tune))
         entry = _Entry(
             made=time.time(),
             modes=draft.modes,
@@ -175,6 +192,7 @@ class WarmStarts:
             files=source_files.loaded(capture.traced_code()),
             traced=frozenset(function.__qualname__ for function in capture.reuse.unguarded.inlined),
         )
+        self._made.append((entry, frame, draft.program))
         self._cache.put("graph", entry.graph_key, code)
         made = {key: entry.made if entry else 0 for key, entry in self._slots().items()}
         self._cache.put("start", min(made, key=made.__getitem__), pickle.dumps(entry))
@@ -189,13 +207,19 @@ class WarmStarts:
         holds = frame.check(self._function, frame_locals, describe)
         if ClosureDigest(describe).of_named(entry.closures[0]) != entry.closures[1]:
             raise Mismatch("a default or a closure of a function has changed")
+        native.load_for(entry.ops, self._cache)
         _require_equal(entry.ops, _op_keys(entry.ops))
         if path := source_files.first_changed(entry.files, of_this_program):
             raise Mismatch(f"{path} has changed, or was not loaded before")
         code = self._cache.get("graph", entry.graph_key)
         if code is None:
             raise Mismatch("the compiled code is damaged, or has made room for other entries")
-        program = Program.loads(code, entry.called, self._cache)
+        program = Program.loads(code, entry.called, self._cache, (self._backend.passes, self._backend.tune))
+        return self._stored(entry, frame, program, holds, describe)
+
+    def _stored(
+        self, entry: _Entry, frame: CapturedFrame, program: Program, holds: GuardCheck, describe: Descriptions
+    ) -> StoredCapture:
         assert program.alias_guard is not None and program.bare_call is not None
         run = program.alias_guard.guarding(functools.partial(program.bare_call, program), otherwise=_refuse)
         same_modes, same_ops = global_state.same_modes(), _same_ops(entry.ops)
@@ -203,6 +227,7 @@ class WarmStarts:
             lambda given: same_modes() and holds(given) and same_ops(),
             frame.function(self._function, run),
             program.digest,
+            program,
             [function for function in describe.functions if function.__qualname__ in entry.traced],
             describe.classes,
         )
@@ -223,6 +248,10 @@ def _structure(model: Any) -> str:
 def _op_keys(names: Iterable[str]) -> dict[str, str]:
     packets = {name: operators.find_packet(name) for name in sorted(names) if not name.startswith("aten::")}
     return {name: "missing" if packet is None else key_of(packet) for name, packet in packets.items()}
+
+
+def _until_reset(holds: GuardCheck, code: types.CodeType) -> GuardCheck:
+    return lambda given: holds(given) and has_code_for(code)
 
 
 def _same_ops(names: Iterable[str]) -> Callable[[], bool]:
