@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fxgraft.kernels.fastest import Fastest
     from fxgraft.kernels.fused import triton_rules
     from fxgraft.kernels.int8.rules import int8_rules
+    from fxgraft.kernels.linear_cross_entropy.op import training_rules
     from fxgraft.lower.options import Lowering
     from fxgraft.observer import Block
     from fxgraft.offload import Offload
@@ -53,6 +54,7 @@ __all__ = [
     "split_graph",
     "starts",
     "testing",
+    "training_rules",
     "triton_rules",
     "warm_up",
 ]
@@ -84,6 +86,7 @@ _HOMES = {
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
     "warm_up": "frontend.compile",
+    "training_rules": "kernels.linear_cross_entropy.op",
     "triton_rules": "kernels.fused",
 }
 _ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")

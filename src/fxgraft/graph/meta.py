@@ -29,7 +29,7 @@ TRACED = "fxgraft_traced"
 IN_OWN_BACKWARD = "fxgraft_in_own_backward"
 """On the nodes of a joint graph that come from a replacement which is differentiated by its own backward."""
 NEEDS_GRADIENT = "fxgraft_needs_gradient"
-"""On a node of a joint graph that a gradient flows through: why no replacement's own backward took its place."""
+"""On a node of a joint graph that a gradient flows through: by rule, why its own backward is not used there."""
 
 # These go under `meta["custom"]`, which tracing hands on to each node that a call lowers to.
 OUTSIDE = "fxgraft_outside"

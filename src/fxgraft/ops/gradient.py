@@ -194,6 +194,10 @@ def _with_tensors(value: Any, tensors: Sequence[Tensor]) -> Any:
     return fill(value)
 
 
+def can_need_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
 def history(results: Sequence[Tensor], stops: Container[Any] = ()) -> list[Any]:
     """Return the autograd nodes that `results` lead back to, as far as `stops`."""
     found: dict[Any, None] = {}

@@ -2,6 +2,7 @@
 
 from fxgraft.patterns.activations import geglu, gelu_tanh, swiglu
 from fxgraft.patterns.dot_product import attention
+from fxgraft.patterns.losses import linear_cross_entropy
 from fxgraft.patterns.norms import add_rms_norm, layer_norm, rms_norm
 from fxgraft.patterns.products import linear
 from fxgraft.patterns.rotary import rope, rope_interleaved
@@ -13,6 +14,7 @@ __all__ = [
     "gelu_tanh",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "rms_norm",
     "rope",
     "rope_interleaved",

@@ -21,10 +21,11 @@ from fxgraft._torch.operators import OpOverload
 from fxgraft.errors import headline
 from fxgraft.graph import edit, effects, meta, op_name
 from fxgraft.graph.subgraphs import all_nodes, graph_modules_in
-from fxgraft.graph.values import tensors_in, value_of
-from fxgraft.lower.forward import Forward, under_autocast, write_to_copy
+from fxgraft.graph.values import signature, tensors_in, value_of
+from fxgraft.lower.forward import Call, Forward, under_autocast, write_to_copy
 from fxgraft.lower.tracing import Dialect, set_dialects
 from fxgraft.observer import Observer
+from fxgraft.ops.gradient import can_need_gradient
 from fxgraft.rewrite import own_backward
 from fxgraft.rewrite.driver import Driver, Origin
 from fxgraft.rewrite.graph_index import is_live
@@ -64,41 +65,52 @@ def graft_before_autograd(
 ) -> list[tuple[str, Any]]:
     """Edit a captured graph that needs gradients. Return each `EarlySite`, after the name of its rule."""
     rules = {name: rule for name, rule in passes.items() if isinstance(rule, RuleParts) and not rule.built_in}
-    tracked = [node for node in all_nodes(captured.graph) if node.op.startswith("call_") and _needs_gradient(node)]
-    if not rules or not any(filter(_has_history, tracked)):
+    tracked = [node for node in all_nodes(captured.graph) if node.op.startswith("call_") and _has_history(node)]
+    if not rules or not tracked:
         return []
     try:
         forward = Forward(captured, inputs, dialect)
     except Exception as error:
-        _explain(tracked, f"tracing the forward pass alone raised {headline(error)}")
+        _explain(tracked, None, f"tracing the forward pass alone raised {headline(error)}")
         return []
-    _explain(tracked, _NOT_FOUND)
+    _explain(tracked, None, _NOT_FOUND)
     set_dialects(forward.module, [dialect])
-    finder, grafter = _Finder(forward.module.graph, rules), _Grafter(captured, forward)
+    finder = _Finder(forward.module.graph, rules, grafter := _Grafter(captured, forward))
     for name in rules:
         with observed(name, forward.module.graph, Observer(), post_grad=False):
             finder.apply(name)
-    sites = [(origin.rule, early) for site, origin in finder.found if (early := grafter.add(site, origin))]
-    if sites:
+    if finder.found:
         grafter.finish()
-    return sites
+    return finder.found
+
+
+class _Unusable(Exception):
+    """A replacement's own backward cannot be used at a site, for the reason given."""
 
 
 class _Finder(Driver):
-    """Finds the sites of rules, and leaves the graph as it is. Where sites overlap, the earlier rule's counts."""
+    """Hands the sites of rules to a grafter, and leaves its own graph as it is. Of overlapping sites the first wins."""
 
-    def __init__(self, graph: fx.Graph, rules: Mapping[str, RuleParts]) -> None:
+    def __init__(self, graph: fx.Graph, rules: Mapping[str, RuleParts], grafter: _Grafter) -> None:
         super().__init__(graph, rules, Observer(), post_grad=False)
-        self.found: list[tuple[Site, Origin]] = []
+        self.found: list[tuple[str, Any]] = []
+        self._grafter = grafter
         self._taken: dict[fx.Node, Site] = {}
 
     def _is_own_work(self, name: str, candidate: Candidate) -> bool:
         return any(pairing.theirs.node in self._taken for pairing in candidate.pairings)
 
     def _fire(self, name: str, site: Site, candidate: Candidate) -> None:
-        if len(site.outputs) == 1 or not self._closes_cycle(site):
-            self._taken |= dict.fromkeys(site.private_nodes(), site)
-            self.found.append((site, Origin(name, None, self._holds_pattern(name, site.replacement))))
+        if len(site.outputs) > 1 and self._closes_cycle(site):
+            return
+        if self._grafter.is_tracked(site) and own_backward.brings_backward(site):
+            origin = Origin(name, None, self._holds_pattern(name, site.replacement))
+            try:
+                self.found.append((name, self._grafter.add(site, origin)))
+            except _Unusable as reason:
+                _explain([call.node for call in self._grafter.calls(site.outputs)], self._rules[name], str(reason))
+                return
+        self._taken |= dict.fromkeys(site.private_nodes(), site)
 
     def _closes_cycle(self, site: Site) -> bool:
         """Return whether one of a site's inputs depends on one of its outputs, once each earlier site is one call."""
@@ -127,29 +139,32 @@ class _Grafter:
         self._sites: dict[Any, EarlySite] = {}
         self._is_tracked = functools.cache(self._is_tracked_in)
 
-    def add(self, site: Site, origin: Origin) -> EarlySite | None:
-        """Add the replacement's call if a gradient flows through the site, and its own backward can be used there."""
-        calls = list(dict.fromkeys(filter(None, map(self._forward.call_of, sorted(site.private_nodes())))))
+    def calls(self, nodes: Iterable[fx.Node]) -> list[Call]:
+        """Return the captured calls that some nodes were lowered from, in order."""
+        return list(dict.fromkeys(filter(None, map(self._forward.call_of, sorted(nodes)))))
+
+    def is_tracked(self, site: Site) -> bool:
+        """Return whether a gradient flows through a site."""
+        return any(self._is_tracked(node, call.node.graph) for node in site.outputs for call in self.calls([node]))
+
+    def add(self, site: Site, origin: Origin) -> EarlySite:
+        """Add the call of a site's replacement, or raise `_Unusable`."""
+        calls = self.calls(site.private_nodes())
         graph, captured = calls[-1].node.graph, [call.node for call in calls]
-        if not any(self._is_tracked(node, graph) for node in site.outputs) or not own_backward.brings_backward(site):
-            return None
         read = [*site.inputs, *(node for call in captured for node in self._lowered[call])]
         if len({call.run for call in calls}) > 1 or not all(self._is_within(node, graph) for node in read):
-            return None
-        touched = [call.node for call in map(self._forward.call_of, site.nodes) if call is not None]
-        if stop := next(filter(_stops_gradient, touched), None):
-            _explain(captured, f"its {op_name(stop)} stops a gradient, which the replacement might not")
-            return None
+            raise _Unusable(_NOT_FOUND)
+        if stop := next((call.node for call in self.calls(site.nodes) if _stops_gradient(call.node)), None):
+            raise _Unusable(f"its {op_name(stop)} stops a gradient, which the replacement might not")
         needed = tuple(self._is_tracked(node, graph) for node in site.inputs)
-        key = site.replacement, needed, len(site.inputs), *((result.index, result.adjust) for result in site.results)
-        key += tuple(map(site.inputs.index, site.arguments))
-        replacement = own_backward.replacement_of(site)
+        results = tuple((result.index, result.adjust) for result in site.results)
+        inputs = signature(list(map(value_of, site.inputs))), tuple(map(site.inputs.index, site.arguments))
+        key, replacement = (site.replacement, needed, inputs, results), own_backward.replacement_of(site)
         try:
             if key not in self._gradients:
                 self._gradients[key] = _gradient_graph(replacement, site, needed)
         except Exception as error:
-            _explain(captured, f"tracing it raised {headline(error)}")
-            return None
+            raise _Unusable(f"tracing it raised {headline(error)}") from error
         early = EarlySite(site, needed, self._gradients[key], self._replay)
         self._sites[self._add_call(site, replacement, origin, captured).target] = early
         return early
@@ -222,7 +237,7 @@ class _Grafter:
     def _is_tracked_in(self, node: fx.Node, graph: fx.Graph) -> bool:
         if (captured := self._forward.captured(node, graph)) is not None:
             return _needs_gradient(captured)
-        is_float = any(map(own_backward.can_need_gradient, fakes.tree_leaves(value_of(node))))
+        is_float = any(map(can_need_gradient, fakes.tree_leaves(value_of(node))))
         return is_float and any(self._is_tracked(source, graph) for source in node.all_input_nodes)
 
     def _replay(self, inputs: Sequence[Any], visit: Callable[[EarlySite, Sequence[Any]], object]) -> None:
@@ -257,14 +272,18 @@ def _has_history(captured: fx.Node) -> bool:
 
 def _stops_gradient(captured: fx.Node) -> bool:
     """Return whether a call gives floats from values that need a gradient and records none, as `detach` does."""
-    is_float = any(map(own_backward.can_need_gradient, fakes.tree_leaves(value_of(captured))))
+    is_float = any(map(can_need_gradient, fakes.tree_leaves(value_of(captured))))
     is_factory = "_like" in op_name(captured) or "::new_" in op_name(captured)
-    return is_float and not (is_factory or _has_history(captured)) and any(map(_needs_gradient, captured.all_input_nodes))
+    return (
+        is_float and not (is_factory or _has_history(captured)) and any(map(_needs_gradient, captured.all_input_nodes))
+    )
 
 
-def _explain(captured: Iterable[fx.Node], reason: str) -> None:
-    for node in filter(_has_history, captured):
-        meta.set_custom(node, meta.HANDED_ON, {meta.NEEDS_GRADIENT: reason})
+def _explain(captured: Iterable[fx.Node], rule: RuleParts | None, reason: str) -> None:
+    """Note why a rule, or with None any other, must refuse a site of the joint graph that ends in these calls."""
+    for node in captured:
+        earlier = node.meta.get("custom", {}).get(meta.HANDED_ON, {}).get(meta.NEEDS_GRADIENT, {})
+        meta.set_custom(node, meta.HANDED_ON, {meta.NEEDS_GRADIENT: earlier | {rule: reason}})
 
 
 def _erase_unused(nodes: Sequence[fx.Node], traced: set[fx.Node]) -> None:

@@ -127,7 +127,7 @@ class Matcher:
         site = Site(nodes, arguments, replacement.module, results, floats + comparison.floats)  # type: ignore[arg-type]
         soundness.check_site(site, self._index)
         if not self._rule.built_in:
-            own_backward.check_joint_site(site)
+            own_backward.check_joint_site(site, self._rule)
         return site
 
     def _pattern_arguments(self, args: Sequence[Any], precision: Precision) -> Sequence[Any]:

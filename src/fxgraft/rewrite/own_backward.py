@@ -18,7 +18,7 @@ from fxgraft.graph.symbols import guards_forbidden
 from fxgraft.graph.traits import aten
 from fxgraft.graph.values import describe, tensors_in, value_of
 from fxgraft.lower.tracing import Dialect, trace
-from fxgraft.ops.gradient import history, is_own_formula, reached_from
+from fxgraft.ops.gradient import can_need_gradient, history, is_own_formula, reached_from
 from fxgraft.rewrite.compare import Miss
 from fxgraft.rewrite.site import Site
 
@@ -29,11 +29,12 @@ Results = Callable[..., Sequence[Tensor]]
 _brings_backward: weakref.WeakKeyDictionary[fx.GraphModule, bool] = weakref.WeakKeyDictionary()
 
 
-def check_joint_site(site: Site) -> None:
+def check_joint_site(site: Site, rule: object) -> None:
     """Raise `Miss` if a site of a joint graph would be differentiated otherwise than by its replacement's backward."""
     marked = next((node for node in site.outputs if NEEDS_GRADIENT in node.meta), None)
     if marked is not None and brings_backward(site):
-        raise Miss(marked, f"the replacement's own backward cannot be used here: {marked.meta[NEEDS_GRADIENT]}")
+        reasons = marked.meta[NEEDS_GRADIENT]
+        raise Miss(marked, f"the replacement's own backward cannot be used here: {reasons.get(rule) or reasons[None]}")
 
 
 def brings_backward(site: Site) -> bool:
@@ -58,10 +59,6 @@ def brings_backward(site: Site) -> bool:
             log.warning("The backward at %s stays the pattern's, as %s", site.where, reason)
         _brings_backward[site.replacement] = has_own and gap is None
     return _brings_backward[site.replacement]
-
-
-def can_need_gradient(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def replacement_of(site: Site) -> Results:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import fx
 
-from fxgraft._torch import aot
 from fxgraft.backend import Backend
 from fxgraft.capture import isolation
 from fxgraft.compilers.protocol import Settings
@@ -28,6 +27,7 @@ from fxgraft.testing.values.tensors import copies
 from fxgraft.testing.watch.compile_trace import Built, Rewrites
 from fxgraft.testing.watch.delegate_hook import DelegateHook, as_given
 from fxgraft.testing.watch.inspector import Inspector, visit_pieces
+from fxgraft.testing.watch.shadow import captured_inputs
 
 
 class Diagnosis:
@@ -69,7 +69,10 @@ class Diagnosis:
     def _custom_ops(self, built: Built, inputs: Sequence[Any]) -> None:
         """Audit the model's own ops, which lowering takes at their word."""
         auditor = Auditor()
-        for module, args in ((built.record.final, inputs), (built.record.captured, _captured_inputs(built, inputs))):
+        for module, args in (
+            (built.record.final, inputs),
+            (built.record.captured, captured_inputs(built.record, inputs)),
+        ):
             if args is not None and auditor.fault is None:
                 trial = Trial(module, module, args)
                 trial.run(module, auditor)
@@ -103,7 +106,7 @@ class Diagnosis:
     def _capture(self, built: Built, inputs: Sequence[Any]) -> None:
         """Hold the captured graph against its own lowering, with no pass and no compiler."""
         captured = built.record.captured
-        if (args := _captured_inputs(built, inputs)) is not None:
+        if (args := captured_inputs(built.record, inputs)) is not None:
             self._try("lowering", "Lowering", Trial(captured, self._lower(captured, args), args), self._lower)
 
     def _try(self, name: str, culprit: str, trial: Trial, build: Build, compiler: Any = None) -> None:
@@ -153,11 +156,3 @@ class Diagnosis:
                 return compiled(*inputs)
 
         return run
-
-
-def _captured_inputs(built: Built, inputs: Sequence[Any]) -> list[Any] | None:
-    """Return the inputs of the captured graph, if all are among the lowered graph's."""
-    places = [aot.input_position(node) for node in built.record.lowered.graph.find_nodes(op="placeholder")]
-    given = dict(zip(places, inputs, strict=False))
-    wanted = range(len(built.record.captured.graph.find_nodes(op="placeholder")))
-    return [given[at] for at in wanted] if built.role != "backward" and all(at in given for at in wanted) else None

@@ -14,6 +14,7 @@ from torch import Tensor
 from fxgraft._torch.shape_rules import run_on_fakes
 from fxgraft.errors import headline
 from fxgraft.ops import Kernel, Op, lookup
+from fxgraft.ops.gradient import can_need_gradient
 from fxgraft.ops.kernels import key_of_call
 from fxgraft.ops.schema import map_tensors, tensors_in
 from fxgraft.report.verdict import Verdict
@@ -121,6 +122,8 @@ class _Check:
             for who, run in list(runs.items())[1:]:
                 yield from (f"{who} {fault}" for fault in self._differences(values, run, runs["the body"]))
         yield from self._shape_rule(values, runs)
+        if op.formula is not None and "the body" in runs:
+            yield from self._backward(values)
 
     def unseen(self) -> Iterator[str]:
         for kernel in self.op.kernels:
@@ -192,6 +195,33 @@ class _Check:
             elif measure.fault:
                 yield f"differs from the body: {measure}"
 
+    def _backward(self, values: list[Any]) -> Iterator[str]:
+        """Hold the op's own backward against autograd on the body, output by output."""
+        op, paths = self.op, _leaves(_run(self.op, self.op.reference, copies(values)).result)
+        for number, path in enumerate(path for path, output in paths.items() if can_need_gradient(output)):
+            try:
+                actual = _gradients(op, op.overload, values, path)
+            except Exception as error:
+                yield f"its backward raised {headline(error)}"
+                return
+            expected: dict[str, Tensor] = {}
+            with if_possible():  # A body that autograd cannot follow is why an op has a backward.
+                expected = _gradients(op, op.reference, values, path)
+            if number and not any(gradient.any() for gradient in actual.values()):
+                continue  # It is only there to be saved, as a norm's deviation is.
+
+            @functools.cache
+            def precise(path: str = path) -> dict[str, Tensor]:
+                with if_possible(), Widened():
+                    return _gradients(op, op.reference, map_tensors(widen, values), path)
+                return {}
+
+            for name, want in expected.items():
+                got = actual.get(name, torch.zeros_like(want))
+                measure = self.tolerance.judge(f"the gradient of {name}", got, want, lambda: precise().get(name))  # noqa: B023
+                if measure.fault:
+                    yield f"its backward differs from the body's for {path}: {measure}"
+
     def _shape_rule(self, values: list[Any], runs: dict[str, _Run]) -> Iterator[str]:
         if not runs:
             return
@@ -215,6 +245,20 @@ class _Check:
 def _run(op: Op, function: Callable[..., Any], values: list[Any]) -> _Run:
     with torch.no_grad(), seeded(0):
         return _Run(op.schema.call(function, values), values)
+
+
+def _gradients(op: Op, function: Callable[..., Any], values: list[Any], path: str) -> dict[str, Tensor]:
+    """Return by path the gradients that the arguments get from a random tangent of one output."""
+    given = map_tensors(lambda tensor: tensor.detach().requires_grad_(can_need_gradient(tensor)), copies(values))
+    named = (_leaves(value, parameter.name) for parameter, value in zip(op.schema.parameters, given, strict=True))
+    wanted = {name: leaf for leaves in named for name, leaf in leaves.items() if can_need_gradient(leaf)}
+    with torch.enable_grad(), seeded(0):
+        output = _leaves(op.schema.call(function, given))[path]
+        if not output.requires_grad:
+            return {}
+        tangent = (torch.randint(1, 33, output.shape, device="cpu") / 16).to(output)
+        found = torch.autograd.grad(output, list(wanted.values()), tangent, allow_unused=True)
+    return {name: gradient for name, gradient in zip(wanted, found, strict=True) if gradient is not None}
 
 
 def _effects(op: Op, run: _Run) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class CheckRun:
         self, workload: Workload, backend: Backend, tolerance: Tolerance, progress: Callable[[str], object]
     ) -> None:
         self._workload, self._backend, self._tolerance, self._progress = workload, backend, tolerance, progress
-        self._inspector, self._hook = Inspector(tolerance, backend.tunes), DelegateHook()
+        self._inspector, self._hook = Inspector(tolerance, backend.tunes, workload.grad), DelegateHook()
         self._findings = self._inspector.findings
         passes = backend.passes | backend.post_grad_passes
         self._recorder = Recorder(passes, self._inspector, lambda stage: progress(_STEPS.get(stage, stage)))

@@ -10,7 +10,7 @@ from torch import fx
 
 from fxgraft.observer import Block, Choice, Piece, Refusal, Role
 from fxgraft.report.records import GraphRecord, SiteRecord
-from fxgraft.testing.watch.shadow import Shadow
+from fxgraft.testing.watch.shadow import EarlyShadow, Shadow
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Rewrites:
     """This records what the passes did to one graph."""
 
     steps: list[PassRun] = field(default_factory=list)
-    shadows: list[Shadow] = field(default_factory=list)
+    shadows: list[Shadow | EarlyShadow] = field(default_factory=list)
     last: fx.GraphModule | None = None
     """The graph as it was last seen."""
 

@@ -19,12 +19,14 @@ from fxgraft.graph.subgraphs import all_nodes
 from fxgraft.observer import Where
 from fxgraft.ops import Op, lookup
 from fxgraft.report.records import SiteRecord
+from fxgraft.rewrite.before_autograd import EarlySite
 from fxgraft.testing import repro
 from fxgraft.testing.blame.findings import Finding, Findings
 from fxgraft.testing.op_check import stress_kernels
 from fxgraft.testing.trials.audit import Fault, stress
 from fxgraft.testing.trials.choices import agrees_given_choices
 from fxgraft.testing.trials.evaluate import Auditor, evaluate, may_communicate, safe_to_write, with_tangents
+from fxgraft.testing.trials.gradients import gradient_trial, in_backward
 from fxgraft.testing.trials.trial import Trial
 from fxgraft.testing.values.float64 import if_possible
 from fxgraft.testing.values.randomness import seeded
@@ -35,10 +37,12 @@ from fxgraft.testing.watch.edits import wrong_edit
 
 
 class Inspector:
-    def __init__(self, tolerance: Tolerance, tune: bool) -> None:
+    def __init__(self, tolerance: Tolerance, tune: bool, grad: bool) -> None:
+        self._grad = grad
         self.tolerance, self.findings = tolerance, Findings()
         self._rivals = functools.cache(lambda module: list(_rivals(module)) if tune else [])
         self._stressed: set[fx.GraphModule | Op] = set()
+        self._gradients_before: dict[fx.GraphModule, fx.GraphModule] = {}
         self.seconds = 0.0
         self.only_rounds_otherwise: list[str] = []
         """The stages whose results differ, though they agree in float64 or given the same discrete choices."""
@@ -56,7 +60,29 @@ class Inspector:
                     sentence, script = f"it {fault.sentence}", partial(repro.for_values, fault, self.tolerance)
                 else:
                     continue
-                reason = (f"with the kernel {kernel}, which tuning may pick, " if kernel else "") + sentence
+                reason = _with_kernel(kernel) + sentence
+                self.findings.add(Finding(site.rule, f"The rule {site.rule}", site.where, reason, script), number)
+                return
+
+        return probe
+
+    def early_probe(self, site: SiteRecord, early: EarlySite) -> Callable[..., None]:
+        """Return a `probe` that goes on to check the replacement's own backward, if gradients are to be compared."""
+        forward, number = self.probe(site), self.findings.number()
+
+        def probe(*inputs: Any) -> None:
+            forward(*inputs)
+            if not self._grad or may_communicate(site.after.graph):
+                return
+            if early.gradients_after not in self._gradients_before:
+                self._gradients_before[early.gradients_after] = early.gradients_before()
+            before = self._gradients_before[early.gradients_after]
+            for kernel, after in [(None, early.gradients_after), *self._rivals(early.gradients_after)]:
+                trial = gradient_trial(before, after, inputs)
+                if trial is None or not (fault := trial.fault(self.tolerance)):
+                    continue
+                reason = _with_kernel(kernel) + in_backward(fault, trial, site.after, early.needed)
+                script = self.script(trial.on(copies(trial.inputs)), fault)
                 self.findings.add(Finding(site.rule, f"The rule {site.rule}", site.where, reason, script), number)
                 return
 
@@ -151,6 +177,10 @@ def visit_pieces(built: Built, inputs: Sequence[Any], visit: Callable[[int, Sequ
     if places:
         with seeded(0):
             evaluate(built.pieces[0].call.graph, safe_to_write(built.record.final.graph, inputs), caller=caller)
+
+
+def _with_kernel(kernel: str | None) -> str:
+    return f"with the kernel {kernel}, which tuning may pick, " if kernel else ""
 
 
 def _custom_calls(module: fx.GraphModule) -> Counter[Any]:

@@ -20,10 +20,11 @@ from fxgraft.graph.subgraphs import wiring
 from fxgraft.observer import Block, Choice, MatchedSite, Observer, Piece, Refusal, Role, Run, Stage
 from fxgraft.report.records import GraphRecord, SiteRecord
 from fxgraft.rewrite import Pass, Rule
+from fxgraft.rewrite.before_autograd import EarlySite
 from fxgraft.testing.blame import broken
 from fxgraft.testing.watch.compile_trace import Built, CompileTrace, PassRun, Rewrites
 from fxgraft.testing.watch.inspector import Inspector
-from fxgraft.testing.watch.shadow import Shadow
+from fxgraft.testing.watch.shadow import EarlyShadow, Shadow
 
 
 class Recorder(Observer):
@@ -97,6 +98,12 @@ class _Watcher(Observer):
         modules = site.before(), site.after()
         modules = self._distinct.setdefault((name, *(identify(module).key for module in modules)), modules)
         self._trace.sites.append(SiteRecord(name, site.where, *modules))
+        if isinstance(site, EarlySite):
+            if not self._rewrites.shadows:
+                self._rewrites.shadows.append(EarlyShadow(self._record, self._recorder.inspector.tolerance.note))
+            early: Any = self._rewrites.shadows[0]
+            early.probes[site] = self._recorder.inspector.early_probe(self._trace.sites[-1], site)
+            return
         if self._shadow is None:
             self._shadow = Shadow(self._graph)
             self._rewrites.shadows.append(self._shadow)

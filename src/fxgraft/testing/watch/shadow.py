@@ -6,12 +6,14 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
-from fxgraft._torch import fakes
-from fxgraft.errors import is_out_of_memory
+from fxgraft._torch import aot, fakes
+from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph import edit
 from fxgraft.graph.subgraphs import all_nodes, inner_modules
+from fxgraft.report.records import GraphRecord
+from fxgraft.rewrite.before_autograd import EarlySite
 from fxgraft.testing.trials.evaluate import Auditor, evaluate, safe_to_write
 from fxgraft.testing.values.randomness import seeded
 
@@ -51,6 +53,37 @@ class Shadow:
             with _after(graph, [self._copy(source) for source in node.all_input_nodes]):
                 self._copies[node] = edit.copy_node(node, graph, graph.owning_module, self._copies.__getitem__)
         return self._copies[node]
+
+
+class EarlyShadow:
+    """This does the same for the sites that were replaced before autograd, by running the captured graph."""
+
+    def __init__(self, record: GraphRecord, note: Callable[[str], None]) -> None:
+        self._record, self._note = record, note
+        self.probes: dict[EarlySite, Callable[..., None]] = {}
+
+    def run(self, inputs: Sequence[Any]) -> None:
+        def visit(site: EarlySite, values: Sequence[Any]) -> None:
+            with fakes.as_lowered():
+                self.probes[site](*fakes.tree_map_only(Tensor, Tensor.detach, values))
+
+        try:
+            if (given := captured_inputs(self._record, inputs)) is None:
+                raise LookupError("some of its inputs are merged or unpacked")
+            with seeded(0):
+                next(iter(self.probes)).replay(safe_to_write(self._record.captured.graph, given), visit)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self._note(f"Not every site with its own backward was checked alone, as that raised {headline(error)}")
+
+
+def captured_inputs(record: GraphRecord, inputs: Sequence[Any]) -> list[Any] | None:
+    """Return the inputs of the captured graph, if all are among the lowered graph's."""
+    places = [aot.input_position(node) for node in record.lowered.graph.find_nodes(op="placeholder")]
+    given = dict(zip(places, inputs, strict=False))
+    wanted = range(len(record.captured.graph.find_nodes(op="placeholder")))
+    return [given[at] for at in wanted] if record.role != "backward" and all(at in given for at in wanted) else None
 
 
 def _after(graph: fx.Graph, nodes: Sequence[fx.Node]) -> Any:
