@@ -151,7 +151,7 @@ def test_a_backward_that_cannot_be_traced_or_loses_a_gradient_is_refused():
     assert "numpy" in watch.reasons and "no gradient reaches the argument float32[4, 6]" in watch.reasons
 
 
-def test_with_a_formula_missing_the_backward_stays_the_patterns(caplog=None):
+def test_with_a_formula_missing_the_backward_stays_the_patterns():
     bare = torch.library.custom_op("own::bare", gated, mutates_args=())
     bare.register_fake(gated)
     watch, count = trains(layer, [fg.Rule(fg.patterns.swiglu, lambda gate, up: barrier(bare(gate, up)))])
@@ -232,7 +232,7 @@ def test_the_check_blames_a_wrong_backward_kernel(checkpointed):
     blame = fg.check(model, args, backend=backend, grad=True).blame
     assert (blame.name, blame.where.module) == ("swiglu", "layers.0")
     assert "own::swiglu_backward" in blame.reason and "the gradient of input" in blame.reason
-    with pytest.raises(AssertionError, match="close|error"):
+    with pytest.raises(AssertionError, match=r"close|error"):
         exec(blame.repro, {})
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from tiny import Transformer
 from torch.utils.checkpoint import checkpoint
-from watching import Watch, agrees, barrier, tensors
+from watching import Watch, agrees, tensors
 
 import fxgraft as fg
 
@@ -37,7 +37,11 @@ def test_the_backward_starts_from_an_output_of_the_replacement():
         total = x + y
         return total.sin().exp() * 2, total
 
-    rule = fg.Rule(pattern, lambda x, y: (barrier(x - -y).sin().exp() * 2, barrier(x - -y)))
+    @fg.op("training::total")
+    def total(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        return x + y
+
+    rule = fg.Rule(pattern, lambda x, y: (total(x, y).sin().exp() * 2, total(x, y)))
     watch = agrees(pattern, tensors((4,), (4,), requires_grad=True), passes=[rule])
     assert watch.count == 1
     forward, backward = (fg.graph.find_all(each, "aten::add") for each in watch.finals)

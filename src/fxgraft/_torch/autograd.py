@@ -34,6 +34,4 @@ def stands_for_no_formula(node: Any) -> bool:
     """Return whether an autograd node is what torch records for an op that has no backward formula."""
     ops = (op._opoverload for op in custom_ops.OPDEFS.values() if op._backward_fn is None)
     names = (f"GeneratedBackwardFor_{packet_name(op).replace('::', '_')}_{overload_name(op)}Backward" for op in ops)
-    return "NotImplemented" in node.name() or (
-        isinstance(node, torch.autograd.function.FunctionCtx) and node.name() in names
-    )
+    return "NotImplemented" in node.name() or (function_of(node) is not None and node.name() in names)

@@ -67,7 +67,8 @@ class Forward:
         return self._captured.get((graph, _key(node)))
 
     def _read(self, graph: fx.Graph, known: dict[fx.Node, fx.Node], autocast: Autocast) -> None:
-        run, aliases = next(self._runs), defaultdict(list)
+        run = next(self._runs)
+        aliases: dict[Any, list[fx.Node]] = defaultdict(list)
 
         def note(node: fx.Node, flat: fx.Node) -> fx.Node:
             known[node] = flat
@@ -130,7 +131,8 @@ class Forward:
             traced = trace(Interpreter(fakes.lazy_module(torch.nn.Module(), self._flat)).run, args, mode, dialect)
         for flat, lowered in zip(inputs, traced.placeholders, strict=True):
             lowered.meta.update({key: flat.meta[key] for key in flat.meta.keys() & {meta.WEIGHT}})
-        runs, leaving = {call.node: call.run for call in calls}, {}
+        runs = {call.node: call.run for call in calls}
+        leaving: dict[fx.Node, None] = {}
         for (call, _), lowered in zip(values, traced.outputs, strict=False):
             if isinstance(lowered, fx.Node) and (lowered.op == "placeholder" or torch.is_tensor(value_of(lowered))):
                 self._captured.setdefault((call.node.graph, _key(lowered)), call.node)
@@ -155,7 +157,7 @@ def write_to_copy(write: fx.Node) -> fx.Node:
 def under_autocast(autocast: Autocast) -> Iterator[None]:
     with ExitStack() as stack:
         for args in autocast:
-            stack.enter_context(torch.autocast(*args, cache_enabled=False))
+            stack.enter_context(torch.autocast(*args, cache_enabled=False))  # type: ignore[misc]
         yield
 
 

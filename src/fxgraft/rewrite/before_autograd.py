@@ -64,7 +64,9 @@ def graft_before_autograd(
     captured: fx.GraphModule, inputs: Sequence[Any], passes: Mapping[str, Pass], dialect: Dialect
 ) -> list[tuple[str, Any]]:
     """Edit a captured graph that needs gradients. Return each `EarlySite`, after the name of its rule."""
-    rules = {name: rule for name, rule in passes.items() if isinstance(rule, RuleParts) and not rule.built_in}
+    rules: dict[str, Any] = {
+        name: rule for name, rule in passes.items() if isinstance(rule, RuleParts) and not rule.built_in
+    }
     tracked = [node for node in all_nodes(captured.graph) if node.op.startswith("call_") and _has_history(node)]
     if not rules or not tracked:
         return []
