@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch._library import autograd, custom_ops
 
 from fxgraft._torch.operators import OpOverload, overload_name, packet_name
