@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from fxgraft.frontend.compile import compile, release_weights, starts, warm_up
     from fxgraft.frontend.dims import Dim
     from fxgraft.kernels.fastest import Fastest
-    from fxgraft.kernels.fused import triton_rules
     from fxgraft.kernels.int8.rules import int8_rules
+    from fxgraft.kernels.linear_cross_entropy.op import training_rules
+    from fxgraft.kernels.triton_rules import triton_rules
     from fxgraft.lower.options import Lowering
     from fxgraft.observer import Block
     from fxgraft.offload import Offload
@@ -55,6 +56,7 @@ __all__ = [
     "split_graph",
     "starts",
     "testing",
+    "training_rules",
     "triton_rules",
     "warm_up",
 ]
@@ -87,7 +89,8 @@ _HOMES = {
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
     "warm_up": "frontend.compile",
-    "triton_rules": "kernels.fused",
+    "training_rules": "kernels.linear_cross_entropy.op",
+    "triton_rules": "kernels.triton_rules",
 }
 _ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")
 
