@@ -61,11 +61,23 @@ def test_mode_and_options_reach_inductor():
         ({"compiler": "indcutor"}, "'inductor', 'eager' or a function"),
         ({"compiler": "eager", "post_grad_passes": [SWIGLU]}, "need compiler='inductor'"),
         ({"inductor_config": {"no_such_option": 1}}, "no_such_option"),
+        ({"inductor_config": {"freezing": True}}, "freezing is not supported"),
     ],
 )
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         fg.Backend(**options)
+
+
+def test_freezing_for_the_whole_process_is_refused_unless_the_backend_opts_out():
+    model, x = torch.nn.Linear(2, 2), torch.ones(2, 2)
+    with config.patch(freezing=True), torch.no_grad():
+        with pytest.raises(RuntimeError, match="freezing is not supported"):
+            fg.compile(model)(x)
+        compiled = fg.compile(model, fg.Backend(inductor_config={"freezing": False}))
+        for _ in range(2):
+            torch.testing.assert_close(compiled(x), model(x))
+            model.weight.add_(1)
 
 
 def test_a_copy_of_a_backend_works_and_compiles_nothing_anew():

@@ -186,6 +186,7 @@ class _Stages:
 
     def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         backend, self._inputs = self._backend, input_names(captured.graph)
+        self._compiler.check(self._settings)
         self._compiler.start()
         if backend.required:
             self._observer = tally = Tally(backend.required, self._observer)  # type: ignore[assignment]

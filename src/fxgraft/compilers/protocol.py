@@ -37,6 +37,10 @@ class Compiler(Protocol):
         """Begin, in the background, any work that needs no graph."""
         return None
 
+    def check(self, settings: Settings) -> None:
+        """Raise for a setting that it would not honour."""
+        return None
+
     def has_later_passes(self, settings: Settings) -> bool:
         """Return whether passes run inside it. Then it chooses kernels itself, so that it hides no site from them."""
         return False

@@ -27,6 +27,9 @@ class Inductor(Compiler):
     def start(self) -> None:
         toolchain.prepare()
 
+    def check(self, settings: Settings) -> None:
+        config.refuse_global_freezing(settings.inductor_config)
+
     def has_later_passes(self, settings: Settings) -> bool:
         return bool(config.post_grad_hooks(settings.inductor_config) or settings.post_grad_passes)
 
@@ -52,6 +55,7 @@ def _entries_for(module: fx.GraphModule, entries: Mapping[str, Any], key: str | 
     """Return Inductor's config for one piece."""
     tensors = [leaf for leaf in fakes.tree_leaves(list(map(value_of, module.graph.nodes))) if torch.is_tensor(leaf)]
     found = {**entries, graph_trees.SETTING: False}  # CUDA graphs go around runs of pieces.
+    found[config.FREEZING] = False  # A piece of a training graph is compiled without gradients too.
     is_on_cpu = all(tensor.is_cpu for tensor in tensors)
     # Left alone, Inductor skips the roundings to half precision that eager makes between fused ops. On a GPU that is
     # the lesser harm, as the setting also turns off fused multiply-add and sets an environment variable.

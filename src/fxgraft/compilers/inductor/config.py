@@ -13,6 +13,8 @@ from fxgraft._torch.operators import OpOverload
 
 POST_GRAD_HOOK = "post_grad_custom_post_pass"
 PARTITION_OPS = "custom_should_partition_ops"
+FREEZING = "freezing"
+_NO_FREEZING = "Inductor's freezing is not supported: fxgraft keeps weights live, and packs them itself as it tunes."
 
 
 class MissingCompiler(RuntimeError):
@@ -31,7 +33,18 @@ def settings(mode: str | None = None, options: Mapping[str, Any] | None = None) 
             raise ValueError(
                 f"Inductor cannot take the option {name!r}: {str(error).partition(', known options')[0]}"
             ) from None
+    if wrapper.config.get(FREEZING):
+        raise ValueError(f"{_NO_FREEZING} Leave the option out")
     return wrapper.config
+
+
+def refuse_global_freezing(entries: Mapping[str, Any]) -> None:
+    """Raise where stock Inductor would freeze the weights, because its own config says so."""
+    if setting(FREEZING, entries) and not torch.is_grad_enabled():
+        raise ValueError(
+            f"{_NO_FREEZING} It is set by TORCHINDUCTOR_FREEZING or in Inductor's config. To keep it for other "
+            "compiles, pass fg.Backend(inductor_config={'freezing': False})"
+        )
 
 
 def configured(entries: Mapping[str, Any]) -> AbstractContextManager[None]:
