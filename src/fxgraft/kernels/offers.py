@@ -23,6 +23,7 @@ FOR_PIECES: Offers = [
     (OpSet(int8_linear), DIRECT),
     (OpSet(["aten::scaled_dot_product_attention"]), ATTENTION),
 ]
+BUILT_IN = [offer for _, offer in (*FOR_GRAPHS, *FOR_PIECES)]
 
 
 def with_sites(offers: Offers, graph: fx.Graph) -> list[Fastest]:

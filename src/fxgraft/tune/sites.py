@@ -16,12 +16,13 @@ from fxgraft._torch import fakes
 from fxgraft.cache.code_digest import code_digest
 from fxgraft.graph.values import describe, signature
 from fxgraft.kernels.fastest import Fastest
+from fxgraft.kernels.offers import BUILT_IN
 from fxgraft.ops.comparing import agree
 from fxgraft.ops.prepare import Recording, ResultLayout
 from fxgraft.rewrite import Rule
 from fxgraft.rewrite.pattern import by_position
 from fxgraft.tune.allowance import Allowance
-from fxgraft.tune.trials import Choose, Trials, timed
+from fxgraft.tune.trials import Choose, Trials, is_right_on_new_values, timed
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class TunedRule(Rule):
         site = f"{fastest.pattern.name}({', '.join(describe(arg) for arg in args if isinstance(arg, Tensor))})"
         measured = f"{points} {self._widened} {[(name, code_digest(code)) for name, code in functions.items()]}"
         with fakes.real_tensors(), fakes.as_lowered():
-            trials = functools.partial(_trials, functions, points, self._widened)
+            trials = functools.partial(_trials, functions, points, self._widened, fastest not in BUILT_IN)
             return self._choose(site, measured, trials, [name for name in prepares if prepares[name]]).kernel
 
 
@@ -90,8 +91,13 @@ def _layout(value: Any) -> Any:
     return ResultLayout(value.dtype, value.device, shape, strides)
 
 
-def _trials(functions: dict[str, Callable[..., Any]], points: Sequence[Sequence[Any]], widened: bool) -> Trials:
-    """Return a trial of each function, whose time is the geometric mean over the sets of arguments."""
+def _trials(
+    functions: dict[str, Callable[..., Any]], points: Sequence[Sequence[Any]], widened: bool, are_users: bool
+) -> Trials:
+    """Return a trial of each function, whose time is the geometric mean over the sets of arguments.
+
+    A user's candidates, which our tests have not seen, are held to the reference on a second set of values too.
+    """
     calls = [[_made_up(layout, widened) for layout in point] for point in points]
     expected = [fakes.tree_leaves(by_position(functions[STOCK])(*args)) for args in calls]
     tensors = [arg for arg in calls[0] if isinstance(arg, Tensor)]
@@ -102,11 +108,13 @@ def _trials(functions: dict[str, Callable[..., Any]], points: Sequence[Sequence[
     def seconds(name: str, at: int) -> float | None:
         function, is_first = by_position(functions[name]), (name, at) not in recordings
         with recordings.setdefault((name, at), Recording()):
-            if is_first:
-                results = fakes.tree_leaves(function(*calls[at]))
-                return math.inf if all(map(agree, results, expected[at])) else None
-            evictor.sum()  # A model's weights are not in the CPU's cache when their turn comes.
-            return timed(lambda: function(*calls[at]), gpus)
+            if not is_first:
+                evictor.sum()  # A model's weights are not in the CPU's cache when their turn comes.
+                return timed(lambda: function(*calls[at]), gpus)
+            is_right = all(map(agree, fakes.tree_leaves(function(*calls[at])), expected[at]))
+        if is_right and are_users and name != STOCK:
+            is_right = is_right_on_new_values(function, by_position(functions[STOCK]), calls[at])
+        return math.inf if is_right else None
 
     def trial(name: str) -> float | None:
         try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -106,6 +106,28 @@ class Bench:
         with torch.random.fork_rng(self.gpus):
             seconds = (timer or _untimed)(lambda: results.append(self._schema.call(function, self._values)))
         return fakes.tree_leaves([results, self._schema.written(self._values)]), seconds
+
+
+def is_right_on_new_values(candidate: Callable[..., Any], reference: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """Compare two functions on other floats at the same addresses, of both signs unless the reference gives NaN so.
+
+    That shows a remembered result, unwritten output, and a kernel that is right only for small positive numbers.
+    """
+    floats = [spanned(arg) for arg in tensors_in(args) if arg.is_floating_point() and arg.itemsize > 1]
+    originals, generator = list(map(torch.clone, floats)), torch.Generator().manual_seed(0)
+    try:
+        for factors in (torch.tensor([-4, -1, 2, 4], device="cpu"), torch.tensor([2, 4], device="cpu")):
+            for values, original in zip(floats, originals, strict=True):
+                picked = torch.randint(len(factors), values.shape, generator=generator, device="cpu")
+                values.copy_(original * factors[picked].to(values.device))
+            expected = fakes.tree_leaves(reference(*args))
+            if all(result.isfinite().all() for result in tensors_in(expected)):
+                break
+        with FilledEmpty(FILLS[1], inside_kernels=True):
+            return all(map(agree, fakes.tree_leaves(candidate(*args)), expected))
+    finally:
+        for values, original in zip(floats, originals, strict=True):
+            values.copy_(original)
 
 
 def _untimed(call: Callable[[], Any]) -> float:
