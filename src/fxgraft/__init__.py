@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fxgraft.frontend.export import export
     from fxgraft.kernels.fastest import Fastest
     from fxgraft.kernels.int8.rules import int8_rules
+    from fxgraft.kernels.linear_cross_entropy.op import training_rules
     from fxgraft.kernels.triton_rules import triton_rules
     from fxgraft.lower.options import Lowering
     from fxgraft.observer import Block
@@ -57,6 +58,7 @@ __all__ = [
     "split_graph",
     "starts",
     "testing",
+    "training_rules",
     "triton_rules",
     "warm_up",
 ]
@@ -90,6 +92,7 @@ _HOMES = {
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
     "warm_up": "frontend.compile",
+    "training_rules": "kernels.linear_cross_entropy.op",
     "triton_rules": "kernels.triton_rules",
 }
 _ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")

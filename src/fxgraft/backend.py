@@ -26,6 +26,7 @@ from fxgraft.graph.listing import Listing, input_names
 from fxgraft.graph.meta import FELL_BACK
 from fxgraft.graph.names import OpName
 from fxgraft.graph.values import value_of
+from fxgraft.kernels import native
 from fxgraft.kernels.fastest import Fastest
 from fxgraft.lower.functional import inline_regions, lower
 from fxgraft.lower.options import Lowering
@@ -38,6 +39,7 @@ from fxgraft.passes.hoist import Hoisted, hoist_preparations
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.pieces import share
 from fxgraft.rewrite import Pass, Rule, name_passes, name_post_grad_passes, run_passes
+from fxgraft.rewrite.before_autograd import graft_before_autograd
 from fxgraft.rewrite.selection import complete_paths
 from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.collector import young_collections_only
@@ -190,7 +192,9 @@ class _Stages:
 
     def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         backend, self._inputs = self._backend, input_names(captured.graph)
+        self._compiler.check(self._settings)
         self._compiler.start()
+        native.keep_in(Cache.of(backend.cache))
         if backend.required:
             self._observer = tally = Tally(backend.required, self._observer)  # type: ignore[assignment]
             self._required = Outcome(tally.misses, compiled_calls.is_whole_call(captured), ending_of(captured))
@@ -204,6 +208,7 @@ class _Stages:
             split_marks.mark(module.graph.nodes, backend.split_at)
             dialect = backend.lowering.dialect()
             dialect = replace(dialect, preserved_ops=dialect.preserved_ops | backend.split_at.overloads)
+            self._early_sites = graft_before_autograd(module, inputs, backend.passes, dialect)
             call = lower(module, inputs, dialect, self, backend.lowers_layers_once)
         alias_guard = InputAliasGuard.of(captured.graph, inputs)
         if self._program is not None:
@@ -216,6 +221,8 @@ class _Stages:
         self._lowering.close()
         split_marks.mark(module.graph.nodes, backend.split_at)
         observer.lowered(module, joint)
+        while self._early_sites:
+            observer.fired(*self._early_sites.pop(0))
         passes = {
             name: rule.for_delegates() if isinstance(rule, DefaultRule) and backend.offload else rule
             for name, rule in backend.passes.items()

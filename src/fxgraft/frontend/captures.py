@@ -14,14 +14,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from fxgraft.backend import Backend, Compiled
 from fxgraft.cache import outcomes
 from fxgraft.cache.store import Cache
-from fxgraft.capture import frame, global_state, later_frames
+from fxgraft.capture import frame, global_state, isolation, later_frames
 from fxgraft.capture.guards.live_code import LiveCode
 from fxgraft.capture.guards.serialized import GuardCheck
+from fxgraft.errors import headline
 from fxgraft.frontend import warm
 from fxgraft.frontend.dims import NamedDims
 from fxgraft.frontend.start import Start
@@ -41,6 +43,8 @@ class Options:
     dims: NamedDims | None = None
     reuse_layers: bool = True
     released: Released = field(default_factory=Released)
+    part: str = ""
+    """The path of the submodule, where they are used for one."""
 
 
 class _TryStoredFirst(BaseException):
@@ -61,6 +65,19 @@ class _Attempt(warm.Draft):
     is_in_backend: bool = False
 
 
+class _Call(threading.local):
+    """Holds what the hooks in Dynamo must know of this thread's call."""
+
+    is_untried = False
+    """Whether it has gone to Dynamo without a look at the stored captures."""
+    is_step = False
+    """Whether a method such as `generate` made it, so that others will follow at other sizes."""
+    start: int | None = None
+    """Where in `starts` it is, if it has one."""
+    errors: tuple[str, ...] = ()
+    """What its captures for all sizes have raised. The second leaves out sizes of 1, and the third is Dynamo's own."""
+
+
 class Captures:
     """Holds the captures of a model, stored and Dynamo's, for one version of its code."""
 
@@ -71,10 +88,9 @@ class Captures:
             self._backend = backend.replace(lowers_layers_once=False)
         begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
         function = frame.frame_function(model, begin)
-        self._function, self._dynamo = (
-            function,
-            frame.under_dynamo(_Noting(self._backend, weakref.ref(self)), options.dynamic, end),
-        )
+        noting = _Noting(self._backend, weakref.ref(self))
+        self._function = function
+        self._dynamo = frame.under_dynamo(noting, options.dynamic, end, _weakly(self._at_limit))
         later_frames.watch(self._dynamo, function.__code__, _weakly(self._later_frame))
         self._compiled = self._dynamo(function)
         weakref.finalize(self, frame.forget, function.__code__).atexit = False
@@ -89,19 +105,16 @@ class Captures:
         self._awaited: Counter[int] = Counter()
         """For each start, how many of its captures will be stored when their backward graphs are compiled."""
         self._of_this_program = True
-        self._open_start: int | None = None
-        """Where in `starts` the present call is, if it has one."""
         self._loaded: list[tuple[GuardCheck, frame.ModelCall]] = []
         self._attempt: _Attempt | None = None
         self._has_captured = False
-        self._untried: set[int] = set()
-        """The threads whose call has gone to Dynamo without a look at the stored captures."""
+        self._call = _Call()
         self._lock = threading.RLock()
         self.code = _own_code(model)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_step: bool = False) -> Any:
         given = {"model": self._model, "args": args, "kwargs": kwargs}
-        self._open_start = None
+        self._call.is_step, self._call.start = is_step, None
         for serves, call in self._loaded:
             if serves(given):
                 return call(self._model, args, kwargs)
@@ -130,13 +143,13 @@ class Captures:
         if self._warm is None or not self._warm.may_load:
             return self._call_dynamo(args, kwargs)
         if self._has_captured:  # Trying stored captures is too slow for each call that Dynamo has code for.
-            self._untried.add(threading.get_ident())
+            self._call.is_untried = True
             try:
                 return self._call_dynamo(args, kwargs)
             except _TryStoredFirst:
                 pass
             finally:
-                self._untried.discard(threading.get_ident())
+                self._call.is_untried = False
         with self._lock:
             call = next((call for serves, call in self._loaded if serves(given)), None)
             if call is None and (loaded := self._warm.load(given)) is not None:
@@ -148,9 +161,9 @@ class Captures:
     def _note(self, loaded: warm.StoredCapture) -> None:
         self.code = self.code.extended(loaded.functions, loaded.classes)
         self._options.released.note(loaded.program)
-        if loaded.frame.graph_break is not None and self._open_start is not None:
-            start = self._starts[self._open_start]
-            self._starts[self._open_start] = replace(
+        if loaded.frame.graph_break is not None and self._call.start is not None:
+            start = self._starts[self._call.start]
+            self._starts[self._call.start] = replace(
                 start, graph_breaks=[*start.graph_breaks, loaded.frame.graph_break]
             )
 
@@ -184,16 +197,31 @@ class Captures:
             if attempt is None or attempt.thread != threading.get_ident():
                 raise
             self._attempt = None
+            sizes_varied = attempt.capture.varying is not None and attempt.capture.varying.is_on
             attempt.capture.close()
-            if attempt.is_in_backend:
-                raise
-            raise ShortcutFailed from error
+            if not sizes_varied:
+                if attempt.is_in_backend:
+                    raise
+                raise ShortcutFailed from error
+            self._call.errors += (headline(isolation.cause_of(error)),)
+        try:
+            return self._call_dynamo(args, kwargs)
+        finally:
+            self._call.errors = ()
+
+    def _sizes_vary(self) -> bool:
+        """Return whether to capture for all sizes at once. Extra sizes and delegates are tied to the sizes they see."""
+        is_left_to_us = self._options.dynamic is None and global_state.learns_sizes() and len(self._call.errors) < 2
+        takes_any = not self._backend.sizes and self._backend.offload is None
+        return self._call.is_step and is_left_to_us and takes_any and not torch.is_grad_enabled()
 
     def _begin(self, context: Any) -> None:
-        if threading.get_ident() in self._untried:
+        if self._call.is_untried:
             raise _TryStoredFirst
         self._has_captured = True
-        self._open(context, self._warm, None if self._options.reuse_layers else "reuse_layers is False")
+        attempt = self._open(context, self._warm, None if self._options.reuse_layers else "reuse_layers is False")
+        if self._sizes_vary():
+            attempt.capture.vary_sizes(with_ones=not self._call.errors)
         self._backend.piece_compiler.start()
 
     def _open(self, context: Any, store: warm.WarmStarts | None, no_reuse: str | None) -> _Attempt:
@@ -225,7 +253,8 @@ class Captures:
         elif attempt.obstacle is None:
             attempt.ops, attempt.obstacle = ops_and_obstacle(module)
         attempt.is_in_backend = True
-        compiled = self._compile(module, inputs, to_store=attempt.obstacle is None)
+        with attempt.capture.compiling():
+            compiled = self._compile(module, inputs, to_store=attempt.obstacle is None)
         attempt.is_in_backend = False
         if attempt.obstacle is None:
             attempt.program, attempt.obstacle = compiled.program, compiled.not_storable
@@ -246,7 +275,7 @@ class Captures:
             if not captured.owns(frame_guards):
                 obstacle = "Dynamo has given up on the call's own frame"
             elif obstacle is None and store is not None:
-                position = self._open_start if is_later and self._open_start is not None else len(self._starts)
+                position = self._call.start if is_later and self._call.start is not None else len(self._starts)
                 obstacle = store.save(attempt, functools.partial(_at_backward, self._starts, self._awaited, position))
                 self._awaited[position] += obstacle == warm.AWAITS_BACKWARD
             self.code = self.code.extended(captured.reuse.unguarded.inlined, captured.classes())
@@ -254,29 +283,34 @@ class Captures:
             layers = {kind.__name__: tally for kind, tally in tallies if tally.traced + tally.reused > 1}
         misses = store.take_misses() if store else ()
         if not is_later:
-            self._report(Start(False, misses, obstacle, layers))
+            self._report(Start(False, misses, obstacle, layers, not_general=next(reversed(self._call.errors), None)))
         else:
             is_named = obstacle not in (None, warm.AWAITS_BACKWARD)
             self._amend([f"in {where}, {miss}" for miss in misses], f"in {where}, {obstacle}" if is_named else obstacle)
 
     def _amend(self, misses: Sequence[str], obstacle: str | None) -> None:
         """Count the capture of a frame after a graph break toward the present call's start."""
-        if self._open_start is None:
+        if self._call.start is None:
             self._report(Start(False, misses, obstacle))
             return
-        old = self._starts[self._open_start]
+        old = self._starts[self._call.start]
         obstacle = (old.not_stored != warm.AWAITS_BACKWARD and old.not_stored) or obstacle or old.not_stored
-        start = self._starts[self._open_start] = replace(
+        start = self._starts[self._call.start] = replace(
             old, warm=False, misses=old.misses or misses, not_stored=obstacle
         )
         if start != old and self._cache is not None:
             log.info("%s: %s", warm.name_of(self._model), start)
             outcomes.note(self._cache, warm.name_of(self._model), start.outcome)
 
+    def _at_limit(self, reason: str) -> None:
+        self._report(Start(warm=False, not_stored=reason, eager=f"{reason}, and no compiled version serves this call"))
+
     def _report(self, start: Start) -> None:
-        is_news = (start.eager or start.no_shortcuts) and all(seen.outcome != start.outcome for seen in self._starts)
+        start = replace(start, part=self._options.part)
+        falls_back = start.eager or start.no_shortcuts or start.not_general
+        is_news = falls_back and all(seen.outcome != start.outcome for seen in self._starts)
         log.log(logging.WARNING if is_news else logging.INFO, "%s: %s", warm.name_of(self._model), start)
-        self._open_start = len(self._starts)
+        self._call.start = len(self._starts)
         self._starts.append(start)
         if self._cache is not None:
             outcomes.note(self._cache, warm.name_of(self._model), start.outcome)

@@ -14,28 +14,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxgraft.frontend.starter import Starter
+from fxgraft.frontend.methods import Methods
+from fxgraft.frontend.starter import STARTER, Starter
 from fxgraft.runtime.cuda_graphs import for_decoding
-
-STARTER = "fxgraft_compiled"
-"""The attribute that leads from what `fg.compile` returned to its `Starter`."""
 
 
 def compiled_module(starter: Starter, again: Callable[[nn.Module], nn.Module]) -> Any:
     """Return the only instance of a subclass. What asks for another, as a `Sequential`'s slice, gets a plain one."""
     model: nn.Module = starter.model
-    kind = type(model)
+    kind, methods = type(model), Methods(starter)
 
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return starter(*args, **kwargs)
 
     added: dict[str, Any] = {
+        **methods.descriptors(),
         STARTER: starter,
         "forward": _Forward(starter),
         "__call__": __call__,
         "__new__": staticmethod(lambda _, /, *args, **kwargs: kind.__new__(kind)),
         # A parametrization gives the model another class, which has the properties.
-        "__getattr__": lambda self, name: getattr(model, name),
+        "__getattr__": lambda self, name: methods.wrapped(getattr(model, name)),
         "__setattr__": lambda self, name, value: setattr(model, name, value),
         "__delattr__": lambda self, name: delattr(model, name),
         "__reduce_ex__": lambda self, protocol: (again, (model,)),
@@ -46,7 +45,7 @@ def compiled_module(starter: Starter, again: Callable[[nn.Module], nn.Module]) -
     for name in [name for name in dir(kind) if re.fullmatch(r"_?register_\w*hook|recompile", name)]:
         added[name] = property(lambda self, name=name: getattr(model, name))  # type: ignore[misc]
     if hasattr(kind, "get_compiled_call"):  # Transformers would put stock `torch.compile` around the backend.
-        added["get_compiled_call"] = for_decoding
+        added["get_compiled_call"] = property(lambda self: types.MethodType(for_decoding, self))
     added |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     added["__class__"] = property(lambda self: type(model))
     makes_plain = type("Compiled", (type(kind),), {"__call__": lambda _, /, *args, **kwargs: kind(*args, **kwargs)})

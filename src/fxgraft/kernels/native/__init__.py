@@ -31,6 +31,13 @@ _FAKES: dict[str, Callable[..., Tensor]] = {
 }
 _loaded: dict[torch.dtype, Any] = {}
 _lock = threading.RLock()
+_latest: Cache | None = None
+
+
+def keep_in(cache: Cache | None) -> None:
+    """Name the cache for a library that is first needed in a call, where no compile is there to give one."""
+    global _latest
+    _latest = cache
 
 
 def start(dtype: torch.dtype, cache: Cache | None) -> None:
@@ -43,6 +50,7 @@ def load(dtype: torch.dtype, cache: Cache | None = None) -> Any:
     """Return the ops for a dtype, or None if there are none or they cannot be built. The library is kept in `cache`."""
     with _lock:
         if dtype not in _loaded:
+            cache = cache or _latest
             stored = cache and dtype in _FLAGS and cache.get("library", _key(dtype))
             _loaded[dtype] = _open(dtype, namespace_of(dtype), stored or None) if dtype in _FLAGS else None
         if cache and _loaded[dtype] and not cache.has("library", _key(dtype)):
@@ -60,6 +68,7 @@ def ops_for(tensor: Tensor) -> Any:
 
 def load_for(names: Iterable[str], cache: Cache | None) -> None:
     """Load the libraries that hold any of the named ops."""
+    keep_in(cache)
     namespaces = {name.partition("::")[0] for name in names}
     for dtype in _FLAGS:
         if namespace_of(dtype) in namespaces:
