@@ -15,6 +15,7 @@ from watching import agrees, barrier, ops
 
 import fxgraft as fg
 from fxgraft._torch import fakes, storages
+from fxgraft.ops.write_watch import WatchGroup, WriteWatch
 from fxgraft.runtime import cuda_graphs, recordings
 
 GPU = torch.cuda.is_available()
@@ -104,6 +105,25 @@ def test_an_op_that_is_split_at_runs_between_replays(counts):
     calls = [(torch.randn(4),) for _ in range(3)]
     agrees(lambda x: barrier(x.sin()).cos(), *calls, cuda_graphs=True, split_at=[ops.barrier])
     assert counts == {"recordings": 2, "replays": 4}
+
+
+def test_a_write_between_replays_reaches_the_base_of_a_view(counts):
+    @fg.op("cuda_graphs_test::double_", mutates=("x",))
+    def double_(x: Tensor) -> None:
+        x.mul_(2)
+
+    def program(cache, x):
+        made = x.sin() + cache.add_(1)
+        double_(made[1:])
+        double_(cache[:2])
+        return made.cos() + cache
+
+    fast = torch.compile(program, backend=fg.Backend(compiler="eager", cuda_graphs=True, split_at=[double_]))
+    caches = torch.zeros(4), torch.zeros(4)
+    for x in torch.randn(4, 4):
+        torch.testing.assert_close(fast(caches[0], x), program(caches[1], x))
+        torch.testing.assert_close(*caches)
+    assert counts["replays"] >= 3
 
 
 def test_all_layers_are_one_graph_with_live_weights(counts):
@@ -223,6 +243,13 @@ def test_a_check_replays_and_blames_an_op_that_a_replay_gets_wrong(counts, recor
     assert checked().blame.name == "CUDA graph"
 
 
+def test_a_check_does_not_blame_a_replay_for_what_a_lossy_rule_loses(counts):
+    rule = fg.Rule(lambda x: x.sin(), lambda x: x.sin() * 1.01, tolerance=0.03)
+    backend = fg.Backend([rule], compiler="eager", cuda_graphs=True)
+    fg.check(lambda x: x.sin() * 2, (torch.randn(64),), backend=backend).assert_ok()
+    assert counts["replays"]
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -288,6 +315,23 @@ def test_reduce_overhead_tells_forward_from_backward(in_trees):
     reducing_overhead(model)(*ids()).sum().backward()
     assert [(told["is_inference"], told["is_backward"]) for told in in_trees] == [(False, False), (False, True)]
     assert len(in_trees[0]["static"]) == len(list(model.parameters())) and in_trees[1]["static"]
+
+
+@without_gpu
+def test_a_weight_that_a_tree_writes_is_seen_to_change(recorder, monkeypatch):
+    def cudagraphify(model, inputs, static, **told):
+        raw = list(map(by_address, inputs))
+        return lambda inputs: model(list(raw)), model(list(raw))
+
+    monkeypatch.setattr("torch._inductor.cudagraph_trees.cudagraphify", cudagraphify)
+    weight = torch.nn.Parameter(torch.ones(128, 128), requires_grad=False)
+    decay = reducing_overhead(lambda: weight.mul_(0.5).sum())
+    for _ in range(2):
+        decay()
+    watches = WatchGroup([(0, WriteWatch(weight))], [weight])
+    assert watches.is_unchanged([weight])
+    decay()
+    assert not watches.is_unchanged([weight])
 
 
 @without_gpu

@@ -1,4 +1,4 @@
-"""The calls that the recorder makes of `torch.cuda`, which is imitated with the habits that its source shows."""
+"""The calls that the recorder and the timer make of `torch.cuda`, which is imitated as its source shows it."""
 
 import contextlib
 import itertools
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fxgraft.runtime import recordings
+from fxgraft.tune.trials import timed
 
 
 @pytest.fixture
@@ -69,3 +70,24 @@ def test_the_code_is_captured_in_the_callers_inference_mode(events):
 def test_a_replay_on_another_stream_waits_for_the_last(events):
     recordings.Recorder(torch.device("cpu")).wait_for_last_replay()
     assert events == ["wait"]
+
+
+def test_a_kernel_is_timed_by_the_events_of_its_gpus(monkeypatch):
+    milliseconds = {"cuda:0": 0, "cuda:1": 0}
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def synchronize(self):
+            self.has_happened = self.at
+
+        def elapsed_time(self, end):
+            return end.has_happened - self.at
+
+    def current_stream(gpu):
+        return types.SimpleNamespace(record_event=lambda event: vars(event).update(at=milliseconds[gpu]) or event)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+    assert timed(lambda: milliseconds.update({"cuda:0": 250, "cuda:1": 500}), list(milliseconds)) == 0.5

@@ -1,5 +1,7 @@
 """What looks like a fault and is none: uninitialized memory, a flipped choice, and a lack of memory."""
 
+import itertools
+
 import pytest
 import torch
 from testing.small_model import check
@@ -133,3 +135,16 @@ def test_a_trial_keeps_no_copy_of_a_weight_that_was_only_read():
     _, *afterwards = Trial(module, module, [weight, state]).run(lambda weight, state: [state.add_(weight) * 2])
     assert afterwards[0] is weight
     assert tensors.storage_key(afterwards[1]) != tensors.storage_key(state) and torch.equal(afterwards[1], weight)
+
+
+def test_a_check_in_bfloat16_needs_little_memory_beside_the_weights_and_their_copy_on_the_host():
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(24))).bfloat16()
+    rule = fg.Rule(fg.patterns.linear, lambda x, weight, bias: (x * 3) @ weight.T / 3)
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
+        report = check(model, (torch.randn(2, 256).bfloat16(),), rule)
+    report.assert_ok()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    weights = sum(weight.nbytes for weight in model.parameters())
+    assert 4 * model[0].weight.nbytes in changes, "the float64 run was needed"
+    assert weights < max(itertools.accumulate(changes)) < 1.5 * weights

@@ -110,18 +110,21 @@ class CheckRun:
         return report
 
     def _check_replays(self, compiled: Callable[..., Any], report: Report) -> None:
-        """Make the calls twice more, as code is first run as it is, then recorded, and only then surely replayed."""
+        """Make the calls twice more, as code is first run as it is, then recorded, and only then surely replayed.
+
+        They are held to the first compiled run, which may differ from eager by what a lossy rule is allowed.
+        """
         kind = cuda_graphs.kind_for(self._backend.cuda_graphs, self._backend.inductor_config)
         if kind is None or not any(cuda_graphs.gpu_of(built.record.final.graph) for built in self._recorder.built):
             return
         self._progress("Replaying CUDA graphs")
-        self._recorder.before_run, before = None, recordings.counts["replays"]
+        self._recorder.before_run, before, first = None, recordings.counts["replays"], self._actual
         for _ in range(2):
             self._run_compiled(compiled)
             if self._error is not None and is_out_of_memory(self._error):
                 raise self._error
             faults = [f"it raised {headline(self._error)}"] if self._error else []
-            for at, (got, want) in enumerate(zip(self._actual, self._expected, strict=False)):
+            for at, (got, want) in enumerate(zip(self._actual, first, strict=False)):
                 measures = [] if want.is_random else compare(self._workload, at, got, want, self._tolerance)
                 faults += [f"{measure}, in {_call_name(at)}" for measure in measures if measure.fault]
             if faults:

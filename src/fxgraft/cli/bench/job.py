@@ -87,5 +87,7 @@ class Measurements:
     """How far each result is from eager's. It is empty if eager's own results do not repeat."""
     failures: dict[str, str] = field(default_factory=dict)
     """Why a peer has no figures: it raised, or its result is wrong."""
+    tolerance: float | None = None
+    """The error up to which a result is right."""
     best_peer: str | None = None
     """The one with the fastest call, of those that are not ours."""

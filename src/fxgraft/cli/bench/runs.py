@@ -45,7 +45,7 @@ def measure(
         step("Loading the model, and compiling one trivial function")
         with _Worker("the model", primed) as worker:
             subject: Subject = worker("prepare", job, list(figures), expected)
-        result = Measurements(subject.title, subject.tokens, figures)
+        result = Measurements(subject.title, subject.tokens, figures, tolerance=subject.tolerance)
 
         with ExitStack() as running:
             ready: dict[str, _Worker] = {}
@@ -63,7 +63,7 @@ def measure(
                     own.warm.append(worker("start", job, name, folder))
                     if number < starts:
                         continue
-                    _check(result, name, worker("error_of_call", job, expected), subject.tolerance)
+                    _check(result, name, worker("error_of_call", job, expected))
                     if subject.is_on_gpu:  # It may not hold two models, and its speed does not drift as a CPU's does.
                         own.call += [worker("turn") for _ in range(rounds)]
                     else:
@@ -94,12 +94,12 @@ def _noting_failure(result: Measurements, name: str) -> Iterator[None]:
         del result.figures[name]
 
 
-def _check(result: Measurements, name: str, error: float, tolerance: float | None) -> None:
-    """Note an error, and refuse a peer's that is too large. Ours is only shown, as a rule may be lossy."""
-    if tolerance is not None:
+def _check(result: Measurements, name: str, error: float) -> None:
+    """Note an error, and refuse a peer's that is too large. Ours is timed even so, as a rule may be lossy."""
+    if result.tolerance is not None:
         result.errors[name] = error
-        if error > tolerance and name not in (OURS, Peer.backend):
-            raise UsageError(f"its result differs from eager's by {error:.2g}, and {tolerance} is allowed")
+        if error > result.tolerance and name not in (OURS, Peer.backend):
+            raise UsageError(f"its result differs from eager's by {error:.2g}, and {result.tolerance} is allowed")
 
 
 def _use_caches_in(folder: Path) -> None:

@@ -18,6 +18,9 @@ def render(result: Measurements) -> Iterator[RenderableType]:
     yield _figures(result)
     for name, reason in result.failures.items():
         yield Text(f"{name} is not timed: {reason}")
+    for name in result.figures:
+        if result.tolerance is not None and result.errors[name] > result.tolerance:
+            yield Text(f"{name} is off by more than rounding. Unless a rule is lossy, run fxgraft check.")
     if result.gains:
         yield _gains(result.gains)
     yield Text("Medians ± half the range of the middle half. Ratios above 1 are in fxgraft's favour.")

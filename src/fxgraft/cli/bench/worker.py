@@ -50,10 +50,8 @@ def prepare(job: Job, names: Sequence[str], expected: Path) -> Subject:
     tensors = [value for value in (*loaded.args, *loaded.kwargs.values()) if isinstance(value, torch.Tensor)]
     shapes = ", ".join(" x ".join(map(str, tensor.shape)) for tensor in tensors)
     title = f"{loaded.name}, inputs {shapes or 'none'}, torch {torch.__version__}, {torch.get_num_threads()} threads"
-    tokens, tolerance = (
-        job.new_tokens and job.new_tokens * len(loaded.kwargs["input_ids"]),
-        results.tolerance_for(loaded),
-    )
+    tokens = job.new_tokens and job.new_tokens * len(loaded.kwargs["input_ids"])
+    tolerance = results.tolerance_for(loaded)
     repeats = _error_of(job, eager, expected) <= tolerance
     return Subject(title, tokens, torch.cuda.is_initialized(), tolerance if repeats else None)
 

@@ -49,6 +49,7 @@ class InTree:
             inputs.clear()
             return list(outputs)
 
+        self._mutated = mutated
         outputs: Any = graph.output_node().args[0]
         with config.configured({"triton.cudagraph_trees": True}):
             self._run = compile_fx.cudagraphify(
@@ -63,6 +64,8 @@ class InTree:
             )
 
     def __call__(self, *args: Any) -> Sequence[Any]:
+        for at in self._mutated:
+            args[at].data_ptr()  # This tells a `WriteWatch`, as a replay cannot.
         return self._run(list(args))
 
     def __reduce__(self) -> NoReturn:
