@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RUNTIMES = "--against stock --against freezing --against onnxruntime --against openvino --against zentorch"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 CASES = {
     "float32-32": f"{SMOLLM2} --against eager --against stock --against backend --starts 3",
     "float32-1": f"{SMOLLM2} --length 1",
@@ -12,8 +14,13 @@ CASES = {
     "bfloat16-1": f"{SMOLLM2} --dtype bfloat16 --length 1 --against eager --against stock --against freezing",
     "generate": f"{SMOLLM2} --generate --rounds 5",
     "distilgpt2": "distilbert/distilgpt2",
-    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "minilm": MINILM,
     "vit": "google/vit-base-patch16-224",
+    "peers-float32-512": f"{SMOLLM2} --length 512 {RUNTIMES}",
+    "peers-bfloat16-512": f"{SMOLLM2} --length 512 --dtype bfloat16 {RUNTIMES}",
+    "peers-minilm": f"{MINILM} --batch 8 --length 128 {RUNTIMES}",
+    "peers-minilm-bfloat16": f"{MINILM} --batch 8 --length 128 --dtype bfloat16 {RUNTIMES}",
+    "peers-resnet": f"microsoft/resnet-50 {RUNTIMES}",
 }
 
 if __name__ == "__main__":
