@@ -328,8 +328,9 @@ def test_a_weight_that_a_tree_writes_is_seen_to_change(recorder, monkeypatch):
     decay = reducing_overhead(lambda: weight.mul_(0.5).sum())
     for _ in range(2):
         decay()
-    watches = WatchGroup([(0, WriteWatch(weight))], [weight])
-    assert watches.is_unchanged([weight])
+    watch = WriteWatch(weight)
+    watches = WatchGroup([(0, watch)], [weight])
+    assert watches.is_unchanged([weight]) and not watch.is_slow
     decay()
     assert not watches.is_unchanged([weight])
 
