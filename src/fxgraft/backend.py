@@ -35,6 +35,7 @@ from fxgraft.passes.hoist import hoist_preparations
 from fxgraft.patterns.defaults import DefaultRule, default_rules
 from fxgraft.pieces import share
 from fxgraft.rewrite import Pass, Rule, name_passes, name_post_grad_passes, run_passes
+from fxgraft.rewrite.before_autograd import graft_before_autograd
 from fxgraft.rewrite.selection import complete_paths
 from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.collector import young_collections_only
@@ -185,6 +186,7 @@ class _Stages:
 
     def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         backend, self._inputs = self._backend, input_names(captured.graph)
+        self._compiler.check(self._settings)
         self._compiler.start()
         if backend.required:
             self._observer = tally = Tally(backend.required, self._observer)  # type: ignore[assignment]
@@ -199,6 +201,7 @@ class _Stages:
             split_marks.mark(module.graph.nodes, backend.split_at)
             dialect = backend.lowering.dialect()
             dialect = replace(dialect, preserved_ops=dialect.preserved_ops | backend.split_at.overloads)
+            self._early_sites = graft_before_autograd(module, inputs, backend.passes, dialect)
             call = lower(module, inputs, dialect, self, backend.lowers_layers_once)
         alias_guard = InputAliasGuard.of(captured.graph, inputs)
         if self._program is not None:
@@ -211,6 +214,8 @@ class _Stages:
         self._lowering.close()
         split_marks.mark(module.graph.nodes, backend.split_at)
         observer.lowered(module, joint)
+        while self._early_sites:
+            observer.fired(*self._early_sites.pop(0))
         passes = {
             name: rule.for_delegates() if isinstance(rule, DefaultRule) and backend.offload else rule
             for name, rule in backend.passes.items()
