@@ -125,6 +125,11 @@ class Backend:
         """Return the names of the rules without which no call may run."""
         return [name for name, rule in self.rules.items() if rule.required]
 
+    def for_part(self, path: str) -> Backend:
+        """Return the backend for the submodule at `path`, which is compiled apart."""
+        rules = {name: rule.for_part(path) for name, rule in self.rules.items() if rule.selection}
+        return self.replace(passes=self.passes | rules) if rules else self
+
     def replace(self, **changes: Any) -> Backend:
         """Return a copy with other values for some attributes, such as `observer`. Passes are in dicts, by name."""
         if unknown := changes.keys() - vars(self).keys():

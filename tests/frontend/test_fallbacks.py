@@ -109,6 +109,16 @@ def test_a_required_rule_raises_at_the_recompile_limit_and_hides_no_error(way):
         compiled(X)
 
 
+@pytest.mark.parametrize("program", [torch.sin, harmless])
+def test_the_recompile_limit_shows_once_in_the_starts(program):
+    compiled = fg.compile(lambda x: program(x), backend())
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for x in (X, X.double(), X.half()):
+            torch.testing.assert_close(compiled(x), program(x))
+    reasons = [start.eager for start in fg.starts(compiled) if start.eager]
+    assert len(set(reasons)) == len(reasons) > 0 and all("recompile limit" in reason for reason in reasons)
+
+
 def test_a_check_reports_a_required_rule():
     report = fg.check(nn.Tanh(), (X,), backend=backend(required=True))
     assert report.failures == ["The rule swiglu is required, but it has no site"] and report.blame is None

@@ -91,6 +91,28 @@ def test_layers_that_share_code_after_a_graph_break_are_told_apart(way):
     assert not any(weight is model.layers[1].mlp.up.weight for weight in seen)
 
 
+class TwoParts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = Mlp(breaks=False), Mlp(breaks=False)
+        self.requires_grad_(False)
+
+    def generate(self, x):
+        return self.decoder(self.encoder(x))
+
+
+def test_parts_that_a_method_calls_keep_their_paths_and_count_as_one_call():
+    model = TwoParts()
+    for globs in ({"only": ["decoder.up"]}, {"only": ["up"], "skip": ["encoder"]}):
+        assert kernel_calls(fg.compile(model, backend(required=True, **globs)).generate) == 1
+        assert seen[0] is model.decoder.up.weight
+    with pytest.raises(fg.RequiredRuleError, match="no site"):
+        kernel_calls(fg.compile(model, backend(required=True, only=["head"])).generate)
+    compiled = fg.compile(model, backend(required=True))
+    with torch.compiler.set_stance("force_eager"), pytest.raises(fg.RequiredRuleError, match="runs eagerly"):
+        kernel_calls(compiled.generate)
+
+
 def test_a_check_shows_refusals_and_idle_globs():
     report = fg.check(Model(), (torch.randn(2, 4),), backend=backend(only=["*.mlp.*"], skip=["layers.2", "lmhead"]))
     assert report.ok and report.matches == {"linear": 4}

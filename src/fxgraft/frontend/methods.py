@@ -17,6 +17,7 @@ from torch import nn
 
 from fxgraft.capture import module_calls
 from fxgraft.frontend.starter import IN_CALL, STARTER, Starter, running_method
+from fxgraft.runtime.required import as_one_call
 
 _STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
@@ -53,7 +54,8 @@ class Methods:
     def call_part(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if id(part) in self._paths:
             if id(part) not in self.starters:
-                options = dataclasses.replace(self._starter.options, dims=None, part=self._paths[id(part)])
+                path, options = self._paths[id(part)], self._starter.options
+                options = dataclasses.replace(options, backend=options.backend.for_part(path), dims=None, part=path)
                 self.starters.setdefault(id(part), Starter(part, options, self._starter.starts))
             return self.starters[id(part)](*args, **kwargs)
         token = running_method.set(IN_CALL)
@@ -63,13 +65,13 @@ class Methods:
             running_method.reset(token)
 
     def _run(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        model = self._starter.model
+        model, required = self._starter.model, self._starter.options.backend.required
         parts = dict(_parts(model, ""))
         self._paths = {id(part): path for path, part in parts.items()}
         self.starters = {key: starter for key, starter in self.starters.items() if key in self._paths}
         token = running_method.set(self)
         try:
-            with module_calls.overridden([model, *parts.values()], _OVERRIDES):
+            with module_calls.overridden([model, *parts.values()], _OVERRIDES), as_one_call(required):
                 return method(*args, **kwargs)
         finally:
             running_method.reset(token)

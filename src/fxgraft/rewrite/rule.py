@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import fx
@@ -71,6 +73,14 @@ class Rule(RuleParts):
         if isinstance(graph, fx.GraphModule):
             graph.recompile()
         return sites
+
+    def for_part(self, path: str) -> Rule:
+        """Return the rule for a submodule that is compiled apart, with its globs still read from the whole model."""
+        if not self.selection:
+            return self
+        rule = copy.copy(self)
+        rule.selection = replace(self.selection, root=path)
+        return rule
 
     def __repr__(self) -> str:
         return f"Rule({self.name!r})"

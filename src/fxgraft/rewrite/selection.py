@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import re
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -31,6 +31,8 @@ class Selection:
 
     only: tuple[str, ...] | None = None
     skip: tuple[str, ...] = ()
+    root: str = ""
+    """The path of the module that is compiled, if that is a part of the model which the globs are written for."""
 
     @staticmethod
     def of(only: Iterable[str] | None, skip: Iterable[str] | None) -> Selection:
@@ -41,14 +43,18 @@ class Selection:
 
     def objection(self, result: fx.Node, ops: Iterable[fx.Node]) -> str | None:
         """Say why a site is left out: one of its ops runs in a skipped module, or its result is in no chosen one."""
-        if self.skip and (glob := _first_match(self.skip, {path for node in ops for path in module_paths(node)})):
+        if self.skip and (glob := self._first_match(self.skip, {path for node in ops for path in module_paths(node)})):
             return f"its module is skipped by skip={glob!r}"
-        if self.only is not None and not _first_match(self.only, module_paths(result)):
+        if self.only is not None and not self._first_match(self.only, module_paths(result)):
             return f"its module is not among only={list(self.only)}"
         return None
 
     def verdict(self, paths: Sequence[str]) -> tuple[bool, bool]:
-        return _first_match(self.skip, paths) is None, _first_match(self.only or (), paths) is None
+        return self._first_match(self.skip, paths) is None, self._first_match(self.only or (), paths) is None
+
+    def _first_match(self, globs: Sequence[str], paths: Collection[str]) -> str | None:
+        whole = [self.root, *(f"{self.root}.{path}" for path in paths if path)] if self.root else paths
+        return next((glob for glob in globs if any(names(glob, path) for path in whole)), None)
 
 
 def _globs(argument: str, given: Iterable[str]) -> tuple[str, ...]:
@@ -56,10 +62,6 @@ def _globs(argument: str, given: Iterable[str]) -> tuple[str, ...]:
     if not all(isinstance(glob, str) and glob for glob in globs):
         raise TypeError(f"{argument} must be a list of globs over module paths, such as ['*.mlp.*'], not {given!r}")
     return globs
-
-
-def _first_match(globs: Sequence[str], paths: Iterable[str]) -> str | None:
-    return next((glob for glob in globs if any(names(glob, path) for path in paths)), None)
 
 
 @functools.lru_cache(maxsize=2**14)

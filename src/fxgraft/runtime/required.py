@@ -2,6 +2,7 @@
 
 Each Program says as it runs which of these rules it holds, so a warm start and a cached graph count like a new one.
 Where one graph is the whole call, the error comes before it runs. Otherwise only the end of the call can tell.
+A method such as `generate` counts as one call, since a rule may be meant for its encoder or its first step alone.
 """
 
 from __future__ import annotations
@@ -39,7 +40,8 @@ class Outcome:
         is_watched = any(call.names == self.misses.keys() for call in calls)
         # Under a plain `torch.compile`, this is the first that we see of a call.
         is_watched = is_watched or compiled_calls.around_calls(Requirement(self.misses).enter)
-        if (self.is_whole_call or not is_watched) and (sentences := unmet(self.misses, [self.misses])):
+        is_last_chance = (self.is_whole_call or not is_watched) and not _is_in_method(self.misses)
+        if is_last_chance and (sentences := unmet(self.misses, [self.misses])):
             raise RequiredRuleError(". ".join(sentences))
         for call in _open.get() or ():
             call.graphs.append(self)
@@ -76,6 +78,26 @@ def why_no_site(rule: str, refusals: Iterable[Refusal]) -> str:
 class _Call:
     names: Collection[str]
     graphs: list[Outcome] = field(default_factory=list)
+    is_method: bool = False
+
+
+def _is_in_method(names: Collection[str]) -> bool:
+    return any(call.is_method and set(call.names) == set(names) for call in _open.get() or ())
+
+
+@contextlib.contextmanager
+def as_one_call(names: Collection[str]) -> Iterator[None]:
+    """Judge together the compiled calls that a method makes. One that falls back to eager still raises for itself."""
+    if not names or (calls := _open.get()) is None:
+        yield
+        return
+    token = _open.set((*calls, method := _Call(names, is_method=True)))
+    try:
+        yield
+    finally:
+        _open.reset(token)
+    if method.graphs:
+        Requirement(names).judge(method.graphs)
 
 
 class Requirement:
@@ -97,12 +119,13 @@ class Requirement:
             _open.set(calls)
             self._breaks |= {found.where: found for found in watch.breaks()}
             self._is_at_limit |= watch.reached_limit()
-            if has_returned:
-                self._judge(call.graphs)
+            if has_returned and (self._is_at_limit or not call.graphs or not _is_in_method(self._names)):
+                self.judge(call.graphs)
 
         return leave
 
-    def _judge(self, graphs: Sequence[Outcome]) -> None:
+    def judge(self, graphs: Sequence[Outcome]) -> None:
+        """Raise unless each rule has a site in one of the graphs that a call ran."""
         misses = [graph.misses for graph in graphs]
         if not unmet(self._names, misses):
             return
