@@ -61,11 +61,23 @@ def test_mode_and_options_reach_inductor():
         ({"compiler": "indcutor"}, "'inductor', 'eager' or a function"),
         ({"compiler": "eager", "post_grad_passes": [SWIGLU]}, "need compiler='inductor'"),
         ({"inductor_config": {"no_such_option": 1}}, "no_such_option"),
+        ({"inductor_config": {"freezing": True}}, "freezing is not supported"),
     ],
 )
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         fg.Backend(**options)
+
+
+def test_freezing_for_the_whole_process_is_refused_unless_the_backend_opts_out():
+    model, x = torch.nn.Linear(2, 2), torch.ones(2, 2)
+    with config.patch(freezing=True), torch.no_grad():
+        with pytest.raises(RuntimeError, match="freezing is not supported"):
+            fg.compile(model)(x)
+        compiled = fg.compile(model, fg.Backend(inductor_config={"freezing": False}))
+        for _ in range(2):
+            torch.testing.assert_close(compiled(x), model(x))
+            model.weight.add_(1)
 
 
 def test_a_copy_of_a_backend_works_and_compiles_nothing_anew():
@@ -91,9 +103,15 @@ def test_a_pass_that_raises_is_named_and_leaves_no_state():
     assert before == (config.get_config_copy(), torch.compiler.config.cache_key_tag, torch.is_grad_enabled())
 
 
-def test_without_a_cpp_compiler():
-    with pytest.raises(Exception, match="--compiler eager"):
-        agrees(lambda x: x + 1, tensors((2,)), compiler="inductor", inductor_config={"cpp.cxx": ("no-such-compiler",)})
+def test_without_a_cpp_compiler(tmp_path):
+    rule = fg.Rule(lambda x: x.sin(), lambda x: x.cos())
+    options, x = {"cache": tmp_path, "inductor_config": {"cpp.cxx": ("no-such-compiler",)}}, torch.randn(3)
+    fast = fg.compile(lambda x: x.sin() + 1, fg.Backend([rule], **options))
+    torch.testing.assert_close(fast(x), x.cos() + 1)
+    assert "eager compiler, as Inductor needs a C++ compiler" in fg.starts(fast)[0].not_stored
+    assert not list(tmp_path.glob("start/*"))
+    with pytest.raises(Exception, match=r"needs a C\+\+ compiler"):
+        fg.compile(lambda x: x.sin(), fg.Backend(post_grad_passes=[rule], **options))(x)
 
 
 def test_two_backends_in_several_threads():

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from fxgraft.errors import RequiredRuleError
     from fxgraft.frontend.compile import compile, release_weights, starts, warm_up
     from fxgraft.frontend.dims import Dim
+    from fxgraft.frontend.export import export
     from fxgraft.kernels.fastest import Fastest
     from fxgraft.kernels.int8.rules import int8_rules
+    from fxgraft.kernels.linear_cross_entropy.op import training_rules
     from fxgraft.kernels.triton_rules import triton_rules
     from fxgraft.lower.options import Lowering
     from fxgraft.observer import Block
@@ -45,6 +47,7 @@ __all__ = [
     "compile",
     "default_rules",
     "delegates",
+    "export",
     "graph",
     "inductor",
     "int8_rules",
@@ -55,6 +58,7 @@ __all__ = [
     "split_graph",
     "starts",
     "testing",
+    "training_rules",
     "triton_rules",
     "warm_up",
 ]
@@ -80,6 +84,7 @@ _HOMES = {
     "check_rule": "testing",
     "compile": "frontend.compile",
     "default_rules": "patterns.defaults",
+    "export": "frontend.export",
     "op": "ops",
     "prepare": "ops.prepare",
     "release_weights": "frontend.compile",
@@ -87,6 +92,7 @@ _HOMES = {
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
     "warm_up": "frontend.compile",
+    "training_rules": "kernels.linear_cross_entropy.op",
     "triton_rules": "kernels.triton_rules",
 }
 _ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")

@@ -11,11 +11,17 @@ EXPORT_GUARDS = "_guards_fn"
 """The child module through which an exported program checks its inputs."""
 
 SET_GRAD_MODE = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp._enter_autocast
 CONTEXTS: dict[Any, Any] = {
-    torch.amp._enter_autocast: torch.amp._exit_autocast,
+    ENTER_AUTOCAST: torch.amp._exit_autocast,
     torch.autograd.grad_mode._enter_inference_mode: torch.autograd.grad_mode._exit_inference_mode,
 }
 """What opens a `with` block in a captured graph, and what closes it."""
+
+
+def is_checkpoint(node: fx.Node) -> bool:
+    """Return whether a captured call is a `checkpoint`. It takes its body, and then the body's inputs."""
+    return getattr(node.target, "__name__", "") in ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 def call_like(module: fx.GraphModule, original: fx.GraphModule) -> None:
@@ -31,6 +37,11 @@ def copy_dynamo_notes(copy: fx.GraphModule, original: fx.GraphModule) -> None:
         for name in ("_dynamo_source", "_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
             if hasattr(source, name):
                 setattr(target, name, getattr(source, name))
+
+
+def has_checkpoint_policy(module: fx.GraphModule) -> bool:
+    """Return whether a module is the body of a `checkpoint` that was given a `context_fn`."""
+    return "_checkpoint_context_fn" in module.meta
 
 
 def source_name(captured_placeholder: fx.Node) -> str:

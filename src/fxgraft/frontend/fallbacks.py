@@ -36,14 +36,15 @@ class Fallbacks:
 
     def _report(self, watch: BreakWatch, earlier: int) -> None:
         """Add the call's graph breaks to its `Start`, and log those that are new."""
-        if not (breaks := watch.breaks()):
+        stored = [found for start in self._starts[earlier:] for found in start.graph_breaks]
+        if not (breaks := list({found.where: found for found in (*stored, *watch.breaks())}.values())):
             return
-        known = {found.where for start in self._starts for found in start.graph_breaks}
+        known = {found.where for start in self._starts[:earlier] for found in start.graph_breaks}
         for found in breaks:
             if found.where not in known:
                 log.log(self._level, "%s has a %s", self._name, found)
         if len(self._starts) == earlier:
-            self._starts.append(Start(warm=False, not_stored="the model has a graph break"))
+            self._starts.append(Start(warm=False, not_stored="a frame with a graph break runs eagerly"))
         self._starts[earlier] = replace(self._starts[earlier], graph_breaks=breaks)
 
     def _why_eager(self) -> str | None:

@@ -13,6 +13,8 @@ from fxgraft._torch.operators import OpOverload
 
 POST_GRAD_HOOK = "post_grad_custom_post_pass"
 PARTITION_OPS = "custom_should_partition_ops"
+FREEZING = "freezing"
+_NO_FREEZING = "Inductor's freezing is not supported: fxgraft keeps weights live, and packs them itself as it tunes."
 
 
 class MissingCompiler(RuntimeError):
@@ -31,7 +33,18 @@ def settings(mode: str | None = None, options: Mapping[str, Any] | None = None) 
             raise ValueError(
                 f"Inductor cannot take the option {name!r}: {str(error).partition(', known options')[0]}"
             ) from None
+    if wrapper.config.get(FREEZING):
+        raise ValueError(f"{_NO_FREEZING} Leave the option out")
     return wrapper.config
+
+
+def refuse_global_freezing(entries: Mapping[str, Any]) -> None:
+    """Raise where stock Inductor would freeze the weights, because its own config says so."""
+    if setting(FREEZING, entries) and not torch.is_grad_enabled():
+        raise ValueError(
+            f"{_NO_FREEZING} It is set by TORCHINDUCTOR_FREEZING or in Inductor's config. To keep it for other "
+            "compiles, pass fg.Backend(inductor_config={'freezing': False})"
+        )
 
 
 def configured(entries: Mapping[str, Any]) -> AbstractContextManager[None]:
@@ -57,6 +70,9 @@ def custom_pass(run: Callable[[Any], Any], key: Callable[[], str | None], base: 
     from torch._inductor import custom_graph_pass
 
     class Hook(getattr(custom_graph_pass, base)):  # type: ignore[misc]
+        reduced: Callable[[], Any] | None = None
+        """Gives what `__reduce__` does, for a hook that another process can make again."""
+
         def __call__(self, subject: Any) -> Any:
             return run(subject)
 
@@ -67,7 +83,7 @@ def custom_pass(run: Callable[[Any], Any], key: Callable[[], str | None], base: 
             return self
 
         def __reduce__(self) -> Any:  # Inductor pickles its config into its cache keys.
-            return str, (key(),)
+            return (str, (key(),)) if self.reduced is None else self.reduced()
 
     return Hook()
 
@@ -100,7 +116,4 @@ def require_cpp_compiler() -> None:
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler:
-        raise MissingCompiler(
-            "Inductor needs a C++ compiler and found none: install g++ or set CXX, "
-            'or use Backend(compiler="eager"), which is --compiler eager on the command line'
-        ) from None
+        raise MissingCompiler("Inductor needs a C++ compiler and found none: install g++ or set CXX") from None
