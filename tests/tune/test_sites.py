@@ -68,7 +68,7 @@ def compiled(model, dynamic=False, **options):
 
 
 def layers():
-    return nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128), nn.Tanh())
+    return nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128, bias=False), nn.Tanh())
 
 
 LINEAR = {
@@ -125,7 +125,7 @@ def test_a_weight_that_numpy_can_write_is_not_copied(seconds):
 
 def test_rules_see_linear_layers_before_they_are_tuned(seconds):
     seconds.update(onednn=0.1)
-    rule = fg.Rule(fg.patterns.linear, lambda x, weight, bias: F.linear(x, weight) + bias)
+    rule = fg.Rule(fg.patterns.linear, lambda x, weight, bias: F.linear(x, weight) + (0 if bias is None else bias))
     fast, watch = compiled(layers(), passes=[rule])
     fast(torch.randn(4, 128))
     assert (watch.sites, watch.chosen) == ({"linear": 2}, {"onednn"})

@@ -40,7 +40,7 @@ class TunedRule(Rule):
     def __init__(self, fastest: Fastest, choose: Choose, allowance: Allowance | None, widened: bool) -> None:
         self._fastest, self._choose, self._allowance, self._widened = fastest, choose, allowance, widened
         self._winners: dict[Any, str] = {}
-        super().__init__(fastest.pattern, self._replace, when=self._has_winner)
+        super().__init__(fastest.pattern, self._replace, when=self._has_winner, name=f"fastest {fastest.pattern.name}")
 
     def without_preparing(self) -> TunedRule:
         """Return the rule for the sites that this one wanted to change, but whose arguments cannot be prepared."""

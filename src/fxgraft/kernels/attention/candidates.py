@@ -21,7 +21,7 @@ from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.pattern import Spelling, example_tensor, with_parameters
 
 _QUERY, _KEY, _MASK = example_tensor(2, 4, 3, 8), example_tensor(2, 4, 5, 8), example_tensor(2, 1, 3, 5)
-_TRIAL_LENGTH, _DYNAMIC_LENGTH, _TRIAL_HEADS = 384, 96, 8
+_TRIAL_LENGTH, _DYNAMIC_LENGTH, _TRIAL_SCORES = 384, 96, 1 << 20
 
 
 def _call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
@@ -80,13 +80,13 @@ def _ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale:
 
 
 def _trials(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> list[Any]:
-    """Return a call with a few heads, and lengths that are quick to time."""
+    """Return a call with heads and lengths that are quick to time."""
     queries, keys = (
         _DYNAMIC_LENGTH if fakes.symbols_in(length) else min(length, _TRIAL_LENGTH)
         for length in (query.shape[2], key.shape[2])
     )
     group = query.shape[1] // key.shape[1]
-    heads = max(_TRIAL_HEADS // group, 2)
+    heads = max(min(_TRIAL_SCORES // (queries * keys * group), fakes.hint(key.shape[0]) * key.shape[1]), 1)
     tensors = [query.new_empty(1, heads * group, queries, query.shape[3])]
     tensors += [tensor.new_empty(1, heads, keys, tensor.shape[3]) for tensor in (key, value)]
     return [(*tensors, None if mask is None else mask.new_empty(1, 1, queries, keys), 0.125, causal)]

@@ -73,6 +73,12 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, few_rows: int = 0) -
     return onednn_linear(x.contiguous(), weight, _dense(bias), few_rows)
 
 
+def _few_rows_or_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Choose at each call. That is for a site whose rows are dynamic, and for its trials, whose tensors are real."""
+    _require(fakes.symbols_in(x) or type(x) is Tensor)
+    return _onednn(x, weight, bias, _FEW_ROWS // 2)
+
+
 def _packed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return native.ops_for(x).packed_linear.default(x.contiguous(), packed_in_panels(weight), _dense(bias), len(weight))
 
@@ -107,7 +113,7 @@ LINEAR = Fastest(
     {
         "few_rows": _few_rows,
         "onednn": lambda x, weight, bias: _onednn(x, weight, bias),
-        "few_rows_or_onednn": lambda x, weight, bias: _onednn(x, weight, bias, _FEW_ROWS // 2),
+        "few_rows_or_onednn": _few_rows_or_onednn,
         "packed": _packed,
         "onednn_packed": _onednn_packed,
     },
