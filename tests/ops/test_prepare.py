@@ -124,7 +124,9 @@ def test_tied_weights_are_prepared_once_and_values_go_with_the_model():
 
 def test_a_site_whose_argument_is_no_weight_is_refused():
     watch, x, other = Watch(), torch.randn(3, 8), torch.randn(8, 8)
-    fast = torch.compile(lambda x, other: nn.functional.linear(x, other.sin()), backend=backend().replace(observer=watch))
+    fast = torch.compile(
+        lambda x, other: nn.functional.linear(x, other.sin()), backend=backend().replace(observer=watch)
+    )
     torch.testing.assert_close(fast(x, other), x @ other.sin().T)
     assert not watch.count
     assert "weights alone" in watch.reasons

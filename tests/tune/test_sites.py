@@ -94,7 +94,11 @@ def test_each_linear_kernel_is_right_at_any_size_and_after_a_write(seconds, name
 
 @pytest.mark.parametrize(
     ("times", "winner"),
-    [({"onednn": 0.95}, "aten"), ({"onednn": 0.5, "packed": 0.47}, "onednn"), ({"onednn": 0.5, "packed": 0.4}, "packed")],
+    [
+        ({"onednn": 0.95}, "aten"),
+        ({"onednn": 0.5, "packed": 0.47}, "onednn"),
+        ({"onednn": 0.5, "packed": 0.4}, "packed"),
+    ],
 )
 def test_only_a_clear_winner_takes_a_place_or_memory(seconds, times, winner):
     seconds.update(times)

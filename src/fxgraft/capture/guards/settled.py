@@ -27,8 +27,10 @@ QuickCheck = Callable[[Mapping[str, Any]], bool | None]
 _DICTS = (dict, collections.OrderedDict)
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)")
 _ITEM = re.compile(r"(?:\{0\}\[|dict\.__getitem__\(\{0\}, )('\w*'|\d+)[\])]")
-_IN_DICT = re.compile(r"len\(\{0\}\)|\(('\w*'|\d+) in \{0\}\)")
+_IN_DICT = re.compile(r"len\(\{0\}\)|\((b?'\w*'|\d+) in \{0\}\)")
 _IN_INSTANCE = re.compile(r"\('\w*' in \{0\}\.__dict__\)|sorted\(\{0\}\.__dict__\)")
+_SIZES = re.compile(r"(?<![\w.])(L(?:\['\w+'\]|\[\d+\]|\.\w+)+)\.(size|stride)\(\)")
+_ITSELF = re.compile(r"(\w+) is \1")
 
 
 def failing_test(expr: GuardExpr, value: str, index: int) -> str:
@@ -65,6 +67,7 @@ class Settler:
                 self._guard(step, expr, index)
         self._read_up_to(len(self._steps) - 1)
         tests = [re.sub(r"\bv(\d+)\b(?!')", lambda found: self._names[int(found[1])], test) for test in tests]
+        tests = self._with_sizes_read_once([test for test in tests if not _ITSELF.fullmatch(test)])
         last = [f"if not ({test}): return False" for test in [f"tensors({', '.join(tensors)})", *tests]]
         body = "\n  ".join([*self._about_call, "if stamp() != STAMP: return None", *self._about_model, *last])
         scope, stamp = self._scope, self._stamp()
@@ -77,6 +80,22 @@ class Settler:
         )
         self._values.clear()
         return scope["check"]
+
+    def _with_sizes_read_once(self, tests: Sequence[str]) -> list[str]:
+        """Return the tests with a variable for each tensor's sizes and strides, which a KV cache has hundreds of."""
+        paths: list[str] = []
+        for base, template in self._steps:
+            paths.append(template.format(None if base is None else paths[base]))
+        names = dict(zip(paths, self._names, strict=True))
+        read: dict[str, str] = {}
+
+        def variable(found: re.Match[str]) -> str:
+            if found[0] in read:
+                return read[found[0]]
+            read[found[0]] = f"m{len(read)}"
+            return f"({read[found[0]]} := {names.get(found[1], found[1])}.{found[2]}())"
+
+        return [_SIZES.sub(variable, test) for test in tests]
 
     def _stamp(self) -> Callable[[], Any]:
         empty = [table for table in self._dicts.values() if not table]
@@ -116,16 +135,18 @@ class Settler:
         return name
 
     def _is_lookup(self, template: str, owner: Any, value: Any) -> bool:
-        """Watch the dict that a step reads from, if it does no more than that."""
+        """Watch the dict or the class that a step reads, if it does no more than that."""
+        if template == "type({0})":
+            return self._follows(expressions.TYPE, owner)
         if (item := _ITEM.fullmatch(template)) and type(owner) in _DICTS:
             self._dicts[id(owner)] = owner
             return ast.literal_eval(item[1]) in owner
         attribute = _ATTRIBUTE.fullmatch(template)
         if attribute is None or type(owner).__getattribute__ is not object.__getattribute__ or not _has_dict(owner):
             return False
-        if attribute[1] == "__dict__":
-            return self._watch_instance(owner)
         in_class = inspect.getattr_static(type(owner), attribute[1], None)
+        if attribute[1] == "__dict__" or in_class is vars(object)["__class__"]:
+            return self._watch_instance(owner)
         is_plain = not inspect.isdatadescriptor(in_class) and vars(owner).get(attribute[1], self) is value
         return is_plain and self._watch_instance(owner)
 

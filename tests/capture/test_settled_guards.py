@@ -1,0 +1,50 @@
+"""The quick form of the guards, which takes over after a few calls, sees every change that the full one sees."""
+
+import pytest
+import torch
+from torch import nn
+
+import fxgraft as fg
+
+
+class Options:
+    def __init__(self):
+        self.gain, self.table = 2.0, {"shift": 1.0}
+
+
+class OtherOptions(Options):
+    gain = property(lambda self: 5.0)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps, self.options = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), Options()
+
+    def forward(self, x, other):
+        y = self.steps(x) * self.options.gain + self.options.table.get("shift", 0) + self.options.table.get("more", 0)
+        return y.sin() + other[: len(x)] if len(other) > len(x) else y
+
+
+CHANGES = {
+    "attribute": lambda model: setattr(model.options, "gain", 3.0),
+    "class": lambda model: setattr(model.options, "__class__", OtherOptions),
+    "item": lambda model: model.options.table.update(shift=4.0),
+    "new key": lambda model: model.options.table.update(more=4.0),
+    "module": lambda model: model.steps.__setitem__(1, nn.ReLU()),
+    "module's class": lambda model: setattr(model.steps[1], "__class__", nn.Sigmoid),
+    "order": lambda model: model.steps._modules.update({"0": model.steps._modules.pop("0")}),
+    "forward": lambda model: setattr(model.steps[1], "forward", torch.cos),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_after_many_calls_is_seen(change, tmp_path):
+    model = Model()
+    fast = fg.compile(model, fg.Backend(compiler="eager", cache=tmp_path), dynamic=True)
+    with torch.no_grad():
+        for call, rows in enumerate([5, 6, 7, 8, 9, 2, 7, 7]):
+            if call == 7:
+                change(model)
+            args = torch.randn(3, 4), torch.randn(rows, 4)
+            torch.testing.assert_close(fast(*args), model(*args))
