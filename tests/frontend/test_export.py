@@ -1,5 +1,6 @@
 """`fg.export`."""
 
+import collections
 import copy
 import io
 import unittest
@@ -118,6 +119,24 @@ def test_weights_of_a_tensor_subclass():
 
     model, x = Paired(), torch.randn(4)
     torch.testing.assert_close(fg.export(model, (x,)).module()(x), model(x))
+
+
+def test_rules_that_choose_their_sites_or_are_required():
+    model, x = nn.Sequential(collections.OrderedDict(body=nn.Linear(4, 4), head=nn.Linear(4, 4))), torch.randn(3, 4)
+    program = fg.export(model, (x,), backend=fg.Backend(fg.int8_rules(skip=["head"])))
+    assert {name for name in program.state_dict if name.endswith("weight")} == {"head.weight"}
+    torch.testing.assert_close(reloaded(program).module()(x), model(x), atol=0.03, rtol=0)
+    with pytest.raises(fg.RequiredRuleError, match="absent is required"):
+        fg.export(
+            model, (x,), backend=fg.Backend([fg.Rule(lambda x: x.sin(), lambda x: x, name="absent", required=True)])
+        )
+
+
+def test_aot_inductor_takes_the_program(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    program = fg.export(model, (torch.randn(3, 4),), backend=fg.Backend([HALVED]), dynamic_shapes=({0: ROWS},))
+    path = torch._inductor.aoti_compile_and_package(reloaded(program), package_path=str(tmp_path / "model.pt2"))
+    torch.testing.assert_close(torch._inductor.aoti_load_package(path)(x := torch.randn(5, 4)), model(x))
 
 
 def test_a_rule_that_holds_for_only_some_of_the_sizes():

@@ -105,6 +105,24 @@ def test_a_change_that_only_a_later_frame_reads(start, monkeypatch, change):
     assert not start(model, x)[0][0].warm
 
 
+@torch.no_grad()
+def test_equal_layers_for_which_a_rule_chooses_differently(tmp_path):
+    model, x, results = Model().apply(positive), torch.ones(3, 4), []
+    rule = fg.Rule(lambda x: x.sin(), lambda x: x.cos(), skip=["layers.1"])
+    for cache in (False, tmp_path, tmp_path):
+        torch.compiler.reset()
+        results.append(fg.compile(model, fg.Backend([rule], compiler="eager", cache=cache))(x, log=Silent()))
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+class Silent:
+    def __len__(self):
+        return 0
+
+    def append(self, item):
+        pass
+
+
 def writing(x, other):
     torch._dynamo.graph_break()
     return x.mul_(2) + other

@@ -79,6 +79,7 @@ def add_guard(holds: Callable[[Mapping[str, Any]], bool], text: str) -> None:
     def create(builder: Any, guard: Guard) -> None:
         builder.add_python_lambda_leaf_guard_to_root(["holds(L)"], [text], {"holds": holds})
 
+    create.__name__ = text
     TracingContext.get().guards_context.dynamo_guards.add(Guard(GlobalStateSource(), create))
 
 

@@ -16,6 +16,7 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, InputS
 
 from fxgraft._torch import aot, fakes
 from fxgraft.backend import Backend, shared_default
+from fxgraft.errors import RequiredRuleError
 from fxgraft.frontend.compile import starter_of
 from fxgraft.graph import edit, symbols
 from fxgraft.graph.meta import WEIGHT, WEIGHT_NAME
@@ -110,7 +111,7 @@ class _Rewriting(Observer):
     """Marks an exported program's weights for the rules, and ends the stages at the final graph."""
 
     def __init__(self, specs: Sequence[InputSpec], mode: fakes.FakeTensorMode, passes: Mapping[str, Any]) -> None:
-        self._specs, self._mode = specs, mode
+        self._specs, self._mode, self._passes = specs, mode, passes
         own = [name for name, rule in passes.items() if isinstance(rule, Rule) and not rule.built_in]
         self._idle: dict[str, object] = dict.fromkeys(own, "its pattern is not in the graph")
         """For each rule of the user's that has not fired, why."""
@@ -134,6 +135,8 @@ class _Rewriting(Observer):
 
     def final(self, graph_module: fx.GraphModule, role: Role) -> None:
         for name, reason in self._idle.items():
+            if self._passes[name].required:
+                raise RequiredRuleError(f"The rule {name} is required, but the exported program has no site: {reason}")
             log.warning("The exported program has no site of the rule %s: %s", name, reason)
         raise _Finished(graph_module)
 

@@ -93,6 +93,8 @@ def _exprs(guard: Guard, value: Any) -> tuple[GuardExpr, ...]:
     if kind in _MEMBER or kind in _ATTRIBUTE:
         given = guard.create_fn.keywords  # type: ignore[attr-defined]
         return (contains(given["key"]) if kind in _MEMBER else _has_attribute(kind, given["attr"]),)
+    if not kind.isidentifier():  # One of ours, named by what it tests.
+        raise Unkeyable(f"no other process can check that {kind}")
     raise Unkeyable(f"Dynamo has a {kind} guard on {guard.name or 'the call'}")
 
 
