@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from fxgraft import delegates, graph, inductor, patterns, testing
     from fxgraft.backend import Backend
     from fxgraft.errors import RequiredRuleError
-    from fxgraft.frontend.compile import compile, release_weights, starts, warm_up
+    from fxgraft.frontend.compile import compile, release_weights, starts, wait, warm_up
     from fxgraft.frontend.dims import Dim
     from fxgraft.kernels.fastest import Fastest
     from fxgraft.kernels.int8.rules import int8_rules
@@ -58,6 +58,7 @@ __all__ = [
     "testing",
     "training_rules",
     "triton_rules",
+    "wait",
     "warm_up",
 ]
 
@@ -88,6 +89,7 @@ _HOMES = {
     "int8_rules": "kernels.int8.rules",
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
+    "wait": "frontend.compile",
     "warm_up": "frontend.compile",
     "training_rules": "kernels.linear_cross_entropy.op",
     "triton_rules": "kernels.triton_rules",

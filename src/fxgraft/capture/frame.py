@@ -37,15 +37,16 @@ ModelCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _numbers = itertools.count()
 
 
-def frame_function(model: Any, begin: Callable[[Any], None] | None) -> Any:
+def frame_function(model: Any, begin: Callable[[Any], None] | None, uncompiled: Callable[[], object] = tuple) -> Any:
     """Return a `ModelCall` with its own code object, so that Dynamo keeps what it compiles and learns apart.
 
-    `begin` is given what makes a `Capture`, each time that Dynamo starts to trace the function.
+    `begin` is given what makes a `Capture`, each time that Dynamo starts to trace the function. `uncompiled` is
+    called where Dynamo lets the function run as it is.
     """
     at_trace_time: Any = comptime
 
     def hooked(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        at_trace_time(begin)
+        at_trace_time(begin, uncompiled)
         return model(*args, **kwargs)
 
     function = call_eagerly if begin is None else hooked

@@ -36,6 +36,10 @@ def learns_sizes() -> bool:
     return torch._dynamo.config.automatic_dynamic_shapes
 
 
+def recompile_limit() -> int:
+    return torch._dynamo.config.recompile_limit
+
+
 def many_recompiles() -> AbstractContextManager[None]:
     """For a block, let one function be compiled as often as Dynamo allows in all."""
     config = torch._dynamo.config

@@ -32,12 +32,12 @@ def compiled_apart(function: Callable[..., Any], backend: Any, dynamic: bool | N
 def apart(is_ours: Callable[[Any], object], isolated: bool = False) -> Iterator[None]:
     """For a block, learn no dynamic sizes from other compiles. Then drop what was compiled with our backends."""
     in_use = set(_compiled_codes())
-    sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
+    seen, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
     try:
         with config.patch(suppress_errors=False, automatic_dynamic_local_pgo=False):
             yield
     finally:
-        pgo._CODE_STATE = sizes_seen
+        pgo._CODE_STATE = seen
         with convert_frame.compile_lock:
             for code in _compiled_codes():
                 ours = [_is_for(entry, is_ours) for entry in eval_frame._debug_get_cache_entry_list(code)]
@@ -48,6 +48,30 @@ def apart(is_ours: Callable[[Any], object], isolated: bool = False) -> Iterator[
         for key, held in list(eval_frame.cached_backends.items()):
             if is_ours(getattr(held, "compiler_fn", held)):
                 del eval_frame.cached_backends[key]
+
+
+@contextmanager
+def between_compiles() -> Iterator[bool]:
+    """Yield whether no other thread is compiling. If so, none begins to during the block."""
+    is_free = convert_frame.compile_lock.acquire(blocking=False)
+    try:
+        yield is_free
+    finally:
+        if is_free:
+            convert_frame.compile_lock.release()
+
+
+def sizes_seen() -> Any:
+    """Return what Dynamo has noted of the sizes in each frame, from which it learns those that vary."""
+    return pgo.get_code_state()
+
+
+def adopt_copy(seen: Any) -> None:
+    """Ready a forked process to compile, given an earlier one's `sizes_seen`. Inductor's workers are not in it."""
+    from torch._inductor import config as inductor_config
+
+    inductor_config.compile_threads = 1
+    pgo.get_code_state().update(seen or {})
 
 
 def _compiled_codes() -> list[CodeType]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
@@ -21,6 +22,7 @@ from fxgraft.capture import frame, global_state, isolation
 from fxgraft.capture.guards.live_code import LiveCode
 from fxgraft.errors import headline
 from fxgraft.frontend import warm
+from fxgraft.frontend.background import Background, Jobs, kind_of
 from fxgraft.frontend.dims import NamedDims
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.storable import obstacle_in, ops_and_obstacle
@@ -38,6 +40,8 @@ class Options:
     dynamic: bool | None = None
     dims: NamedDims | None = None
     reuse_layers: bool = True
+    jobs: Jobs | None = None
+    """Set if compiles are to run in the background."""
     released: Released = field(default_factory=Released)
     part: str = ""
     """The path of the submodule, where they are used for one."""
@@ -80,7 +84,10 @@ class Captures:
         if no_shortcuts or not options.reuse_layers:
             self._backend = backend.replace(lowers_layers_once=False)
         begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
-        function = frame.frame_function(model, begin)
+        self._background: Background | None = None
+        if options.jobs is not None and not backend.required:
+            self._background = Background(warm.name_of(model), options.jobs, _weakly(self._report))
+        function = frame.frame_function(model, begin, self._background.stop_if_copy if self._background else tuple)
         noting = _Noting(self._backend, weakref.ref(self))
         self._compiled = frame.under_dynamo(function, noting, options.dynamic, end, _weakly(self._at_limit))
         weakref.finalize(self, frame.forget, function.__code__).atexit = False
@@ -122,7 +129,9 @@ class Captures:
         self._report(Start(warm=False, not_stored=reason, eager=reason))
 
     def _find_or_capture(self, given: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._warm is None or not self._warm.may_load:
+        if self._background is not None and self._background.takes_calls(self._why_calls_wait()):
+            return self._find_or_run_eagerly(self._background, given)
+        if self._warm is None or not (self._warm.may_load or self._background):
             return self._call_dynamo(args, kwargs)
         if self._has_captured:  # Trying stored captures is too slow for each call that Dynamo has code for.
             self._call.is_untried = True
@@ -132,14 +141,56 @@ class Captures:
                 pass
             finally:
                 self._call.is_untried = False
+        loaded = self._load(given)
+        return self._call_dynamo(args, kwargs) if loaded is None else self._call_stored(loaded, args, kwargs)
+
+    def _load(self, given: Mapping[str, Any]) -> warm.StoredCapture | None:
+        assert self._warm is not None
         with self._lock:
+            if self._background is not None and self._background.has_stored_more():
+                self._warm.look_again()
             loaded = next((loaded for loaded in self._loaded if loaded.serves(given)), None)
             if loaded is None and (loaded := self._warm.load(given)) is not None:
                 self.code = self.code.extended(loaded.functions, loaded.classes)
                 self._loaded.append(loaded)
                 self._options.released.note(loaded.program)
-                self._report(Start(warm=True))
-        return self._call_dynamo(args, kwargs) if loaded is None else self._call_stored(loaded, args, kwargs)
+                if self._background is None or not self._background.take_reported():
+                    self._report(Start(warm=True))
+        return loaded
+
+    def _why_calls_wait(self) -> str | None:
+        if self._options.released.weights:
+            return "its weights were released"
+        if self._has_captured:
+            return "an earlier call had to be captured in this process"
+        return self._obstacle and f"its captures cannot be handed over, as {self._obstacle}"
+
+    def _find_or_run_eagerly(self, background: Background, given: Mapping[str, Any]) -> Any:
+        kind, loaded, job = kind_of(given, self._sizes_vary()), None, None
+        with self._lock:
+            if not background.has_tried(kind) and (loaded := self._load(given)) is None:
+                job = background.start(kind, functools.partial(self._capture_in_copy, given))
+        if loaded is not None:
+            return self._call_stored(loaded, given["args"], given["kwargs"])
+        try:
+            return frame.call_eagerly(**given)
+        except Exception:
+            if job is not None:  # A call that the model refuses is not worth a compile.
+                job.cancel()
+            raise
+
+    def _capture_in_copy(self, given: Mapping[str, Any], finish: Callable[[Start | None], NoReturn]) -> NoReturn:
+        """Store a capture for the call, unless an earlier copy has. `_report` ends the process before the call runs."""
+        assert self._warm is not None
+        self._warm.look_again()
+        if self._warm.load(given) is not None:
+            finish(None)
+        try:
+            with young_collections_only():
+                self._call_dynamo(given["args"], given["kwargs"])
+        except ShortcutFailed as failed:
+            finish(Start(warm=False, not_stored=f"it raised {headline(failed.__cause__ or failed)}"))
+        raise AssertionError("The call has run in the compiling process")
 
     def _call_stored(self, loaded: warm.StoredCapture, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with contextlib.suppress(warm.Overlapping):
@@ -233,6 +284,8 @@ class Captures:
         self._report(Start(warm=False, not_stored=reason, eager=f"{reason}, and no compiled version serves this call"))
 
     def _report(self, start: Start) -> None:
+        if self._background is not None:
+            self._background.stop_if_copy(start)
         start = replace(start, part=self._options.part)
         falls_back = start.eager or start.no_shortcuts or start.not_general
         is_news = falls_back and all(seen.outcome != start.outcome for seen in self._starts)

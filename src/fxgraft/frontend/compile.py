@@ -13,6 +13,7 @@ from torch import nn
 
 from fxgraft.backend import Backend, shared_default
 from fxgraft.capture.global_state import many_recompiles
+from fxgraft.frontend.background import Jobs
 from fxgraft.frontend.captures import Options
 from fxgraft.frontend.compiled_module import compiled_module
 from fxgraft.frontend.dims import Dynamic, NamedDims
@@ -23,7 +24,12 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 
 
 def compile(
-    model: Model, backend: Backend | None = None, *, dynamic: bool | Dynamic | None = None, reuse_layers: bool = True
+    model: Model,
+    backend: Backend | None = None,
+    *,
+    dynamic: bool | Dynamic | None = None,
+    reuse_layers: bool = True,
+    background: bool = False,
 ) -> Model:
     """Compile a model as `torch.compile` does, but capture a repeated layer once, and skip capture at a warm start.
 
@@ -35,6 +41,7 @@ def compile(
         backend: An `fg.Backend`, or None for the default one.
         dynamic: As for `torch.compile`, or the axes that vary, as in `{"input_ids": {1: fg.Dim("tokens", 1, 512)}}`.
         reuse_layers: With False, every layer is traced and lowered.
+        background: With True, a call that has no code yet runs eagerly at once, while another process compiles it.
 
     Example:
         >>> fast = fg.compile(torch.nn.Linear(4, 4), fg.Backend(compiler="eager"))
@@ -50,14 +57,19 @@ def compile(
         raise TypeError(f"dynamic must be True, False, None or a dict from argument names to axes, not {dynamic!r}")
     if (known := _starter_of(model)) is not None:
         model = known.model
-    if not isinstance(reuse_layers, bool):
-        raise TypeError(f"reuse_layers must be True or False, not {reuse_layers!r}")
+    switches: dict[str, Any] = {"reuse_layers": reuse_layers, "background": background}
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
     function = model.forward if isinstance(model, nn.Module) else model
     flag, dims = (None, NamedDims(dynamic, function)) if isinstance(dynamic, Mapping) else (dynamic, None)
-    starter = Starter(model, Options(backend or shared_default(), flag, dims, reuse_layers), [])
+    used, jobs = backend or shared_default(), Jobs() if background else None
+    if jobs is not None and used.cache is False:
+        used = used.replace(cache=jobs.folder.name)
+    starter = Starter(model, Options(used, flag, dims, reuse_layers, jobs), [])
     if not isinstance(model, nn.Module):
         return _compiled_function(starter)
-    again = functools.partial(compile, backend=backend, dynamic=dynamic, reuse_layers=reuse_layers)
+    again = functools.partial(compile, backend=backend, dynamic=dynamic, **switches)
     return compiled_module(starter, again)
 
 
@@ -71,6 +83,19 @@ def starts(compiled: Any) -> list[Start]:
         captured. Not stored, because the cache is off
     """
     return list(_required_starter(compiled, "starts").starts)
+
+
+def wait(compiled: Any) -> None:
+    """Return when no compile of `compiled`, a result of `fg.compile`, is under way. Raise what one has raised, once.
+
+    Example:
+        >>> fast = fg.compile(lambda x: x.sin(), fg.Backend(compiler="eager"), background=True)
+        >>> y = fast(torch.randn(4))  # Runs eagerly.
+        >>> fg.wait(fast)
+        >>> y = fast(torch.randn(4))  # Runs compiled code.
+    """
+    if (jobs := _required_starter(compiled, "wait").options.jobs) is not None:
+        jobs.wait()
 
 
 def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
@@ -91,6 +116,7 @@ def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
     with many_recompiles():
         for sizes in dims.samples():
             run(**sizes)
+            wait(compiled)
     if dims.unseen:
         raise ValueError(f"dynamic names {', '.join(sorted(dims.unseen))}, but no call had a tensor there")
     return starter.starts[earlier:]

@@ -26,6 +26,8 @@ class Start:
     """Why the model runs eagerly, with no rule applied."""
     part: str = ""
     """The path of the submodule that was compiled, if a method such as `generate` called one directly."""
+    background: bool = False
+    """Whether it was captured and compiled behind eager calls."""
     not_general: str | None = None
     """What a capture for all sizes raised, if a step of such a method had to be captured for fewer."""
     graph_breaks: Sequence[GraphBreak] = ()
@@ -39,7 +41,8 @@ class Start:
             return f"runs eagerly, because {self.eager}"
         if self.no_shortcuts:
             return f"captured with no layer reused and nothing stored, because {self.no_shortcuts}"
-        text = "captured" + (f", because {'; '.join(dict.fromkeys(self.misses))}" if self.misses else "")
+        text = "captured in the background" if self.background else "captured"
+        text += f", because {'; '.join(dict.fromkeys(self.misses))}" if self.misses else ""
         text += f". Not for all sizes, because that raised {self.not_general}" if self.not_general else ""
         return f"{text}. Not stored, because {self.not_stored}" if self.not_stored else text
 

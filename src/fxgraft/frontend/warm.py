@@ -102,6 +102,10 @@ class WarmStarts:
     def may_load(self) -> bool:
         return self._waiting != []
 
+    def look_again(self) -> None:
+        """Have the next `load` read the cache, to which another process has added."""
+        self._waiting = None
+
     def take_misses(self) -> list[str]:
         """Return why the last call found no stored capture."""
         misses, self._misses = self._misses, []
