@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fxgraft.errors import RequiredRuleError
     from fxgraft.frontend.compile import compile, release_weights, starts, wait, warm_up
     from fxgraft.frontend.dims import Dim
+    from fxgraft.frontend.export import export
     from fxgraft.kernels.fastest import Fastest
     from fxgraft.kernels.int8.rules import int8_rules
     from fxgraft.kernels.linear_cross_entropy.op import training_rules
@@ -46,6 +47,7 @@ __all__ = [
     "compile",
     "default_rules",
     "delegates",
+    "export",
     "graph",
     "inductor",
     "int8_rules",
@@ -83,6 +85,7 @@ _HOMES = {
     "check_rule": "testing",
     "compile": "frontend.compile",
     "default_rules": "patterns.defaults",
+    "export": "frontend.export",
     "op": "ops",
     "prepare": "ops.prepare",
     "release_weights": "frontend.compile",

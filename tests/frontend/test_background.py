@@ -27,7 +27,7 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def backend(*passes, required=False, **options):
-    rule = fg.Rule(fg.Pattern(lambda x: x.tanh(), [torch.ones(2, 4)]), lambda x: tanh(x), required=required)
+    rule = fg.Rule(fg.Pattern(lambda x: x.tanh()), lambda x: tanh(x), required=required)
     return fg.Backend([rule, *passes], **{"compiler": "eager", "cache": False} | options)
 
 
@@ -45,6 +45,15 @@ class Noisy(nn.Module):
 @pytest.fixture(autouse=True)
 def _no_kernel_calls():
     kernel_calls.clear()
+
+
+@pytest.fixture
+def warned():
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("fxgraft").addHandler(handler)
+    yield messages
+    logging.getLogger("fxgraft").removeHandler(handler)
 
 
 def test_calls_run_eagerly_until_the_code_is_ready_and_the_compile_touches_nothing():
@@ -67,7 +76,17 @@ def test_calls_run_eagerly_until_the_code_is_ready_and_the_compile_touches_nothi
     assert [start.background for start in fg.starts(fast)] == [True, True]
 
 
-def test_a_failed_compile_is_logged_and_raised_by_wait(caplog):
+def test_the_backward_graph_is_compiled_in_the_background_too():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.ones(2, 4)
+    fast = fg.compile(model, backend(), background=True)
+    expected = torch.autograd.grad(fast(x).sum(), model.parameters())
+    fg.wait(fast)
+    torch.testing.assert_close(torch.autograd.grad(fast(x).sum(), model.parameters()), expected)
+    assert kernel_calls
+    assert [start.background for start in fg.starts(fast)] == [True]
+
+
+def test_a_failed_compile_is_logged_and_raised_by_wait(warned):
     def broken(graph):
         raise KeyError("no such kernel")
 
@@ -79,7 +98,7 @@ def test_a_failed_compile_is_logged_and_raised_by_wait(caplog):
     fg.wait(fast)
     (start,) = fg.starts(fast)
     assert "no such kernel" in start.eager
-    assert [record.levelno for record in caplog.records if "no such kernel" in record.message] == [logging.WARNING]
+    assert ["no such kernel" in message for message in warned] == [True]
 
 
 def test_a_call_that_the_model_refuses_raises_its_own_error_alone():
@@ -96,7 +115,7 @@ def test_with_a_required_rule_calls_wait():
 
 
 @pytest.mark.parametrize("in_loop", [False, True])
-def test_what_cannot_be_handed_over_is_never_run_twice_and_says_why(in_loop, tmp_path, caplog):
+def test_what_cannot_be_handed_over_is_never_run_twice_and_says_why(in_loop, tmp_path, warned):
     @torch.compiler.disable
     def note():
         with (tmp_path / "notes").open("a") as notes:
@@ -116,7 +135,7 @@ def test_what_cannot_be_handed_over_is_never_run_twice_and_says_why(in_loop, tmp
     fg.wait(fast)
     assert torch.equal(fast(x), first)
     assert (tmp_path / "notes").read_text() == "xx"
-    assert "wait for their compiles" in caplog.text
+    assert "wait for their compiles" in warned[0]
 
 
 SCRIPT = """
@@ -170,4 +189,4 @@ def test_by_default_inductors_code_takes_over_and_a_later_compile_starts_warm(tm
     assert [(start.background, start.warm) for start in fg.starts(fast) + fg.starts(later)] == [
         (True, False),
         (False, True),
-    ]
+    ], fg.starts(later)

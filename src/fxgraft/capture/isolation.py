@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
 
@@ -72,6 +72,14 @@ def adopt_copy(seen: Any) -> None:
 
     inductor_config.compile_threads = 1
     pgo.get_code_state().update(seen or {})
+
+
+def backward_at_once() -> AbstractContextManager[None]:
+    """For a block, have a backward graph compiled with its forward graph, and not at its first use."""
+    from torch._functorch import config as functorch_config
+
+    patch: Any = functorch_config.patch  # type: ignore[attr-defined]
+    return patch(force_non_lazy_backward_lowering=True)
 
 
 def _compiled_codes() -> list[CodeType]:

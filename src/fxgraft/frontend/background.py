@@ -71,6 +71,10 @@ class Background:
         self._finish: Finish | None = None
         """Set in a copy only."""
 
+    @property
+    def is_copy(self) -> bool:
+        return self._finish is not None
+
     def has_stored_more(self) -> bool:
         """Return whether a copy has ended since this was last asked."""
         earlier, self._looked_for = self._looked_for, self._ended
@@ -83,7 +87,7 @@ class Background:
         return is_reported
 
     def stop_if_copy(self, start: Start | None = _UNCAPTURED) -> None:
-        if self._finish is not None:
+        if self.is_copy:
             self._hand_over(start)
 
     def takes_calls(self, obstacle: str | None) -> bool:

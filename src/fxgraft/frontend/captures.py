@@ -7,7 +7,9 @@ import functools
 import inspect
 import logging
 import threading
+import types
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -18,8 +20,9 @@ from torch import fx, nn
 from fxgraft.backend import Backend, Compiled
 from fxgraft.cache import outcomes
 from fxgraft.cache.store import Cache
-from fxgraft.capture import frame, global_state, isolation
+from fxgraft.capture import frame, global_state, isolation, later_frames
 from fxgraft.capture.guards.live_code import LiveCode
+from fxgraft.capture.guards.serialized import GuardCheck
 from fxgraft.errors import headline
 from fxgraft.frontend import warm
 from fxgraft.frontend.background import Background, Jobs, kind_of
@@ -59,6 +62,7 @@ class ShortcutFailed(Exception):
 class _Attempt(warm.Draft):
     """Holds a capture that is under way."""
 
+    store: warm.WarmStarts | None = None
     graphs: int = 0
     thread: int = field(default_factory=threading.get_ident)
     is_in_backend: bool = False
@@ -71,6 +75,8 @@ class _Call(threading.local):
     """Whether it has gone to Dynamo without a look at the stored captures."""
     is_step = False
     """Whether a method such as `generate` made it, so that others will follow at other sizes."""
+    start: int | None = None
+    """Where in `starts` it is, if it has one."""
     errors: tuple[str, ...] = ()
     """What its captures for all sizes have raised. The second leaves out sizes of 1, and the third is Dynamo's own."""
 
@@ -89,15 +95,23 @@ class Captures:
             self._background = Background(warm.name_of(model), options.jobs, _weakly(self._report))
         function = frame.frame_function(model, begin, self._background.stop_if_copy if self._background else tuple)
         noting = _Noting(self._backend, weakref.ref(self))
-        self._compiled = frame.under_dynamo(function, noting, options.dynamic, end, _weakly(self._at_limit))
+        self._function = function
+        self._dynamo = frame.under_dynamo(noting, options.dynamic, end, _weakly(self._at_limit))
+        later_frames.watch(self._dynamo, function.__code__, _weakly(self._later_frame))
+        self._compiled = self._dynamo(function)
         weakref.finalize(self, frame.forget, function.__code__).atexit = False
         self._cache = None if global_state.caches_are_disabled() else Cache.of(backend.cache)
         self._obstacle = no_shortcuts or (obstacle_in(backend) if self._cache else "the cache is off")
         """Why no capture is stored or loaded, if so."""
         self._warm = None
         if self._cache and self._obstacle is None:
-            self._warm = warm.WarmStarts(self._cache, model, function, self._backend, options.dynamic)
-        self._loaded: list[warm.StoredCapture] = []
+            self._warm = warm.WarmStarts(self._cache, model, function.__globals__, self._backend, options.dynamic)
+        self._later: dict[types.CodeType, warm.WarmStarts] = {}
+        """For the frames after graph breaks."""
+        self._awaited: Counter[int] = Counter()
+        """For each start, how many of its captures will be stored when their backward graphs are compiled."""
+        self._of_this_program = True
+        self._loaded: list[tuple[GuardCheck, frame.ModelCall]] = []
         self._attempt: _Attempt | None = None
         self._has_captured = False
         self._call = _Call()
@@ -106,22 +120,25 @@ class Captures:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_step: bool = False) -> Any:
         given = {"model": self._model, "args": args, "kwargs": kwargs}
-        self._call.is_step = is_step
-        for loaded in self._loaded:
-            if loaded.serves(given):
-                return self._call_stored(loaded, args, kwargs)
-        if self._warm is not None and (adopted := self._warm.adopt(given)) is not None:
-            self._loaded.append(adopted)
-            return self._call_stored(adopted, args, kwargs)
+        self._call.is_step, self._call.start = is_step, None
+        for serves, call in self._loaded:
+            if serves(given):
+                return call(self._model, args, kwargs)
+        if self._warm is not None and (adopted := self._warm.adopt(given, self._function.__code__)) is not None:
+            return self._take(adopted)(self._model, args, kwargs)
         if self._starts:
             return self._find_or_capture(given, args, kwargs)
         with young_collections_only():
             return self._find_or_capture(given, args, kwargs)
 
     def stored(self, given: Mapping[str, Any]) -> tuple[warm.StoredCapture | None, list[str]]:
+        """Load the capture that a warm start would run, whichever script stored it, or return why there is none."""
         if self._warm is None:
             return None, [str(self._obstacle)]
-        return self._warm.load(given, of_this_program=False), self._warm.take_misses()
+        self._of_this_program = False
+        if (loaded := self._warm.load(given, of_this_program=False)) is not None:
+            self._take(loaded)
+        return loaded, self._warm.take_misses()
 
     def run_eagerly(self, reason: str) -> None:
         """Have every later call run the model as it is."""
@@ -141,22 +158,24 @@ class Captures:
                 pass
             finally:
                 self._call.is_untried = False
-        loaded = self._load(given)
-        return self._call_dynamo(args, kwargs) if loaded is None else self._call_stored(loaded, args, kwargs)
+        call = self._load(given)
+        return self._call_dynamo(args, kwargs) if call is None else call(self._model, args, kwargs)
 
-    def _load(self, given: Mapping[str, Any]) -> warm.StoredCapture | None:
+    def _load(self, given: Mapping[str, Any]) -> frame.ModelCall | None:
         assert self._warm is not None
         with self._lock:
             if self._background is not None and self._background.has_stored_more():
                 self._warm.look_again()
-            loaded = next((loaded for loaded in self._loaded if loaded.serves(given)), None)
-            if loaded is None and (loaded := self._warm.load(given)) is not None:
-                self.code = self.code.extended(loaded.functions, loaded.classes)
-                self._loaded.append(loaded)
-                self._options.released.note(loaded.program)
+            call = next((call for serves, call in self._loaded if serves(given)), None)
+            if call is None and (loaded := self._warm.load(given)) is not None:
                 if self._background is None or not self._background.take_reported():
                     self._report(Start(warm=True))
-        return loaded
+                self._note(loaded)
+                call = self._take(loaded)
+        return call
+
+    def _is_copy(self) -> bool:
+        return self._background is not None and self._background.is_copy
 
     def _why_calls_wait(self) -> str | None:
         if self._options.released.weights:
@@ -166,14 +185,12 @@ class Captures:
         return self._obstacle and f"its captures cannot be handed over, as {self._obstacle}"
 
     def _find_or_run_eagerly(self, background: Background, given: Mapping[str, Any]) -> Any:
-        kind, loaded, job = kind_of(given, self._sizes_vary()), None, None
+        kind, call, job = kind_of(given, self._sizes_vary()), None, None
         with self._lock:
-            if not background.has_tried(kind) and (loaded := self._load(given)) is None:
+            if not background.has_tried(kind) and (call := self._load(given)) is None:
                 job = background.start(kind, functools.partial(self._capture_in_copy, given))
-        if loaded is not None:
-            return self._call_stored(loaded, given["args"], given["kwargs"])
         try:
-            return frame.call_eagerly(**given)
+            return (call or frame.call_eagerly)(self._model, given["args"], given["kwargs"])
         except Exception:
             if job is not None:  # A call that the model refuses is not worth a compile.
                 job.cancel()
@@ -192,10 +209,36 @@ class Captures:
             finish(Start(warm=False, not_stored=f"it raised {headline(failed.__cause__ or failed)}"))
         raise AssertionError("The call has run in the compiling process")
 
-    def _call_stored(self, loaded: warm.StoredCapture, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with contextlib.suppress(warm.Overlapping):
-            return loaded.call(self._model, args, kwargs)
-        return self._call_dynamo(args, kwargs)
+    def _note(self, loaded: warm.StoredCapture) -> None:
+        self.code = self.code.extended(loaded.functions, loaded.classes)
+        self._options.released.note(loaded.program)
+        if loaded.frame.graph_break is not None and self._call.start is not None:
+            start = self._starts[self._call.start]
+            self._starts[self._call.start] = replace(
+                start, graph_breaks=[*start.graph_breaks, loaded.frame.graph_break]
+            )
+
+    def _take(self, loaded: warm.StoredCapture) -> frame.ModelCall:
+        """Have a stored capture run the calls that it serves."""
+        call = loaded.frame.function(self._function, loaded.graph)
+        if loaded.frame.graph_break is not None:
+            call = later_frames.watched(loaded.frame, call, self._dynamo)
+        self._loaded.append((loaded.serves, call))
+        return call
+
+    def _later_frame(self, later: later_frames.LaterFrame) -> Any:
+        """Give a frame after a graph break a stored capture, or else have it captured so that it can be stored."""
+        if self._cache is None or self._warm is None:
+            return None
+        if (store := self._later.get(later.code)) is None:
+            store = warm.WarmStarts(self._cache, later.code, later.globals, self._backend, self._options.dynamic)
+            self._later[later.code] = store
+        if (loaded := store.load(later.locals, self._of_this_program)) is not None:
+            self._note(loaded)
+            return later.served(loaded.frame, loaded.graph, loaded.serves)
+        return later.captured(
+            lambda context: self._open(context, store, "it follows a graph break"), self._drop_attempt
+        )
 
     def _call_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -227,15 +270,22 @@ class Captures:
         if self._call.is_untried:
             raise _TryStoredFirst
         self._has_captured = True
-        if self._attempt is not None:
-            self._attempt.capture.close()
-        no_reuse = None if self._options.reuse_layers else "reuse_layers is False"
-        attempt = self._attempt = _Attempt(frame.Capture(context, no_reuse), self._obstacle)
-        if self._warm is not None:
-            self._warm.begin(attempt)
+        attempt = self._open(context, self._warm, None if self._options.reuse_layers else "reuse_layers is False")
         if self._sizes_vary():
             attempt.capture.vary_sizes(with_ones=not self._call.errors)
         self._backend.piece_compiler.start()
+
+    def _open(self, context: Any, store: warm.WarmStarts | None, no_reuse: str | None) -> _Attempt:
+        self._drop_attempt()
+        attempt = self._attempt = _Attempt(frame.Capture(context, no_reuse), self._obstacle, store=store)
+        if store is not None:
+            store.begin(attempt)
+        return attempt
+
+    def _drop_attempt(self) -> None:
+        attempt, self._attempt = self._attempt, None
+        if attempt is not None:
+            attempt.capture.close()
 
     def compile_graph(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         attempt = self._attempt
@@ -244,6 +294,8 @@ class Captures:
             self._report(Start(warm=False, not_stored=self._no_shortcuts, no_shortcuts=self._no_shortcuts))
             return call
         if attempt is None or not attempt.capture.is_being_compiled():
+            if self._warm is not None:
+                self._amend([], "a graph after a graph break was captured out of our sight, as it is under DDP")
             return self._compile(module, inputs).call
         attempt.capture.note_traced()
         attempt.graphs += 1
@@ -252,7 +304,7 @@ class Captures:
         elif attempt.obstacle is None:
             attempt.ops, attempt.obstacle = ops_and_obstacle(module)
         attempt.is_in_backend = True
-        with attempt.capture.compiling():
+        with attempt.capture.compiling(), isolation.backward_at_once() if self._is_copy() else contextlib.nullcontext():
             compiled = self._compile(module, inputs, to_store=attempt.obstacle is None)
         attempt.is_in_backend = False
         if attempt.obstacle is None:
@@ -268,17 +320,40 @@ class Captures:
         attempt, self._attempt = self._attempt, None
         if attempt is None:
             return
+        store, obstacle = attempt.store, attempt.obstacle
         with contextlib.closing(attempt.capture) as captured:
-            obstacle = attempt.obstacle
-            if not captured.is_whole(frame_guards):
-                obstacle = "the model has a graph break"
-            elif obstacle is None and self._warm is not None:
-                obstacle = self._warm.save(attempt)
+            is_later, where = store is not None and store.is_later, frame.describe(captured.code)
+            if not captured.owns(frame_guards):
+                obstacle = "Dynamo has given up on the call's own frame"
+            elif obstacle is None and store is not None:
+                position = self._call.start if is_later and self._call.start is not None else len(self._starts)
+                obstacle = store.save(attempt, functools.partial(_at_backward, self._starts, self._awaited, position))
+                self._awaited[position] += obstacle == warm.AWAITS_BACKWARD
+                if self._is_copy() and captured.graph_break() is not None:
+                    obstacle = "what follows a graph break can be captured only by running the model"
             self.code = self.code.extended(captured.reuse.unguarded.inlined, captured.classes())
             tallies = captured.reuse.tallies.items()
             layers = {kind.__name__: tally for kind, tally in tallies if tally.traced + tally.reused > 1}
-        misses = self._warm.take_misses() if self._warm else ()
-        self._report(Start(False, misses, obstacle, layers, not_general=next(reversed(self._call.errors), None)))
+        misses = store.take_misses() if store else ()
+        if not is_later:
+            self._report(Start(False, misses, obstacle, layers, not_general=next(reversed(self._call.errors), None)))
+        else:
+            is_named = obstacle not in (None, warm.AWAITS_BACKWARD)
+            self._amend([f"in {where}, {miss}" for miss in misses], f"in {where}, {obstacle}" if is_named else obstacle)
+
+    def _amend(self, misses: Sequence[str], obstacle: str | None) -> None:
+        """Count the capture of a frame after a graph break toward the present call's start."""
+        if self._call.start is None:
+            self._report(Start(False, misses, obstacle))
+            return
+        old = self._starts[self._call.start]
+        obstacle = (old.not_stored != warm.AWAITS_BACKWARD and old.not_stored) or obstacle or old.not_stored
+        start = self._starts[self._call.start] = replace(
+            old, warm=False, misses=old.misses or misses, not_stored=obstacle
+        )
+        if start != old and self._cache is not None:
+            log.info("%s: %s", warm.name_of(self._model), start)
+            outcomes.note(self._cache, warm.name_of(self._model), start.outcome)
 
     def _at_limit(self, reason: str) -> None:
         self._report(Start(warm=False, not_stored=reason, eager=f"{reason}, and no compiled version serves this call"))
@@ -290,6 +365,7 @@ class Captures:
         falls_back = start.eager or start.no_shortcuts or start.not_general
         is_news = falls_back and all(seen.outcome != start.outcome for seen in self._starts)
         log.log(logging.WARNING if is_news else logging.INFO, "%s: %s", warm.name_of(self._model), start)
+        self._call.start = len(self._starts)
         self._starts.append(start)
         if self._cache is not None:
             outcomes.note(self._cache, warm.name_of(self._model), start.outcome)
@@ -308,7 +384,14 @@ class _Noting:
         return self.backend(module, inputs) if captures is None else captures.compile_graph(module, inputs)
 
 
-def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
+def _at_backward(starts: list[Start], awaited: Counter[int], position: int, obstacle: str | None) -> None:
+    """Note that a capture which waited for its backward graph has been stored, or why not."""
+    awaited[position] -= 1
+    if starts[position].not_stored == warm.AWAITS_BACKWARD and (obstacle or not awaited[position]):
+        starts[position] = replace(starts[position], not_stored=obstacle)
+
+
+def _weakly(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Wrap a method for Dynamo's tables, which must not keep the model alive."""
     reference = weakref.WeakMethod(method)
     return lambda argument: alive(argument) if (alive := reference()) else None
