@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -54,6 +55,9 @@ from fxgraft.tune import allowance
 from fxgraft.tune.allowance import Allowance
 from fxgraft.tune.autotuner import Autotuner
 from fxgraft.tune.pieces import tune_graph, tune_pieces
+
+progress = logging.getLogger("fxgraft.progress")
+"""Gets a line at each step of a compile."""
 
 
 class Backend:
@@ -306,6 +310,7 @@ class _Stages:
             self._not_storable = self._not_storable or module.meta[FELL_BACK]
         autotuner = None if self._compiler.has_later_passes(self._settings) else self._autotuner
         if autotuner is not None:
+            progress.info("choosing kernels")
             with observer.stage("tune"):
                 hoisted += tune_graph(module, autotuner, allowed)
         with observer.stage("share"):
@@ -344,6 +349,7 @@ class _Stages:
 
         def compile_piece(piece: Piece) -> Code:
             observer.compiling(piece)
+            progress.info("compiling a piece of %d nodes", len(piece.graph.graph.nodes))
             return self._compiler.compile(edit.working_copy(piece.graph), self._settings)
 
         with observer.stage("compile"):

@@ -162,3 +162,22 @@ def test_transformers_does_not_put_another_backend_around_a_compiled_model(model
     inputs = prompt(4)
     assert generate(fg.compile(model, backend), inputs, **compile_config(other)) == generate(model, inputs)
     assert (watch.graphs, other_watch.graphs) == (2, 0)
+
+
+def test_an_encoder_and_a_wrappers_inner_model_run_compiled():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_layers": 1, "vocab_size": 64}
+    config = transformers.T5Config(decoder_start_token_id=0, eos_token_id=None, **sizes)
+
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = transformers.T5ForConditionalGeneration(config).eval()
+
+        def generate(self, **given):
+            return self.inner.generate(**given)
+
+    model = Wrapper()
+    fast = fg.compile(model, fg.Backend(compiler="eager", tune=False, cache=False))
+    for lengths in [(5, 3), (2, 7, 4)]:
+        assert_same_text(fast, model, lengths)
+    assert [start.part for start in fg.starts(fast)] == ["inner.encoder", "inner", "inner"]

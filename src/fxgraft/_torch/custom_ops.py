@@ -1,5 +1,6 @@
 """The Python code that tracing runs for an op that is not torch's own."""
 
+import inspect
 import re
 from typing import Any
 
@@ -28,7 +29,10 @@ def tracing_code(op: OpOverload) -> list[Any] | None:
         own = [value for name, value in sorted(vars(definition).items()) if name.startswith(_TRACED_FIELDS)]
         shown = {key for key in keys if key.startswith("Autocast") or (definition._vmap_fn and "Batched" in key)}
     else:
-        own, shown = [entry.fake_impl.kernel and entry.fake_impl.kernel.func], set()
+        fake = entry.fake_impl.kernel and entry.fake_impl.kernel.func
+        if getattr(fake, "__qualname__", "").startswith("_check_pystubs_once."):  # Its first call changes its closure.
+            fake = inspect.getclosurevars(fake).nonlocals["func"]
+        own, shown = [fake], set()
     rules = {str(key): rule for key, rule in op.py_kernels.items()}
     shown |= {key.name for key in op.py_kernels}
     if op._can_decompose() or any(in_python and key not in shown for key, in_python in keys.items()):

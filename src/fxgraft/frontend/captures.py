@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx, nn
 
-from fxgraft.backend import Backend, Compiled
+from fxgraft.backend import Backend, Compiled, progress
 from fxgraft.cache import outcomes
 from fxgraft.cache.store import Cache
 from fxgraft.capture import frame, global_state, isolation, later_frames
@@ -270,6 +270,7 @@ class Captures:
         if self._call.is_untried:
             raise _TryStoredFirst
         self._has_captured = True
+        progress.info("%s: capturing", warm.name_of(self._model))
         attempt = self._open(context, self._warm, None if self._options.reuse_layers else "reuse_layers is False")
         if self._sizes_vary():
             attempt.capture.vary_sizes(with_ones=not self._call.errors)
@@ -303,10 +304,12 @@ class Captures:
             attempt.obstacle = "DistributedDataParallel has cut the graph at its buckets"
         elif attempt.obstacle is None:
             attempt.ops, attempt.obstacle = ops_and_obstacle(module)
+        progress.info("%s: lowering and rewriting %d nodes", warm.name_of(self._model), len(module.graph.nodes))
         attempt.is_in_backend = True
         with attempt.capture.compiling(), isolation.backward_at_once() if self._is_copy() else contextlib.nullcontext():
             compiled = self._compile(module, inputs, to_store=attempt.obstacle is None)
         attempt.is_in_backend = False
+        progress.info("%s: finishing the build and the guards", warm.name_of(self._model))
         if attempt.obstacle is None:
             attempt.program, attempt.obstacle = compiled.program, compiled.not_storable
         return compiled.call
