@@ -78,8 +78,7 @@ def backward_at_once() -> AbstractContextManager[None]:
     """For a block, have a backward graph compiled with its forward graph, and not at its first use."""
     from torch._functorch import config as functorch_config
 
-    patch: Any = functorch_config.patch  # type: ignore[attr-defined]
-    return patch(force_non_lazy_backward_lowering=True)
+    return functorch_config.patch(force_non_lazy_backward_lowering=True)
 
 
 def _compiled_codes() -> list[CodeType]:

@@ -171,7 +171,7 @@ def kind_of(given: Mapping[str, Any], sizes_vary: bool) -> Hashable:
     def number(value: int) -> int:
         return min(value, 2) if sizes_vary else value
 
-    def described(value: Any) -> Hashable:
+    def described(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return value.dtype, value.requires_grad, *map(number, () if value.is_nested else value.shape)
         if type(value) in (bool, float, str):
