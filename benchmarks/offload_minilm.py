@@ -5,7 +5,6 @@ python benchmarks/offload_minilm.py
 The export needs the package `onnxscript`.
 """
 
-import copy
 import logging
 import statistics
 import time
@@ -73,7 +72,7 @@ if __name__ == "__main__":
             inputs[1][-1, -length // 4 :] = 0
             calls = {
                 "plain session": plain_session(model, inputs),
-                "frozen": offloaded(copy.deepcopy(model), inputs, frozen=True),  # Mapped weights are not packed.
+                "frozen": offloaded(model, inputs, frozen=True),
                 "live": offloaded(model, inputs, frozen=False),
             }
             for call in calls.values():

@@ -87,7 +87,9 @@ def test_a_weight_that_keeps_changing_is_read_live(sessions):
         model[0].weight.data.add_(0.1)
         torch.testing.assert_close(run(x), model(x))
         started.append(len(sessions))
-    assert started[0] < started[3] == started[5] and len(sessions[-1]()._inputs) == 2
+    assert started[0] < started[3] == started[5] and len(sessions[-1]()._inputs) > 1
+    torch.testing.assert_close(run(x), model(x))
+    assert len(sessions[-1]()._inputs) == 1
 
 
 class Residual(nn.Module):

@@ -36,10 +36,10 @@ def test_a_write_is_seen_and_a_read_is_not(name, make):
 @pytest.mark.parametrize("share", [torch.Tensor.numpy, torch.from_dlpack, lambda w: torch.from_dlpack(w.detach())])
 def test_a_write_through_an_earlier_alias_is_seen(share):
     weight = large()
-    assert WriteWatch.is_cheap_for(weight)
+    assert not WriteWatch(weight).is_slow
     alias = share(weight)
     watch = WriteWatch(weight)
-    assert not WriteWatch.is_cheap_for(weight) and not watch.changed(weight)
+    assert watch.is_slow and not watch.changed(weight)
     alias[5, 5] = 7
     assert watch.changed(weight)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from fxgraft.graph.identity import identify
 from fxgraft.graph.meta import CACHE, WEIGHT
 from fxgraft.graph.portable import PortableGraph
 from fxgraft.graph.values import mode_of, value_of
-from fxgraft.observer import Code, Delegate, delegate_name
+from fxgraft.observer import Delegate, delegate_name
 from fxgraft.offload.extract import Cutout
 
 log = logging.getLogger(__name__)
@@ -30,9 +29,9 @@ class BlockCompiler:
 
     def __init__(self, weights: Collection[fx.Node], cache: Cache | None) -> None:
         self._weights, self._cache = weights, cache
-        self._built: dict[Hashable, list[tuple[Sequence[Any], Code | Exception]]] = {}
+        self._built: dict[Hashable, list[tuple[Sequence[Any], BlockCode | Exception]]] = {}
 
-    def __call__(self, cutout: Cutout) -> Code | Exception:
+    def __call__(self, cutout: Cutout) -> BlockCode | Exception:
         module = cutout.block.graph
         identity, weights = identify(module), tuple(node in self._weights for node in cutout.inputs)
         earlier = self._built.setdefault((cutout.step.owner, identity.key, weights), [])
@@ -42,7 +41,7 @@ class BlockCompiler:
         earlier.append((identity.symbols, self._compile(cutout, weights)))
         return earlier[-1][1]
 
-    def _compile(self, cutout: Cutout, weights: Sequence[bool]) -> Code | Exception:
+    def _compile(self, cutout: Cutout, weights: Sequence[bool]) -> BlockCode | Exception:
         copy = edit.working_copy(cutout.block.graph)
         module = fx.GraphModule(copy, copy.graph)
         for node, is_weight in zip(module.graph.find_nodes(op="placeholder"), weights, strict=True):
@@ -59,24 +58,27 @@ class BlockCode:
     """Holds the `code` that a delegate has compiled. Unless that is `picklable`, a warm start compiles it again."""
 
     def __init__(self, delegate: Delegate, module: fx.GraphModule, cache: Cache | None) -> None:
-        self._delegate, self._cache = delegate, cache
+        self.delegate, self._cache = delegate, cache
         self._graph = None if getattr(delegate, "picklable", False) else PortableGraph(module)
         module.meta[CACHE] = cache
+        inputs = module.graph.find_nodes(op="placeholder")
+        offered = [at for at, node in enumerate(inputs) if node.meta[WEIGHT] and hasattr(delegate, "pack")]
         with fakes.untraced():
-            inputs = [_stand_in(value_of(node)) for node in module.graph.find_nodes(op="placeholder")]
-            self.code = delegate.compile(module, inputs)
+            self.code = delegate.compile(module, [_stand_in(value_of(node)) for node in inputs])
+        self.packs = [at for at in offered if inputs[at].meta.get(WEIGHT)]
+        """The positions of the weights that the delegate is to pack."""
         if not callable(self.code):
             raise TypeError(f"compile must return a callable, not {type(self.code).__name__}")
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self.code(*args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         if self._graph is None:
-            return functools.partial, (self.code,)
+            return object.__new__, (BlockCode,), vars(self)
         if not self._graph.can_be_rebuilt:
-            raise Unkeyable(f"a block of {delegate_name(self._delegate)} takes a symbolic number that is no size")
-        return _compiled_again, (self._delegate, self._graph, self._cache)
+            raise Unkeyable(f"a block of {delegate_name(self.delegate)} takes a symbolic number that is no size")
+        return _compiled_again, (self.delegate, self._graph, self._cache)
 
 
 def _compiled_again(delegate: Delegate, graph: PortableGraph, cache: Cache | None) -> BlockCode:

@@ -14,9 +14,10 @@ from fxgraft.graph.meta import FELL_BACK
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
 from fxgraft.observer import Block, Delegate, Observer, Reason, Role
-from fxgraft.offload.build import BlockCompiler
+from fxgraft.offload.build import BlockCode, BlockCompiler
 from fxgraft.offload.extract import Cutout, cut_out
 from fxgraft.offload.link import link
+from fxgraft.offload.packed import at_site
 from fxgraft.offload.planner import Planner, Rejections
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,7 @@ class Offload:
         while True:
             cutouts = self._cutouts(planner, failures, full)
             built = {i: build(cutout) for i, cutout in enumerate(cutouts) if cutout.step.owner is not None}
-            codes = {i: code for i, code in built.items() if not isinstance(code, Exception)}
+            codes = {i: at_site(code, cutouts[i].inputs) for i, code in built.items() if isinstance(code, BlockCode)}
             if len(codes) == len(built):
                 observer.offloaded([cutout.block for cutout in cutouts], role)
                 linked = link(planner, cutouts, codes)

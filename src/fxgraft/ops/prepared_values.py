@@ -37,7 +37,7 @@ class Entry:
         self.value: Any = None
         self.watches: list[WriteWatch] | None = None
         self.versions: list[Any] = []
-        self.alarms = 0
+        self.alarms = [0] * len(weights)
         self.addresses = list(map(fakes.storage_address, weights))
         self.released: set[int] = set()
         """The positions of the weights whose memory has been given up, and which therefore cannot change."""
@@ -74,9 +74,11 @@ def current(recipe: Hashable, weights: Sequence[Tensor], compute: Callable[..., 
             if entry.released:
                 raise RuntimeError("A weight has changed that is prepared together with one which has been released")
             versions = list(map(version_of, weights))
-            entry.alarms = entry.alarms + 1 if versions == entry.versions else 0
+            for at, watch in enumerate(entry.watches or ()):
+                if watch.changed(weights[at]):
+                    entry.alarms[at] = entry.alarms[at] + 1 if versions[at] == entry.versions[at] else 0
             _forget_value(entry)
-            watches = [WriteWatch(weight, compare=entry.alarms > _MOST_ALARMS) for weight in weights]
+            watches = [WriteWatch(weight, entry.alarms[at] > _MOST_ALARMS) for at, weight in enumerate(weights)]
             entry.value = compute(*map(WriteWatch.snapshot, watches, weights))
             entry.watches, entry.versions = watches, versions
             if any(watch.is_slow for watch in watches):

@@ -46,11 +46,6 @@ class WriteWatch:
         self._stamp = _stamp(tensor)
         self._copy = _bits(tensor).clone() if self._flag is None or tensor.nbytes <= _SMALL_BYTES else None
 
-    @staticmethod
-    def is_cheap_for(tensor: torch.Tensor) -> bool:
-        """Return False if a watch would have to keep a large copy, and compare it at each look."""
-        return tensor.nbytes <= _SMALL_BYTES or _Flag.raised_on(tensor) is not None
-
     @property
     def is_slow(self) -> bool:
         """Tell whether each look compares a large copy."""

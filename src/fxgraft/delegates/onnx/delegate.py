@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxgraft.delegates.onnx.frozen import FrozenSessions
+from fxgraft.delegates.onnx.frozen import Freezable, gains_by_embedding
 from fxgraft.delegates.onnx.session import Provider, Session, checked_providers
 from fxgraft.delegates.onnx.support import OnnxSupport
 from fxgraft.graph.meta import CACHE, WEIGHT
@@ -54,8 +54,13 @@ class OnnxRuntime:
         threads = self.threads
         live = Session(model, self.providers, threads)  # If the runtime cannot load it, the block falls back.
         placeholders = graph_module.graph.find_nodes(op="placeholder")
-        weights = [position for position, node in enumerate(placeholders) if node.meta.get(WEIGHT)]
-        return FrozenSessions(model, weights, self.providers, threads) if self.frozen_weights and weights else live
+        for node in placeholders:
+            node.meta[WEIGHT] = self.frozen_weights and node.meta.get(WEIGHT) and gains_by_embedding(node)
+        weights = [position for position, node in enumerate(placeholders) if node.meta[WEIGHT]]
+        return Freezable(model, weights, self.providers, threads) if weights else live
+
+    def pack(self, code: Freezable, weights: Mapping[str, torch.Tensor]) -> Callable[..., list[torch.Tensor]]:
+        return code.frozen(tuple(weights))
 
     def __repr__(self) -> str:
         return f"OnnxRuntime({list(self.providers)}, frozen_weights={self.frozen_weights}, threads={self.threads})"

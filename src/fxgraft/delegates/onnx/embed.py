@@ -50,10 +50,3 @@ def _declared(name: str, tensor: torch.Tensor) -> TensorProto:
     proto.data_location = TensorProto.EXTERNAL
     proto.external_data.add(key="location", value="embedded")
     return proto
-
-
-def convolution_inputs(model: bytes) -> set[int]:
-    """Return the positions of the arguments that a convolution reads."""
-    nodes = onnx.load_model_from_string(model).graph.node
-    names = [name for node in nodes if node.op_type == "Conv" for name in node.input]
-    return {input_position(name) for name in names if name.startswith("input")}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,8 @@ def as_given(block: Block) -> Block:
 class _HookedDelegate:
     def __init__(self, delegate: Delegate, hook: DelegateHook) -> None:
         self.delegate, self._hook, self.name = delegate, hook, delegate_name(delegate)
+        if pack := getattr(delegate, "pack", None):
+            self.pack = lambda watched, weights: self._watched(pack(watched.args[0], weights))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.delegate, name)
@@ -41,11 +44,12 @@ class _HookedDelegate:
         return self.delegate.supports(node)
 
     def compile(self, graph_module: fx.GraphModule, example_inputs: list[Any]) -> Code:
-        code = self.delegate.compile(graph_module, example_inputs)
+        return self._watched(self.delegate.compile(graph_module, example_inputs))
 
-        def watched(*inputs: Any) -> Sequence[Any]:
-            if self._hook.listener is not None:
-                self._hook.listener(code, inputs)
-            return code(*inputs)
+    def _watched(self, code: Code) -> Code:
+        return functools.partial(self._run, code) if callable(code) else code
 
-        return watched if callable(code) else code
+    def _run(self, code: Code, *inputs: Any) -> Sequence[Any]:
+        if self._hook.listener is not None:
+            self._hook.listener(code, inputs)
+        return code(*inputs)
