@@ -29,10 +29,9 @@ def tracing_code(op: OpOverload) -> list[Any] | None:
         own = [value for name, value in sorted(vars(definition).items()) if name.startswith(_TRACED_FIELDS)]
         shown = {key for key in keys if key.startswith("Autocast") or (definition._vmap_fn and "Batched" in key)}
     else:
-        fake = entry.fake_impl.kernel and entry.fake_impl.kernel.func
-        if getattr(fake, "__qualname__", "").startswith("_check_pystubs_once."):  # Its first call changes its closure.
-            fake = inspect.getclosurevars(fake).nonlocals["func"]
-        own, shown = [fake], set()
+        own, shown = [entry.fake_impl.kernel and entry.fake_impl.kernel.func], set()
+        if getattr(own[0], "__qualname__", "").startswith("_check_pystubs_once."):  # It changes at its first call.
+            own = [inspect.getclosurevars(own[0]).nonlocals["func"]]
     rules = {str(key): rule for key, rule in op.py_kernels.items()}
     shown |= {key.name for key in op.py_kernels}
     if op._can_decompose() or any(in_python and key not in shown for key, in_python in keys.items()):
