@@ -1,4 +1,4 @@
-"""What `fg.int8_rules()` costs in perplexity and saves in memory. The text is the language reference in Python's library."""
+"""What `fg.int8_rules()` costs in perplexity, on the language reference in Python's library, and saves in memory."""
 
 import sys
 from pydoc_data.topics import topics

@@ -322,6 +322,7 @@ class _Stages:
             with observer.stage("tune"):  # Before any is compiled, as a C++ build beside the trials would spoil them.
                 pieces, more = tune_pieces(outer.graph, pieces, autotuner, allowed)
                 hoisted += more
+        self._settings = replace(self._settings, trusts_inputs=role == "inference" and share.runs_only(pieces))
         codes = self._compile(pieces)
         if backend.sizes and role != "backward" and backend.offload is None:
             codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile)

@@ -24,6 +24,8 @@ class Settings:
     post_grad_passes: Mapping[str, Pass]
     inductor_config: Mapping[str, Any]
     cache: bool
+    trusts_inputs: bool = False
+    """Whether a piece's inputs are sure to have the strides of its fakes, as guards and other pieces give them all."""
 
 
 class Compiler(Protocol):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 from torch import fx
 
 from fxgraft._torch import fakes
+from fxgraft.graph import effects
 from fxgraft.graph.identity import identify
 from fxgraft.graph.outline import is_free, outline
 from fxgraft.graph.repeats import find_layers
 from fxgraft.graph.split_marks import is_outside, runs_between
+from fxgraft.graph.traits import is_aten
 from fxgraft.graph.values import attribute, mode_of, value_of
 from fxgraft.observer import Code, Piece
 
@@ -60,3 +63,13 @@ def compile_once(build: Callable[[Piece], Code], pieces: Sequence[Piece]) -> lis
             earlier.append((piece, code := build(piece)))
         codes[index] = code
     return [codes[index] for index in range(len(pieces))]
+
+
+def runs_only(pieces: Sequence[Piece]) -> bool:
+    """Return whether the outer graph computes nothing but these pieces, and views."""
+    calls = {piece.call for piece in pieces}
+    nodes = [node for piece in pieces[:1] for node in piece.call.graph.nodes if node.op.startswith("call_")]
+    return all(
+        node in calls or node.target is operator.getitem or (is_aten(node.target) and effects.viewed(node))
+        for node in nodes
+    )

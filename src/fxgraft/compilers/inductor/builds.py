@@ -19,6 +19,7 @@ import torch
 
 from fxgraft._torch import native, storages, versions
 from fxgraft.compilers.inductor.config import custom_pass
+from fxgraft.compilers.inductor.lean_call import lean_call
 
 SCHEDULER_HOOK = "_pre_fusion_custom_pass"
 
@@ -161,9 +162,11 @@ def _functions_in(count: int, path: str) -> list[Callable[..., Any]]:
 class BuiltPiece:
     """Calls the module that Inductor wrote for a piece on the CPU directly. It can be pickled."""
 
-    def __init__(self, scope: dict[str, Any], source: str, constants: Mapping[str, Any], held: Sequence[Any]) -> None:
+    def __init__(
+        self, scope: dict[str, Any], source: str, constants: Mapping[str, Any], held: Sequence[Any], trusts_inputs: bool
+    ) -> None:
         self.source, self._scope, self._constants, self._held = source, scope, constants, held
-        self._call = scope["call"]
+        self._trusts_inputs, self._call = trusts_inputs, lean_call(scope, source, trusts_inputs)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self._call([*self._held, *args])
@@ -176,7 +179,7 @@ class BuiltPiece:
         names = set(re.findall(r"\bextern_kernels\.(\w+)", self.source))
         externs = {name: getattr(self._scope["extern_kernels"], name) for name in sorted(names)}
         binaries = list(self._scope["fxgraft_build"].binaries)
-        return _load, (self.source, binaries, externs, dict(self._constants), self._held)
+        return _load, (self.source, binaries, externs, dict(self._constants), self._held, self._trusts_inputs)
 
 
 def is_self_contained(source: str) -> bool:
@@ -185,7 +188,7 @@ def is_self_contained(source: str) -> bool:
 
 
 def _load(
-    source: str, binaries: list[bytes], externs: dict[str, Any], constants: dict[str, Any], held: Sequence[Any]
+    source: str, binaries: list[bytes], externs: dict[str, Any], constants: dict[str, Any], *rest: Any
 ) -> BuiltPiece:
     """Rebuild a pickled piece without the imports that it does not need: Inductor's would take most of a warm start."""
     build = Build(None, binaries)
@@ -197,4 +200,4 @@ def _load(
     exec(_INDUCTOR_IMPORT.sub(if_needed, source.replace(_HEADER, "fxgraft_build = async_compile")), scope)
     scope.update(constants)
     build.finish()
-    return BuiltPiece(scope, source, constants, held)
+    return BuiltPiece(scope, source, constants, *rest)

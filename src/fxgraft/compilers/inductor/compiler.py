@@ -53,7 +53,7 @@ class Inductor(Compiler):
         entries = {**settings.inductor_config, config.POST_GRAD_HOOK: hooks.keeping_strides(module, hook)}
         # Torch's own key leaves out the instruction set, though the code that it stores is written for one.
         key = f"{identify(module).key} {machine()}" if settings.cache else None
-        return _compile(module, example_inputs(module), _entries_for(module, entries, key), key)
+        return _compile(module, example_inputs(module), _entries_for(module, entries, key), key, settings.trusts_inputs)
 
     def wait(self, code: Code) -> None:
         if isinstance(code, builds.BuiltPiece):
@@ -84,7 +84,9 @@ def _entries_for(module: fx.GraphModule, entries: Mapping[str, Any], key: str | 
     return found
 
 
-def _compile(module: fx.GraphModule, inputs: Sequence[Any], entries: dict[str, Any], key: str | None) -> Code:
+def _compile(
+    module: fx.GraphModule, inputs: Sequence[Any], entries: dict[str, Any], key: str | None, trusts_inputs: bool
+) -> Code:
     """Run Inductor. `key` goes into the keys of torch's caches, which miss some of what it covers."""
     from torch._functorch import config as functorch_config
     from torch._guards import TracingContext, tracing
@@ -102,7 +104,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], entries: dict[str, A
         if needs_no_wrapper(graph, len(inputs), len(held)) and source and not compiled.torchbind_constants:
             scope = getattr(compiled.current_callable, "__globals__", {})
             if builds.is_self_contained(source) and scope.get("call") == compiled.current_callable:
-                direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}, held))
+                direct.append(builds.BuiltPiece(scope, source, compiled.constants or {}, held, trusts_inputs))
             elif not options.get("cpp_wrapper"):  # Its source would not tell which ops a warm start needs.
                 direct.append(CachedPiece(compiled, entries, held))
         return compiled

@@ -79,6 +79,9 @@ def namespace_of(dtype: torch.dtype) -> str:
     return f"fxgraft_{dtype_name(dtype)}"
 
 
+NAMESPACES = tuple(map(namespace_of, _FLAGS))
+
+
 @functools.cache
 def _source() -> str:
     return "\n".join((files("fxgraft.kernels") / f"{name}.cpp").read_text(encoding="utf-8") for name in _SOURCES)
