@@ -10,7 +10,7 @@ inline Floats exponential(Floats x) {
   const Floats shifted = x * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;
   const Floats rest = x - whole * 0.693359375f + whole * 2.12194440e-4f;
   Floats series = rest * (1.0f / 720) + 1.0f / 120;
-  for (float term : {1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * rest + term;
+  series = ((((series * rest + 1.0f / 24) * rest + 1.0f / 6) * rest + 0.5f) * rest + 1.0f) * rest + 1.0f;
   return x < -87.0f ? Floats{} : series * (Floats)(((Words)shifted << 23) + 0x3f800000u);
 }
 

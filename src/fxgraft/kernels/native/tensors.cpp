@@ -1,6 +1,10 @@
 // Ops in torch's stable C ABI. Its C header builds in a fraction of the time that the C++ ones take.
 // Build with -DNAMESPACE=... for the ops' namespace.
 
+#ifndef __clang__
+#pragma GCC optimize("tree-loop-vectorize,vect-cost-model=very-cheap")  // Inductor's flags turn `omp simd` off.
+#endif
+
 #include <initializer_list>
 #include <stdexcept>
 
