@@ -55,6 +55,11 @@ def test_a_compiler_that_fails_on_the_replacement_is_blamed():
     assert check(lossy(), compiler=off_by(1.5, "aten::round")).blame.name == "compiler"
 
 
+def test_the_int8_rules_pass_a_check_where_they_are_told_to_fire():
+    report = check(*fg.int8_rules(only=["0", "2"], skip=["2"]))
+    assert report.ok and report.matches == {"int8_linear": 1} and 1e-4 < report.losses["int8_linear"].error < 0.03
+
+
 def test_check_rule():
     def verdict(tolerance):
         return fg.check_rule(

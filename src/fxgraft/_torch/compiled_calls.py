@@ -73,12 +73,13 @@ def traced_locals() -> Mapping[str, Any] | None:
         return None
 
 
-def add_guard(holds: Callable[[Mapping[str, Any]], bool], text: str) -> None:
+def add_guard(holds: Callable[[Mapping[str, Any]], bool], name: str) -> None:
     """Have the frame that Dynamo is compiling serve only the calls for whose variables `holds` is true."""
 
     def create(builder: Any, guard: Guard) -> None:
-        builder.add_python_lambda_leaf_guard_to_root(["holds(L)"], [text], {"holds": holds})
+        builder.add_python_lambda_leaf_guard_to_root(["holds(L)"], [name], {"holds": holds})
 
+    create.__name__ = name
     TracingContext.get().guards_context.dynamo_guards.add(Guard(GlobalStateSource(), create))
 
 

@@ -98,7 +98,7 @@ def complete_paths(captured: fx.Graph, selections: Sequence[Selection]) -> None:
         return [selection.verdict(completed(stack, at)) for stack in stacks for selection in selections]
 
     now = places(variables)
-    compiled_calls.add_guard(lambda frame: verdicts(places(frame)) == verdicts(now), "only= and skip= choose the same")
+    compiled_calls.add_guard(lambda frame: verdicts(places(frame)) == verdicts(now), "module path (only=, skip=)")
     for node in nodes if any(now) else ():
         kinds = [nn.Module, *(kind for _, kind in (node.meta.get("nn_module_stack") or {}).values())]
         paths = zip(completed(_sources(node), now), kinds, strict=True)

@@ -60,7 +60,7 @@ def graph_break(message: str, stack: Stack) -> GraphBreak:
     """Make a record from Dynamo's message, of which the first heading and its explanation are kept."""
     explained = _EXPLAINED.search(message)
     reason = f"{explained[1].strip().rstrip('.')}: {explained[2]}" if explained else message.strip().partition("\n")[0]
-    if reason.startswith("generic_jump"):
+    if reason.startswith(("generic_jump", "Data-dependent branching")):
         reason = "Data-dependent branching: the code branches on the value of a tensor"
     frames = [(frame.filename, frame.lineno or 0, frame.line or "") for frame in stack]
     return GraphBreak(Where("", *innermost(frames)), reason.strip(), lines=frozenset(frame[:2] for frame in frames))
