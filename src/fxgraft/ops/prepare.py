@@ -19,7 +19,6 @@ from fxgraft._torch import fakes, tracing
 from fxgraft.cache.code_digest import code_digest
 from fxgraft.cache.fingerprint import fingerprint
 from fxgraft.graph.values import dtype_name
-from fxgraft.ops import prepared_values
 
 _preparations: list[Preparation] = []
 """Those that graphs name, by position."""
@@ -49,17 +48,6 @@ class Prepare:
         with torch.no_grad():
             results = iter(PREPARE(tensors, self.__name__, preparation.position()))
         return fakes.tree_map(lambda leaf: leaf and next(results), preparation.layouts(tensors)[1])
-
-    def cached(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Call the function on real weights, or return what it gave for them if none has changed since.
-
-        This is for code outside a graph, such as a delegate's. The result may be any object. It is kept while the
-        weights and this function live, so it must not hold on to them.
-        """
-        preparation, tensors = Preparation.of(self, args, kwargs)
-        entry = prepared_values.current(preparation, tensors, lambda *weights: preparation.call(self.function, weights))
-        vars(self).setdefault("_entries", prepared_values.Holder()).keep(entry)
-        return entry.value
 
     def fingerprint_state(self) -> dict[str, Any]:
         """Return what compiled code depends on, which is only the layout of the results."""
