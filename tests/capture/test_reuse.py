@@ -73,6 +73,7 @@ def same_as_eager(model, shared=None, change=None, grad=False, dynamic=None):
             counts = [getattr(each, "count", 0) for each in module.modules()]
             state = passed if isinstance(passed, (list, dict)) else getattr(passed, "__dict__", None)
             state = [passed.rows, passed.count] if isinstance(passed, Slots) else state
+            state = passed.state() if isinstance(passed, Pair) else state
             seen.append([result, given, module.state_dict(), [each.grad for each in module.parameters()], counts])
             seen[-1].append([] if isinstance(passed, nn.Module) else state)
         torch.testing.assert_close(seen[1], seen[0])
@@ -512,6 +513,93 @@ def test_layers_that_pass_their_index_to_an_object(name):
         change=traced == 1 and (lambda model: setattr(model.layers[2], "index", 0)),
     )
     assert tally.traced == traced, tally
+
+
+class Pair:
+    """Two sets of slots behind one object, as an encoder-decoder's cache has."""
+
+    def __init__(self, behaviour=stores, odd=None):
+        self.first, self.second = Slots(behaviour), Slots(stores)
+        self.done = {each: each == odd for each in range(DEPTH)}
+        self.boxes = [Holder(row=torch.full((4,), each + 2.0)) for each in range(DEPTH)]
+
+    def swap(self, index):
+        self.first, self.second = (self.second, self.first) if index == 2 else (self.first, self.second)
+
+    def state(self):
+        return self.first.rows, self.second.rows, self.done
+
+
+def crosses(layer, x, pair):
+    slots = pair.first
+    if not pair.done.get(layer.index):
+        x = updates(layer, x, slots)
+        pair.done[layer.index] = True
+    return x + pair.boxes[layer.index].row * slots.rows[layer.index].tanh()
+
+
+def counts_done(layer, x, pair):
+    return crosses(layer, x, pair) + sum(pair.done.values())
+
+
+def reads_the_other(layer, x, pair):
+    return crosses(layer, x, pair) + pair.first.count + pair.second.rows[0]
+
+
+def swaps(layer, x, pair):
+    pair.swap(layer.index)
+    return updates(layer, x, pair.first)
+
+
+def keeps_box(layer, x, pair):
+    box = pair.boxes[layer.index]
+    return x + box.row
+
+
+class Passes(nn.Module):
+    def forward(self, x, slots, index):
+        return slots.update(x, index)
+
+
+def through_a_part(layer, x, pair):
+    return x + layer.part(layer.linear(x), pair.first, layer.index)
+
+
+class Swapping(Stack):
+    def forward(self, x, pair):
+        for position, layer in enumerate(self.layers):
+            pair.swap(position)
+            x = layer(x, pair)
+        return x
+
+
+NESTED = {
+    "subscripts": (Stack, crosses, {}, True),
+    "through a part": (Stack, through_a_part, {}, True),
+    "one is done already": (Stack, crosses, {"odd": 2}, False),
+    "the dict is read whole": (Stack, counts_done, {}, False),
+    "the inner object is read": (Stack, reads_the_other, {"behaviour": grows}, False),
+    "a call swaps the objects": (Stack, swaps, {}, False),
+    "the caller swaps the objects": (Swapping, crosses, {}, False),
+    "an item is an object": (Stack, keeps_box, {}, False),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_layers_that_reach_their_state_through_an_argument(name):
+    kind, body, options, is_reused = NESTED[name]
+    model = kind(body, lambda i: {"index": i, "part": Passes()})
+    tally = same_as_eager(model, Pair(**options), change=is_reused and (lambda m: setattr(m.layers[2], "index", 0)))
+    assert (tally.traced == 1) == is_reused, tally
+
+
+def test_such_layers_start_warm():
+    model, x = Stack(crosses, index), torch.ones(3, 4)
+    for is_warm in (False, True):
+        fast, pairs = fg.compile(model, fg.Backend(compiler="eager", tune=False)), (Pair(), Pair())
+        with torch.no_grad():
+            torch.testing.assert_close([fast(x, pairs[0]), pairs[0].state()], [model(x, pairs[1]), pairs[1].state()])
+        assert [start.warm for start in fg.starts(fast)] == [is_warm], fg.starts(fast)
 
 
 def test_gradients_pass_through_such_a_call():

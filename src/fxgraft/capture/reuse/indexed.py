@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
@@ -16,7 +17,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
 from fxgraft.capture import sources
-from fxgraft.capture.reuse import layer_calls
+from fxgraft.capture.reuse import layer_calls, subscripts
 from fxgraft.capture.reuse.layer_calls import Arguments, NotReusable
 from fxgraft.capture.reuse.mutations import Mutations, holds_attributes_only
 
@@ -27,19 +28,37 @@ def is_index(variable: Any) -> bool:
     return lazy and variable.peek_type() is int
 
 
+@dataclass(frozen=True, eq=False)
+class Route:
+    """Tells how a layer gets at a call's object: that is its argument `root`, or else that argument's attribute."""
+
+    root: VariableTracker
+    attribute: str | None = None
+
+    @staticmethod
+    def to(owner: VariableTracker, arguments: Arguments, mutations: Mutations) -> Route | None:
+        if not holds_attributes_only(owner):
+            return None
+        roots = [root for leaf in arguments.leaves if holds_attributes_only(root := leaf.unwrap())]
+        routes = [Route(root) for root in roots]
+        routes += [Route(root, name) for root in roots for name in mutations.objects_in(root)]
+        return next((route for route in routes if route.leads_to(owner, mutations)), None)
+
+    def leads_to(self, owner: VariableTracker, mutations: Mutations) -> bool:
+        return owner is (self.root if self.attribute is None else mutations.objects_in(self.root).get(self.attribute))
+
+
 def is_method_of(function: Any, owner: VariableTracker) -> bool:
-    return (
-        type(function) is variables.UserMethodVariable
-        and function.self_args()[0].unwrap() is owner
-        and holds_attributes_only(owner)
-    )
+    return type(function) is variables.UserMethodVariable and function.self_args()[0].unwrap() is owner
 
 
 class IndexedCall:
     """Stands for one such call. `args` begin with the object, and `indices` are among them."""
 
-    def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], indices: Sequence[Any]) -> None:
-        self._function, self._args, self._kwargs = function, args, kwargs
+    def __init__(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], indices: Sequence[Any], route: Route
+    ) -> None:
+        self._function, self._args, self._kwargs, self.route = function, args, kwargs, route
         self.owner, self.indices = args[0].unwrap(), {id(index): index.source for index in indices}
         self._arguments = Arguments(args, kwargs, opens_dicts=True)
         self.examples: dict[fx.Node, Any] = {node: node.meta.get("example_value") for node in self._arguments.nodes}
@@ -55,6 +74,8 @@ class IndexedCall:
         self.last_before, self._before = layer_calls.last_node(tx.output.graph), self._tensors()
         self._modes, self.module_stack = layer_calls.modes(tx.output), tuple(tx.nn_module_stack.items())
         result = type(tx).inline_user_function_return(tx, self._function, args, kwargs)
+        if getattr(self._function, "fn", None) in subscripts.STAND_INS:
+            result = result.realize()
         self._mutations = range(first_mutation, len(mutations.log))
         self._reads = range(first_read, len(mutations.attributes_read))
         self.nodes, self.result = layer_calls.nodes_after(tx.output.graph, self.last_before), Arguments([result], {})
@@ -63,9 +84,11 @@ class IndexedCall:
     def _tensors(self) -> list[Any]:
         return [(layer_calls.TracedLayout(value), layer_calls.version(value)) for value in self.examples.values()]
 
-    def require_apart(self, mutations: Mutations, set_by_layer: Collection[int]) -> None:
-        """Raise `NotReusable` if the call mutated an argument, or read what the layer sets for a while."""
+    def require_apart(self, mutations: Mutations, set_by_layer: Collection[int], calls: Sequence[IndexedCall]) -> None:
+        """Raise `NotReusable` if the call mutated an argument or the way to an object, or read what the layer sets."""
         mutated = {id(mutations.log[at]) for at in self._mutations}
+        if any(call.route.attribute is not None and id(call.route.root) in mutated for call in calls):
+            raise NotReusable(f"{self._function.get_name()} changes an object whose attribute the layer reads")
         if self._before != self._tensors() or not mutated.isdisjoint(self._arguments.containers):
             raise NotReusable(f"an argument of {self._function.get_name()} is changed")
         if any(id(mutations.attributes_read[at][0]) in set_by_layer for at in self._reads):
@@ -77,7 +100,7 @@ class IndexedCall:
 
         def is_known(leaf: Any) -> bool:
             made = type(leaf) is variables.TensorVariable and leaf.proxy.node in own
-            return id(leaf.unwrap()) in given or layer_calls.is_constant(leaf) or made
+            return id(leaf.unwrap()) in given or leaf is self.owner or layer_calls.is_constant(leaf) or made
 
         def is_new(leaf: Any) -> bool:
             node = layer_calls.node_of(leaf)
@@ -86,7 +109,7 @@ class IndexedCall:
         self.result.require_unchanged()
         if not (
             self._modes == modes
-            and id(self.owner) in given
+            and id(self.route.root) in given
             and all(id(leaf) in self.indices or is_known(leaf) for leaf in self._arguments.leaves)
             and all(layer_calls.TracedLayout(value).is_dense for node, value in self.examples.items() if node in own)
             and all(is_known(leaf.unwrap()) or is_new(leaf) for leaf in self.result.leaves)
@@ -98,20 +121,24 @@ class IndexedCall:
         leaves = self._arguments.leaves
         made = {key: stands_for(leaf) for key, leaf in {id(leaf): leaf for leaf in leaves}.items()}
         args, kwargs = self._arguments.rebuild([made[id(leaf)] for leaf in leaves])
-        return IndexedCall(self._function, args, kwargs, [made[key] for key in self.indices])
+        return IndexedCall(self._function, args, kwargs, [made[key] for key in self.indices], self.route)
+
+
+def owners_of(calls: Sequence[IndexedCall]) -> set[int]:
+    return {id(owner) for call in calls for owner in (call.owner, call.route.root)}
 
 
 def apart_from(
     calls: Sequence[IndexedCall], mutations: Mutations, first_mutation: int, first_read: int
 ) -> tuple[list[Any], list[tuple[Any, str]]]:
     """Return what a layer has mutated and read outside its indexed calls, whose objects it must not have used."""
-    owners = {id(call.owner) for call in calls}
+    owners, routes = owners_of(calls), {(id(call.route.root), call.route.attribute) for call in calls}
     changed = _outside(mutations.log, first_mutation, [call._mutations for call in calls])
     read = _outside(mutations.attributes_read, first_read, [call._reads for call in calls])
     if not owners.isdisjoint(map(id, changed)):
         raise NotReusable("it changes an object that it also passes its index to")
     for owner, name in read:
-        if id(owner) in owners and not _is_method(owner.value, name):
+        if id(owner) in owners and (id(owner), name) not in routes and not _is_method(owner.value, name):
             raise NotReusable(f"it reads {name} of a {type(owner.value).__name__} that it also passes its index to")
     return changed, read
 

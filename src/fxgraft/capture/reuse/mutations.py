@@ -60,6 +60,13 @@ class Mutations:
             if not _is_as_before(owner, name, value.unwrap())
         }
 
+    def objects_in(self, owner: Any) -> dict[str, VariableTracker]:
+        """Return those of a plain object's attributes that Dynamo follows, as they are now."""
+        tracked, assigned = self._effects.id_to_variable, self._effects.store_attr_mutations.get(owner, {})
+        own = getattr(owner.value, "__dict__", {})
+        found = {name: tracked[id(value)] for name, value in own.items() if id(value) in tracked}
+        return {name: variable.unwrap() for name, variable in (found | assigned).items()}
+
     def has_tensor_with_attributes(self, roots: Iterable[Any], value_at: Callable[[Any], Any]) -> bool:
         """Look among `roots`, and in their tuples and lists. `value_at` gives the object behind a source."""
         for variable in (root.unwrap() for root in roots):

@@ -96,7 +96,7 @@ class Template:
 
     def _check_calls(self, own: set[fx.Node], inputs: Iterable[fx.Node]) -> None:
         for call in self._calls:
-            call.require_apart(self._reuse.mutations, self._set)
+            call.require_apart(self._reuse.mutations, self._set, self._calls)
             call.require_repeatable(self._start.arguments, own, self._start.modes)
             hidden = set(call.nodes).difference(call.result.nodes)
             has_own_index = all(map(self._under, call.indices.values()))
@@ -118,7 +118,7 @@ class Template:
 
     def _find_reachable(self) -> None:
         """Find the mutable objects that the layer can get at: older ones but the frame's arguments, and their parts."""
-        mutations, owners = self._reuse.mutations, {id(call.owner) for call in self._calls}
+        mutations, owners = self._reuse.mutations, indexed.owners_of(self._calls)
         passed = [leaf for leaf in self._start.arguments.leaves if layer_calls.node_of(leaf) is None]
         passed = [leaf for leaf in passed if id(leaf.unwrap()) not in owners]
         outside = [variable for variable in mutations.older.values() if not sources.is_argument(variable.source)]
@@ -178,6 +178,8 @@ class Template:
             raise NotReusable("it runs in another grad or autocast mode than an earlier one")
         if (changed := self._first_mutation(self._mutations)) is not None:
             raise NotReusable(f"{name_of(changed)} changes between the layers")
+        if not all(call.route.leads_to(call.owner, reuse.mutations) for call in self._calls):
+            raise NotReusable("the object that it passes its index to is replaced between the layers")
         move = sources.Move(self._source, sources.unwrapped(module.source))
         indices = [reuse.reads.value(move(source)) for call in self._calls for source in call.indices.values()]
         if not all(type(index) is int for index in indices):
@@ -287,7 +289,7 @@ class Template:
 
         later, kept = call.again(stands_for), reuse.outside_the_graph()
         reuse.run_indexed(later, tx)
-        later.require_apart(reuse.mutations, self._set)
+        later.require_apart(reuse.mutations, self._set, self._calls)
         call.result.guard_equal(later.result)
         for mine, other in call.result.renaming(later.result, ()).items():
             if nodes.get(mine, other) is not other or (mine not in nodes and other in nodes.values()):

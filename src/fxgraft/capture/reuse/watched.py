@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
@@ -17,7 +18,9 @@ from fxgraft.capture.reuse import indexed, layer_calls
 from fxgraft.capture.reuse.attribute_reads import AttributeReads
 from fxgraft.capture.reuse.layer_calls import Arguments, modes
 from fxgraft.capture.reuse.mutations import Mutations
+from fxgraft.capture.reuse.subscripts import Subscript
 
+_LOAD_ATTR = dis.opmap["LOAD_ATTR"]
 _NO_INDEXED_CALLS, _NO_REUSE = "fxgraft_no_indexed_calls", "fxgraft_no_reuse"
 """Notes on Dynamo's speculation log, which outlives a restart of the capture."""
 
@@ -62,6 +65,9 @@ class WatchedCapture:
                 self.attribute_reads.watch(inner)
             if indexing and not self._off:
                 inner.inline_user_function_return = functools.partial(self._inline, inner)
+                inner.dispatch_table[_LOAD_ATTR] = functools.partial(
+                    self._load_attribute, inner.dispatch_table[_LOAD_ATTR]
+                )
             enter(inner)
 
         self.output.push_tx = entered
@@ -77,14 +83,29 @@ class WatchedCapture:
         )
 
     def _inline(self, tx: Any, function: Any, args: Any, kwargs: Any, **options: Any) -> VariableTracker:
-        is_at_top = self.output.current_tracer is self.output.root_tracer
-        if self._open and args and is_at_top and not self._is_in_indexed_call:
-            start, owner = self._open[-1], args[0].unwrap()
-            if indexed.is_method_of(function, owner) and any(leaf.unwrap() is owner for leaf in start.arguments.leaves):
-                given = (*args, *kwargs.values())
-                if indices := [value for value in given if indexed.is_index(value) and start.under(value.source)]:
-                    return self.run_indexed(indexed.IndexedCall(function, args, kwargs, indices), tx)
+        is_method = args and indexed.is_method_of(function, args[0].unwrap())
+        indices = list(filter(self._is_own_index, (*args, *kwargs.values()))) if is_method else []
+        if indices and (route := self._route(args[0])):
+            return self.run_indexed(indexed.IndexedCall(function, args, kwargs, indices, route), tx)
         return type(tx).inline_user_function_return(tx, function, args, kwargs, **options)
+
+    def _load_attribute(self, handler: Callable[[Any, Any], None], tx: Any, instruction: Any) -> None:
+        route = self._route(tx.stack[-1])
+        subscript = route and Subscript.at(tx, instruction)
+        if not (route and subscript and self._is_own_index(index := subscript.index(tx))):
+            return handler(tx, instruction)
+        function, args = subscript.as_call(tx, index)
+        return subscript.go_on(tx, self.run_indexed(indexed.IndexedCall(function, args, {}, [index], route), tx))
+
+    def _route(self, owner: VariableTracker) -> indexed.Route | None:
+        """Return how a layer that is being traced has got an object, if an indexed call on it may begin here."""
+        if self._is_in_indexed_call or self.output.current_tracer is not self.output.root_tracer:
+            return None
+        routes = (indexed.Route.to(owner.unwrap(), start.arguments, self.mutations) for start in self._open[::-1])
+        return next(filter(None, routes), None)
+
+    def _is_own_index(self, value: Any) -> bool:
+        return indexed.is_index(value) and any(start.under(value.source) for start in self._open)
 
     def run_indexed(self, call: indexed.IndexedCall, tx: Any) -> VariableTracker:
         self._is_in_indexed_call = True
