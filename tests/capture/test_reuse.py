@@ -543,7 +543,7 @@ def counts_done(layer, x, pair):
 
 
 def reads_the_other(layer, x, pair):
-    return crosses(layer, x, pair) + pair.first.count + pair.second.rows[0]
+    return crosses(layer, x, pair) + pair.first.rows[0] + pair.second.rows[0]
 
 
 def swaps(layer, x, pair):
@@ -578,7 +578,7 @@ NESTED = {
     "through a part": (Stack, through_a_part, {}, True),
     "one is done already": (Stack, crosses, {"odd": 2}, False),
     "the dict is read whole": (Stack, counts_done, {}, False),
-    "the inner object is read": (Stack, reads_the_other, {"behaviour": grows}, False),
+    "the inner object is read": (Stack, reads_the_other, {}, False),
     "a call swaps the objects": (Stack, swaps, {}, False),
     "the caller swaps the objects": (Swapping, crosses, {}, False),
     "an item is an object": (Stack, keeps_box, {}, False),

@@ -31,6 +31,7 @@ from fxgraft.capture.guards import expressions
 from fxgraft.capture.guards.assumed import AssumedCall
 from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
 from fxgraft.capture.reuse.layer_reuse import Reuse
+from fxgraft.capture.reuse.subscripts import STAND_INS
 from fxgraft.capture.varying import VaryingSizes
 from fxgraft.observer import GraphBreak
 from fxgraft.runtime.graph_breaks import graph_break
@@ -192,7 +193,8 @@ class Capture:
                 self._output.guards.add(length, collect_debug_stack=False)
 
     def traced_code(self) -> list[types.CodeType]:
-        return [code for code in self._output.tracing_context.traced_code if code is not self.code]
+        ours = {id(code) for code in (self.code, *(function.__code__ for function in STAND_INS))}
+        return [code for code in self._output.tracing_context.traced_code if id(code) not in ours]
 
     def frame(self, describe: Describe, tests: Sequence[str], is_later: bool) -> CapturedFrame:
         """Return the frame as data, once its guards are built, or raise `Unkeyable`. `tests` are guards of ours."""

@@ -29,6 +29,12 @@ class SeenCall:
     result: Any
     target: str | None
 
+    @property
+    def is_same_everywhere(self) -> bool:
+        """Return whether it is a global function with no arguments, such as `is_available`, that gave a constant."""
+        is_global = self.source is not None and hasattr(sources.root(self.source), "global_name")
+        return is_global and not any(self.arguments) and type(self.result) in objects.CONSTANTS
+
     @staticmethod
     def of(variable: Any, depth: int) -> SeenCall:
         """Read the call off the frame, `depth` frames up, in which Dynamo has made it."""

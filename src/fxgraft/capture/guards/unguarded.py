@@ -34,7 +34,7 @@ class Unguarded:
         self.inlined: dict[types.FunctionType, bool] = {}
         """For each traced function, whether its closure is unguarded, as it is when it has no source."""
         self.assumed = 0
-        """How often a function under `assume_constant_result` was called."""
+        """How often a function under `assume_constant_result` was called, whose result may depend on the layer."""
         self.assumed_calls: list[SeenCall] = []
         self._missing_keys: dict[GuardExpr, None] = {}
         """Tests for the keys that the traced code has looked up in vain, as `os.environ.get` does."""
@@ -43,8 +43,8 @@ class Unguarded:
         def registering(*args: Any, **options: Any) -> Any:
             variable = register(*args, **options)
             if isinstance(options.get("source"), ConstantSource):
-                self.assumed += 1
                 self.assumed_calls.append(SeenCall.of(variable, depth=1))
+                self.assumed += not self.assumed_calls[-1].is_same_everywhere
             return variable
 
         output.register_attr_or_module = registering

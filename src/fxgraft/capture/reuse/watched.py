@@ -17,7 +17,7 @@ from fxgraft.capture.reads import Reads
 from fxgraft.capture.reuse import indexed, layer_calls
 from fxgraft.capture.reuse.attribute_reads import AttributeReads
 from fxgraft.capture.reuse.layer_calls import Arguments, modes
-from fxgraft.capture.reuse.mutations import Mutations
+from fxgraft.capture.reuse.mutations import Mutations, holds_attributes_only
 from fxgraft.capture.reuse.subscripts import Subscript
 
 _LOAD_ATTR = dis.opmap["LOAD_ATTR"]
@@ -85,24 +85,25 @@ class WatchedCapture:
     def _inline(self, tx: Any, function: Any, args: Any, kwargs: Any, **options: Any) -> VariableTracker:
         is_method = args and indexed.is_method_of(function, args[0].unwrap())
         indices = list(filter(self._is_own_index, (*args, *kwargs.values()))) if is_method else []
-        if indices and (route := self._route(args[0])):
+        if indices and (route := self._route(args[0], indices[0])):
             return self.run_indexed(indexed.IndexedCall(function, args, kwargs, indices, route), tx)
         return type(tx).inline_user_function_return(tx, function, args, kwargs, **options)
 
     def _load_attribute(self, handler: Callable[[Any, Any], None], tx: Any, instruction: Any) -> None:
-        route = self._route(tx.stack[-1])
-        subscript = route and Subscript.at(tx, instruction)
-        if not (route and subscript and self._is_own_index(index := subscript.index(tx))):
+        owner = tx.stack[-1]
+        subscript = Subscript.at(tx, instruction) if self._open and holds_attributes_only(owner.unwrap()) else None
+        index = subscript and subscript.index(tx)
+        if subscript is None or not self._is_own_index(index) or (route := self._route(owner, index)) is None:
             return handler(tx, instruction)
         function, args = subscript.as_call(tx, index)
         return subscript.go_on(tx, self.run_indexed(indexed.IndexedCall(function, args, {}, [index], route), tx))
 
-    def _route(self, owner: VariableTracker) -> indexed.Route | None:
-        """Return how a layer that is being traced has got an object, if an indexed call on it may begin here."""
+    def _route(self, owner: VariableTracker, index: Any) -> indexed.Route | None:
+        """Return how the layer that has this index got the object, if an indexed call on it may begin here."""
         if self._is_in_indexed_call or self.output.current_tracer is not self.output.root_tracer:
             return None
-        routes = (indexed.Route.to(owner.unwrap(), start.arguments, self.mutations) for start in self._open[::-1])
-        return next(filter(None, routes), None)
+        start = next(start for start in reversed(self._open) if start.under(index.source))
+        return indexed.Route.to(owner.unwrap(), start.arguments, self.mutations)
 
     def _is_own_index(self, value: Any) -> bool:
         return indexed.is_index(value) and any(start.under(value.source) for start in self._open)
