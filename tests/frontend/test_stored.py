@@ -130,6 +130,39 @@ def test_weights_of_a_tensor_subclass(start, monkeypatch):
     assert "Scaled), or its code, has changed" in start(model(0)).outcome
 
 
+PACKAGE = """
+import torch
+library, GAIN = torch.library.Library("packaged", "DEF"), 2
+library.define("widen(Tensor x) -> Tensor")
+library.impl("widen", lambda x: x * GAIN, "CompositeImplicitAutograd")
+widen = torch.ops.packaged.widen
+"""
+
+
+def test_a_subclass_that_calls_a_packages_composite_op(start, monkeypatch, tmp_path):
+    (site := tmp_path / "site" / "packaged-1.dist-info").mkdir(parents=True)
+    (site / "RECORD").write_text("packaged.py,sha256=0,1")
+    (site.parent / "packaged.py").write_text(PACKAGE)
+    monkeypatch.syspath_prepend(site.parent)
+    widen = (package := importlib.import_module("packaged")).widen
+    monkeypatch.setitem(sys.modules, "packaged", sys.modules.pop("packaged"))
+
+    class Packaged(Scaled):
+        @staticmethod
+        def __tensor_unflatten__(inner, options, *layout):
+            return Packaged(inner["codes"], inner["scale"], options)
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args, kwargs=None):
+            if op is torch.ops.aten.detach.default:
+                return Packaged(args[0].codes, args[0].scale, args[0].options)
+            return op(args[0], widen(args[1].codes) * args[1].scale)
+
+    weight = Packaged(torch.randint(9, (4,)), torch.rand(()), {})
+    for package.GAIN, warm in [(2, False), (2, True), (3, False)]:
+        assert (how := start(lambda x: torch.mul(x, weight))).warm == warm, how
+
+
 def test_a_miss_names_the_function_or_the_setting(start, monkeypatch):
     def model(body):
         monkeypatch.setitem(sys.modules, "stored_test", types.ModuleType("stored_test"))

@@ -20,6 +20,11 @@ def traced_keys(op: OpOverload) -> dict[str, bool]:
     return {key: file.endswith(".py") for key, file in _SEEN_BY_TRACING.findall(torch._C._dispatch_dump(op.name()))}
 
 
+def registering_files(op: OpOverload) -> set[str]:
+    """Return the files that made the libraries which have defined the op or given it a kernel."""
+    return set(re.findall(r"registered at (.+?):\d", torch._C._dispatch_dump(op.name())))
+
+
 def tracing_code(op: OpOverload) -> list[Any] | None:
     """Return the op's fake, and its rules for autocast, vmap and modes; None if torch does not show one of them."""
     entry = simple_registry.singleton.find(op.name())

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import os
+import threading
 import types
 from collections.abc import Iterable
 from typing import Any
 
+from torch.library import Library
+
+from fxgraft._torch import custom_ops, operators
 from fxgraft.cache import libraries, objects, source_files
 from fxgraft.cache.code_digest import code_digest, names_in, nested_codes
 from fxgraft.cache.fingerprint import Digest
+from fxgraft.graph import OpSet, traits
+
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 def library_key(value: Any) -> str:
@@ -23,6 +30,12 @@ class _LibraryDigest(Digest):
     def parts(self, value: Any) -> Iterable[Any]:
         if isinstance(value, types.ModuleType) and _is_packages(vars(value).get("__file__")):
             return [value.__name__]
+        if isinstance(value, Library):  # What it has registered counts where an op is reached.
+            return [value.ns]
+        if isinstance(value, _LOCKS):
+            return []
+        if operators.is_op(value) and (homes := _homes(value)):
+            return str(value), [_globals(module) for module in homes]
         is_function = isinstance(value, types.FunctionType) and not libraries.is_library_function(value)
         if not is_function or not _is_packages(value.__globals__.get("__file__")):
             return super().parts(value)
@@ -35,6 +48,21 @@ class _LibraryDigest(Digest):
         texts = [text for code in nested_codes(value.__code__) for text in code.co_consts if isinstance(text, str)]
         variables = [os.environ.get(text) for text in texts if text.isidentifier() and text.isupper()]
         return code_digest(value), objects.parts(value), reached, variables
+
+
+def _homes(op: Any) -> list[types.ModuleType]:
+    """Return the modules that registered an op whose kernels torch does not show, if all are installed packages'."""
+    overloads = [overload for overload in OpSet(op).overloads if traits.is_custom(overload)]
+    if all(custom_ops.tracing_code(overload) is not None for overload in overloads):
+        return []
+    files = sorted({path for overload in overloads for path in custom_ops.registering_files(overload)})
+    found = [source_files.module_in(path) if _is_packages(path) else None for path in files]
+    return [] if None in found else list(filter(None, found))
+
+
+def _globals(module: types.ModuleType) -> dict[str, Any]:
+    """Return all that a function of the module could name."""
+    return {name: value for name, value in vars(module).items() if not name.startswith("__")}
 
 
 def _is_packages(path: object) -> bool:

@@ -72,6 +72,11 @@ def first_changed(stored: SourceFiles, in_this_program: bool = True) -> str | No
     return next((path for name, (path, _) in present.items() if name not in stored), None)
 
 
+def module_in(path: str) -> types.ModuleType | None:
+    """Return the module that was loaded from a file."""
+    return next((module for module in _modules().values() if vars(module).get("__file__") == path), None)
+
+
 def _moved(name: str, path: str) -> str:
     """Return where a module that is not loaded yet would come from, now that its stored path is gone."""
     parts = Path(path).parts[-name.count(".") - 1 - (Path(path).stem == "__init__") :]

@@ -236,8 +236,7 @@ class WarmStarts:
         try:
             holds = frame.check(self._home, frame_locals, describe)
         except Mismatch as error:
-            edited = next((function for function in describe.functions if _is_edited(function, entry)), None)
-            if edited is None:
+            if (edited := _edited(describe.functions, entry)) is None:
                 raise
             where = f"{edited.__qualname__} in {edited.__code__.co_filename}"
             raise Mismatch(f"the code of {where} has changed", error.about_call) from None
@@ -334,9 +333,11 @@ def _digests_by_name(functions: Iterable[types.FunctionType]) -> dict[str, set[s
     return found
 
 
-def _is_edited(function: types.FunctionType, entry: _Entry) -> bool:
-    digests = entry.traced.get(_name(function))
-    return digests is not None and function.__name__ != "<lambda>" and code_digest(function) not in digests
+def _edited(functions: Collection[types.FunctionType], entry: _Entry) -> types.FunctionType | None:
+    """Return a function with a traced one's name, if none of that name has its code: a getter and a setter share one."""
+    now = _digests_by_name(functions)
+    named = (function for function in functions if _name(function) in entry.traced and function.__name__ != "<lambda>")
+    return next((found for found in named if now[_name(found)].isdisjoint(entry.traced[_name(found)])), None)
 
 
 def _until_reset(holds: GuardCheck, code: types.CodeType) -> GuardCheck:
