@@ -1,6 +1,7 @@
 """Warm starts for a model with graph breaks: each of its frames is stored apart."""
 
 import gc
+import types
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fxgraft as fg
+from fxgraft.capture.guards.descriptions import Descriptions
 
 SHIFT = 1
 
@@ -103,6 +105,15 @@ def test_a_change_that_only_a_later_frame_reads(start, monkeypatch, change):
     else:
         monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight * 3)
     assert not start(model, x)[0][0].warm
+
+
+def test_the_globals_that_dynamo_adds_to_a_module_are_no_change():
+    module, describe = types.ModuleType("plain"), Descriptions()
+    before = describe(module)
+    vars(module).update({"__resume_at_4_2": 0, f"_{id(module)}_c22": 0})
+    assert describe(module) == before
+    module.flag = True
+    assert describe(module) != before
 
 
 @torch.no_grad()

@@ -334,7 +334,7 @@ def _digests_by_name(functions: Iterable[types.FunctionType]) -> dict[str, set[s
 
 
 def _edited(functions: Collection[types.FunctionType], entry: _Entry) -> types.FunctionType | None:
-    """Return a function with a traced one's name, if none of that name has its code: a getter and a setter share one."""
+    """Return a function with a traced one's name, if none so named has its code: getter and setter share one."""
     now = _digests_by_name(functions)
     named = (function for function in functions if _name(function) in entry.traced and function.__name__ != "<lambda>")
     return next((found for found in named if now[_name(found)].isdisjoint(entry.traced[_name(found)])), None)

@@ -13,6 +13,7 @@ import contextvars
 import enum
 import functools
 import hashlib
+import re
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -26,6 +27,8 @@ from fxgraft.cache.libraries import installed, is_library_file, is_versioned
 from fxgraft.capture import global_state, sources
 
 _ADDED_BY_PYTHON = {"__annotations__", "__slotnames__", "__warningregistry__", "__signature__"}
+_ADDED_BY_DYNAMO = re.compile(r"__.*(?<!__)|.*_\d{7,}_c\d+")
+"""The second kind has an object's address and the number of a compile."""
 _NO_INSTANCE = (type(None), type, types.ModuleType)
 _PATCHED_BY_DYNAMO = ("__init__", "__setstate__")
 
@@ -121,7 +124,7 @@ class Descriptions:
 def _names(owner: Any) -> list[str]:
     """Return an object's attribute names, less the globals that Dynamo adds to a module, such as `__compiled_fn_1`."""
     names = vars(owner).keys() - _ADDED_BY_PYTHON
-    return sorted(name for name in names if name.endswith("__") or not name.startswith("__"))
+    return sorted(name for name in names if not _ADDED_BY_DYNAMO.fullmatch(name))
 
 
 def _functions_of(member: Any, depth: int = 0) -> Iterator[types.FunctionType]:
