@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import enum
 import hashlib
-import inspect
 import logging
 import re
 import sys
@@ -34,6 +33,7 @@ _SHOWN_BY_REPR += (np.dtype, np.ufunc)
 BUILT_IN_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _NOTES_IN_A_CLASS = re.compile(r"__.*|_abc.*|_[^_].*[^_]_")
 """The names under which Python, `abc` and `enum` keep their own records."""
+_CODE = (types.FunctionType, classmethod, staticmethod, property)
 _MOST_OBJECTS = 200_000
 
 OWN_OPS: dict[str, Any] = {}
@@ -210,4 +210,4 @@ def _without(prefix: str, value: Any) -> dict[str, Any]:
 
 def _own_members(kind: type) -> dict[str, Any]:
     own = vars(kind).items()
-    return {name: member for name, member in own if inspect.isfunction(member) or not _NOTES_IN_A_CLASS.fullmatch(name)}
+    return {name: member for name, member in own if isinstance(member, _CODE) or not _NOTES_IN_A_CLASS.fullmatch(name)}

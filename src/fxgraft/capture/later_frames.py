@@ -54,7 +54,7 @@ class LaterFrame:
     def served(self, stored: CapturedFrame, graph: Callable[..., Any] | None, holds: GuardCheck) -> Any:
         """Return what has Dynamo run stored code in this frame's place, for each call for which `holds`."""
         added = stored.added_globals(self.globals, graph and torch.compiler.disable(graph))
-        names = {name: f"{name}_stored_{next(_numbers)}" for name in added}
+        names = {name: f"__{name}_stored_{next(_numbers)}" for name in added}
         self.globals.update({names[name]: value for name, value in added.items()})
         for name, module in stored.imports.items():
             self.globals.setdefault(name, importlib.import_module(module))
