@@ -6,7 +6,7 @@ They are recognised in the bytecode before any of it runs, so the layer never ho
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,7 @@ STAND_INS = (item, attribute_of_item, item_or_none, set_item)
 class Subscript:
     """Holds one such expression, whose object is on top of the stack."""
 
-    function: Callable[..., Any]
+    function: Any
     name: str
     index_steps: Sequence[Any]
     last: Any
