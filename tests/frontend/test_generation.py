@@ -165,13 +165,15 @@ def test_transformers_does_not_put_another_backend_around_a_compiled_model(model
 
 
 def test_an_encoder_and_a_wrappers_inner_model_run_compiled():
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_heads": 2, "num_layers": 1, "vocab_size": 64}
-    config = transformers.T5Config(decoder_start_token_id=0, eos_token_id=None, **sizes)
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 24}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    tokens = {"vocab_size": 64, "eos_token_id": None, "forced_eos_token_id": None}
+    config = transformers.BartConfig(d_model=16, init_std=0.5, **sizes, **tokens)
 
     class Wrapper(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.inner = transformers.T5ForConditionalGeneration(config).eval()
+            self.inner = transformers.BartForConditionalGeneration(config).eval()
 
         def generate(self, **given):
             return self.inner.generate(**given)
@@ -180,4 +182,5 @@ def test_an_encoder_and_a_wrappers_inner_model_run_compiled():
     fast = fg.compile(model, fg.Backend(compiler="eager", tune=False, cache=False))
     for lengths in [(5, 3), (2, 7, 4)]:
         assert_same_text(fast, model, lengths)
-    assert [start.part for start in fg.starts(fast)] == ["inner.encoder", "inner", "inner"]
+    assert [start.part for start in fg.starts(fast)] == ["inner.model.encoder", "inner", "inner"]
+    assert [start.layers["BartDecoderLayer"].reused for start in fg.starts(fast)[1:]] == [1, 1]

@@ -6,6 +6,7 @@ thread that called the method, and no object is swapped for another, so the orig
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -17,6 +18,7 @@ from torch import nn
 
 from fxgraft.capture import module_calls
 from fxgraft.frontend.starter import IN_CALL, STARTER, Starter, running_method
+from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.required import as_one_call
 
 _STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
@@ -69,9 +71,11 @@ class Methods:
         parts = dict(_parts(model, ""))
         self._paths = {id(part): path for path, part in parts.items()}
         self.starters = {key: starter for key, starter in self.starters.items() if key in self._paths}
+        will_compile = not self._starter.starts and self._starter.options.jobs is None
+        collecting = young_collections_only() if will_compile else contextlib.nullcontext()
         token = running_method.set(self)
         try:
-            with module_calls.overridden([model, *parts.values()], _OVERRIDES), as_one_call(required):
+            with module_calls.overridden([model, *parts.values()], _OVERRIDES), as_one_call(required), collecting:
                 return method(*args, **kwargs)
         finally:
             running_method.reset(token)

@@ -31,9 +31,10 @@ class SeenCall:
 
     @property
     def is_same_everywhere(self) -> bool:
-        """Return whether it is a global function with no arguments, such as `is_available`, that gave a constant."""
+        """Return whether it is a global function, such as `is_available`, that took and gave only constants."""
         is_global = self.source is not None and hasattr(sources.root(self.source), "global_name")
-        return is_global and not any(self.arguments) and type(self.result) in objects.CONSTANTS
+        args, kwargs = self.arguments
+        return is_global and all(type(value) in objects.CONSTANTS for value in (*args, *kwargs.values(), self.result))
 
     @staticmethod
     def of(variable: Any, depth: int) -> SeenCall:

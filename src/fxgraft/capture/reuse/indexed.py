@@ -17,7 +17,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.lazy import LazyVariableTracker
 
 from fxgraft.capture import sources
-from fxgraft.capture.reuse import layer_calls, subscripts
+from fxgraft.capture.reuse import layer_calls
 from fxgraft.capture.reuse.layer_calls import Arguments, NotReusable
 from fxgraft.capture.reuse.mutations import Mutations, holds_attributes_only
 
@@ -74,8 +74,8 @@ class IndexedCall:
         self.last_before, self._before = layer_calls.last_node(tx.output.graph), self._tensors()
         self._modes, self.module_stack = layer_calls.modes(tx.output), tuple(tx.nn_module_stack.items())
         result = type(tx).inline_user_function_return(tx, self._function, args, kwargs)
-        if getattr(self._function, "fn", None) in subscripts.STAND_INS:
-            result = result.realize()
+        for leaf in filter(layer_calls.is_inert, Arguments([result], {}).leaves):
+            leaf.realize()  # A copied layer does not look at what it is given, so that would stay unread.
         self._mutations = range(first_mutation, len(mutations.log))
         self._reads = range(first_read, len(mutations.attributes_read))
         self.nodes, self.result = layer_calls.nodes_after(tx.output.graph, self.last_before), Arguments([result], {})

@@ -49,7 +49,8 @@ class Subscript:
     @staticmethod
     def at(tx: Any, load: Any) -> Subscript | None:
         """Return the expression that begins with the instruction `load`, if it is of a known form."""
-        ahead = [step for step in tx.instructions[tx.instruction_pointer :][:_LONGEST] if step.opname not in _IDLE]
+        ahead = tx.instructions[tx.instruction_pointer : tx.instruction_pointer + _LONGEST]
+        ahead = [step for step in ahead if step.opname not in _IDLE]
         is_get = bool(ahead) and _loads_method(ahead[0]) and ahead[0].argval == "get"
         index_steps, rest = ahead[is_get:][:2], ahead[is_get:][2:]
         if not rest or _loads_method(load) or not _read_an_integer(tx, *index_steps):

@@ -90,10 +90,10 @@ class WatchedCapture:
         return type(tx).inline_user_function_return(tx, function, args, kwargs, **options)
 
     def _load_attribute(self, handler: Callable[[Any, Any], None], tx: Any, instruction: Any) -> None:
-        owner = tx.stack[-1]
-        subscript = Subscript.at(tx, instruction) if self._open and holds_attributes_only(owner.unwrap()) else None
-        index = subscript and subscript.index(tx)
-        if subscript is None or not self._is_own_index(index) or (route := self._route(owner, index)) is None:
+        subscript = Subscript.at(tx, instruction) if self._open else None
+        index = subscript.index(tx) if subscript and holds_attributes_only(tx.stack[-1].realize()) else None
+        route = self._route(tx.stack[-1], index) if self._is_own_index(index) else None
+        if subscript is None or route is None:
             return handler(tx, instruction)
         function, args = subscript.as_call(tx, index)
         return subscript.go_on(tx, self.run_indexed(indexed.IndexedCall(function, args, {}, [index], route), tx))
