@@ -110,7 +110,7 @@ class Backend:
         self.split_at = OpSet(split_at)
         self.lowering, self.offload = lowering or Lowering(), offload
         self.inductor_config = config.settings(options=inductor_config)
-        self.observer = Observer()
+        self.observer, self.spending = Observer(), allowance.Spending()
         self.lowers_layers_once = True
         Cache.of(cache)
         if not self.piece_compiler.runs_post_grad_passes and self.post_grad_passes:
@@ -303,7 +303,7 @@ class _Stages:
     ) -> Program:
         backend, observer = self._backend, self._observer
         budget = may_prepare and role == "inference" and backend.tunes and backend.prepare
-        allowed = Allowance.of(budget, module.graph, weights)
+        allowed = Allowance.of(budget, backend.spending, module.graph, weights)
         if backend.offload is not None:
             with observer.stage("offload"):
                 module = backend.offload.apply(module, weights, observer, role, backend.cache)
@@ -329,6 +329,7 @@ class _Stages:
         if self._autotuner is not None:
             self._autotuner.choose_at_first_call(outer.graph)
         program = replace(Program.link(outer, pieces, codes, hoisted), autotuner=self._autotuner)
+        backend.spending.add(program.prepared)
         kind = kind_for(backend.cuda_graphs, backend.inductor_config)
         program.outer = with_cuda_graphs(program.outer, outer, pieces, kind, role)
         program.required = None if role == "backward" else self._required

@@ -13,6 +13,8 @@ from torch import nn
 from watching import Watch
 
 import fxgraft as fg
+from fxgraft._torch import fakes
+from fxgraft.ops import prepared_values
 
 calls, results = [], []
 
@@ -101,6 +103,25 @@ def test_a_write_through_an_earlier_alias_is_seen(alias):
         view[5] += 0.1
 
 
+@pytest.mark.parametrize("cause", ["writes", "pointers", "holder"])
+def test_a_weight_is_compared_with_a_copy_only_while_the_cause_lasts(cause):
+    model, x = layers(), torch.randn(3, 96)
+    fast, weight = fg.compile(model, backend()), model[0].weight
+    kept = model.state_dict() if cause == "holder" else None
+    for _ in range(5):
+        fast(x)
+        weight.data.neg_() if cause == "writes" else weight.data_ptr()
+    fast(x)
+    (entry,), prepared = prepared_values.made_from([fakes.storage_address(weight)]), len(calls)
+    assert entry.watches[0].is_slow == (cause != "writes")
+    del kept
+    for _ in range(32):
+        fast(x)
+    assert (entry.watches[0].is_slow, len(calls)) == (False, prepared)
+    weight.data.neg_()
+    torch.testing.assert_close(fast(x), model(x))
+
+
 def test_weights_that_transformers_maps_from_a_file_are_live(tiny_llama):
     model = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(tiny_llama)
     fast, ids = fg.compile(model, backend()), torch.arange(3, 8)[None]
@@ -182,6 +203,34 @@ def test_a_weight_that_the_graph_also_reads_is_not_released():
     fast = fg.compile(model, backend())
     fast(*tiny.ids())
     assert fg.release_weights(fast) == 0
+
+
+def test_a_weight_that_has_changed_since_the_last_call_is_released_as_it_is_now():
+    model, x = layers(), torch.randn(3, 96)
+    fast = fg.compile(model, backend())
+    fast(x)
+    model.load_state_dict(layers().state_dict())
+    expected = model(x)
+    assert fg.release_weights(fast) == 2 * 96 * 96 * 4
+    torch.testing.assert_close(fast(x), expected)
+
+
+def test_a_weight_whose_memory_another_tensor_holds_is_not_released():
+    model, x = layers(), torch.randn(3, 96)
+    fast, kept = fg.compile(model, backend()), model[0].state_dict()
+    fast(x)
+    assert fg.release_weights(fast) == 96 * 96 * 4
+    assert torch.equal(kept["weight"], model[0].weight)
+
+
+def test_a_released_weight_that_is_read_in_a_compiled_call_raises():
+    model, x = layers(), torch.randn(3, 96)
+    model.register_forward_hook(torch.compiler.disable(lambda module, args, y: y + module[0].weight.sum()))
+    fast = fg.compile(model, backend())
+    fast(x)
+    fg.release_weights(fast)
+    with pytest.raises(RuntimeError, match="release_weights has freed"):
+        fast(x)
 
 
 SCRIPT = """

@@ -116,6 +116,19 @@ def test_copies_stay_within_the_budget(seconds, budget, packed):
     assert (watch.ops["packed_linear"], watch.ops["onednn_linear"]) == (packed, 2 - packed)
 
 
+def test_the_graphs_around_a_break_share_the_budget(seconds):
+    def broken(x):
+        x = model[0](x)
+        torch._dynamo.graph_break()
+        return model[1](x)
+
+    seconds.update(packed=0.1, onednn=0.5)
+    model = layers()
+    fast, watch = compiled(broken, prepare=100_000)
+    fast(torch.randn(4, 128))
+    assert (watch.ops["packed_linear"], watch.ops["onednn_linear"]) == (1, 1)
+
+
 def test_a_weight_that_numpy_can_write_is_not_copied(seconds):
     seconds.update(packed=0.1)
     model, x = layers(), torch.randn(4, 128)
@@ -184,6 +197,15 @@ def test_our_attention_at_any_length(seconds, kind):
         args = torch.randn(2, 6, queries, 16), torch.randn(2, 3, 16, keys).mT, torch.randn(2, 3, keys, 16), mask
         torch.testing.assert_close(fast(*args), attend(*args))
     assert watch.ops["attention"] == watch.graphs
+
+
+def test_attention_whose_queries_are_broadcast_over_heads_stays_torchs(seconds):
+    def attend(query, key):
+        return F.scaled_dot_product_attention(query, key, key)
+
+    seconds.update(panels=0.5)
+    args = torch.randn(2, 1, 5, 16), torch.randn(2, 4, 7, 16)
+    torch.testing.assert_close(compiled(attend)[0](*args), attend(*args))
 
 
 class Residual(nn.Module):

@@ -125,8 +125,8 @@ def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
 def release_weights(compiled: Any) -> int:
     """Free the weights that only prepared values stand for, and return how many bytes that is.
 
-    Call the model first. A weight that any of its graphs so far reads itself stays. From then on only `compiled` can
-    run: eager use of a freed weight raises, as does saving or changing it.
+    Call the model first. A weight stays if any of its graphs so far reads it itself, or another tensor holds its
+    memory. From then on only `compiled` can run: eager use of a freed weight raises, as does saving or changing it.
 
     Args:
         compiled: What `fg.compile` returned for a module, or for one of its methods.
@@ -143,7 +143,7 @@ def release_weights(compiled: Any) -> int:
         raise TypeError("fg.release_weights takes a compiled module, since a function does not tell its weights")
     if not starter.starts:
         raise ValueError("Call the compiled model before fg.release_weights, as that is when weights are prepared")
-    return starter.options.released.release(model.parameters())
+    return starter.options.released.release(model)
 
 
 def _required_starter(compiled: Any, user: str) -> Starter:

@@ -39,6 +39,7 @@ class Entry:
         self.versions: list[Any] = []
         self.alarms = [0] * len(weights)
         self.addresses = list(map(fakes.storage_address, weights))
+        self.sizes = [weight.nbytes for weight in weights]
         self.released: set[int] = set()
         """The positions of the weights whose memory has been given up, and which therefore cannot change."""
         this = weakref.ref(self)
@@ -76,7 +77,8 @@ def current(recipe: Hashable, weights: Sequence[Tensor], compute: Callable[..., 
             versions = list(map(version_of, weights))
             for at, watch in enumerate(entry.watches or ()):
                 if watch.changed(weights[at]):
-                    entry.alarms[at] = entry.alarms[at] + 1 if versions[at] == entry.versions[at] else 0
+                    may_be_false = versions[at] == entry.versions[at] and not watch.is_slow
+                    entry.alarms[at] = entry.alarms[at] + 1 if may_be_false else 0
             _forget_value(entry)
             watches = [WriteWatch(weight, entry.alarms[at] > _MOST_ALARMS) for at, weight in enumerate(weights)]
             entry.value = compute(*map(WriteWatch.snapshot, watches, weights))
@@ -84,6 +86,12 @@ def current(recipe: Hashable, weights: Sequence[Tensor], compute: Callable[..., 
             if any(watch.is_slow for watch in watches):
                 _say_it_is_slow()
         return entry
+
+
+def weights_of(entry: Entry, tensors: Iterable[Tensor]) -> list[Tensor] | None:
+    """Return the entry's weights, if all are among these tensors."""
+    found = {_place(tensor): tensor for tensor in tensors if fakes.storage_address(tensor) in entry.addresses}
+    return [found[place] for place in entry.key[1:]] if found.keys() >= set(entry.key[1:]) else None
 
 
 def made_from(addresses: Iterable[int]) -> list[Entry]:
@@ -118,7 +126,7 @@ def _drop(entry: Entry | None) -> None:
 @functools.cache
 def _say_it_is_slow() -> None:
     log.warning(
-        "A prepared weight is compared with a copy at each call, since a write to it could go unseen. It is no "
-        "parameter, a kernel keeps taking its data_ptr(), or its memory is shared with NumPy, another process or "
-        "another tensor, as in a state_dict"
+        "A prepared weight is compared with a copy at each call, for as long as a write to it could go unseen. It is "
+        "no parameter, something keeps taking its data_ptr(), or its memory is shared with NumPy, another process, a "
+        "loss's autograd graph or another tensor, as in a state_dict"
     )

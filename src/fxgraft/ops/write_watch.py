@@ -27,6 +27,8 @@ _CHECKPOINT = re.compile(r"(?m)^(\w+)-(\w+) r..p .*(?:\.safetensors|\.bin|\.pth?
 """A hub's cache names a file by its hash."""
 _SMALL_BYTES = 2**14
 """Up to this size a copy is kept in any case, so that a pointer that was taken only to read is no false alarm."""
+_LOOKS_PER_TRY = 16
+"""A watch that compares a large copy tries the flag again this often, and frees the copy if it stays up as long."""
 
 
 class WriteWatch:
@@ -41,14 +43,14 @@ class WriteWatch:
     """
 
     def __init__(self, tensor: torch.Tensor, compare: bool = False) -> None:
-        """With `compare`, keep a copy in any case: that is for a tensor whose readers keep clearing the flag."""
+        """With `compare`, start with a copy in any case: that is for a tensor whose readers keep clearing the flag."""
         self._flag = None if compare else _Flag.raised_on(tensor)
-        self._stamp = _stamp(tensor)
+        self._stamp, self._looks = _stamp(tensor), 0
         self._copy = _bits(tensor).clone() if self._flag is None or tensor.nbytes <= _SMALL_BYTES else None
 
     @property
     def is_slow(self) -> bool:
-        """Tell whether each look compares a large copy."""
+        """Tell whether it keeps a large copy to compare with."""
         return self._copy is not None and self._copy.nbytes > _SMALL_BYTES
 
     def snapshot(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -61,13 +63,22 @@ class WriteWatch:
 
     def changed(self, tensor: torch.Tensor) -> bool:
         """Return False only if `tensor` holds the values that were noted. True can be a false alarm."""
-        flag = self._flag
+        flag, copy, stamp = self._flag, self._copy, _stamp(tensor)
+        self._looks += 1
+        is_due = self._looks % _LOOKS_PER_TRY == 0 and self.is_slow
         # In this order, since another thread retires a flag before it raises the next.
-        if flag is not None and storages.is_copy_on_write(tensor) and flag.is_current and _stamp(tensor) == self._stamp:
+        if flag is not None and storages.is_copy_on_write(tensor) and flag.is_current and stamp == self._stamp:
+            if is_due:
+                self._copy = None
             return False
-        if self._copy is None or _stamp(tensor)[-2:] != self._stamp[-2:]:
+        if copy is None or stamp[-2:] != self._stamp[-2:]:
             return True
-        return not torch.equal(_bits(tensor), self._copy)
+        flag = _Flag.raised_on(tensor) if is_due else None  # Before comparing, so that no write falls in between.
+        if not torch.equal(_bits(tensor), copy):
+            return True
+        if flag is not None:
+            self._flag, self._stamp = flag, stamp
+        return False
 
 
 class WatchGroup:
@@ -76,7 +87,7 @@ class WatchGroup:
     def __init__(self, watches: Sequence[tuple[int, WriteWatch]], tensors: Sequence[torch.Tensor]) -> None:
         self._retired = _Flag.retired
         is_flagged = [
-            watch._flag is not None and watch._flag.is_current and storages.is_copy_on_write(tensors[at])
+            not watch.is_slow and (flag := watch._flag) and flag.is_current and storages.is_copy_on_write(tensors[at])
             for at, watch in watches
         ]
         self._flagged = [at for (at, _), flagged in zip(watches, is_flagged, strict=True) if flagged]

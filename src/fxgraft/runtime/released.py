@@ -1,7 +1,7 @@
 """Freeing the weights that only prepared values stand for.
 
-A released weight keeps its sizes, so guards hold and new graphs can be captured, but its storage is empty. Torch would
-read past the end of that, so outside compiled calls the weight has a class that refuses all but questions about it.
+A released weight keeps its sizes, so guards hold and new graphs can be captured, but its storage is empty and raises
+when it is read. Outside compiled calls the weight also has a class that refuses all but questions about it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxgraft._torch import fakes
+from fxgraft._torch import fakes, storages
 from fxgraft.ops import prepared_values
 from fxgraft.runtime.program import RELEASED, Program
 
@@ -51,24 +51,32 @@ class Released:
         """Note one of the model's programs."""
         self._programs.update([program] if program else [])
 
-    def release(self, parameters: Iterable[nn.Parameter]) -> int:
-        """Free each parameter that the programs have prepared, and that none reads itself. Return the bytes."""
+    def release(self, model: nn.Module) -> int:
+        """Free each parameter that the programs have prepared, and that nothing else reads. Return the bytes."""
         programs = list(self._programs)
         read = {program.input_ids[at] for program in programs if program.input_ids for at in program.read}
         prepared = {entry for program in programs for entry in program.prepared.entries}
+        weights = [weight for weight in model.parameters() if type(weight) is nn.Parameter]
+        tensors = [*weights, *(buffer for buffer in model.buffers() if buffer.layout == torch.strided)]
         freed = 0
         with prepared_values.lock, self._lock:
-            for weight in [weight for weight in parameters if type(weight) is nn.Parameter]:
+            for entry in prepared:  # A weight may have changed since the latest call.
+                if (own := prepared_values.weights_of(entry, tensors)) is not None:
+                    prepared_values.current(entry.recipe, own, entry.recipe.run)  # type: ignore[attr-defined]
+            for weight in weights:
                 address, storage = fakes.storage_address(weight), weight.untyped_storage()
                 entries = prepared_values.made_from([address])
                 if id(weight) in read or prepared.isdisjoint(entries) or not storage.resizable():
+                    continue
+                watches = [entry.watches[entry.addresses.index(address)] for entry in entries]  # type: ignore[index]
+                if storages.has_other_holders(weight) or any(watch.changed(weight) for watch in watches):
                     continue
                 for entry in entries:
                     entry.released.update(at for at, own in enumerate(entry.addresses) if own == address)
                     for at in entry.released:
                         entry.watches[at].forget()  # type: ignore[index]
                 freed += storage.nbytes()
-                storage.resize_(0)
+                storages.free(storage, RELEASED)
                 weight.__class__ = nn.Parameter if self._calls else ReleasedWeight
                 self.weights.append(weight)
                 self._entries += entries

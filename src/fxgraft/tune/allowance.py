@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
+import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
@@ -22,6 +24,23 @@ _SHARE_OF_FREE_MEMORY = 0.25
 _SAMPLE = 1024
 
 
+class Spending(weakref.WeakSet[prepared_values.Holder]):
+    """Holds the prepared inputs of one backend's graphs, which share its budget. A copy of it is empty."""
+
+    def bytes_outside(self, addresses: Collection[int]) -> int:
+        """Return the bytes of the weights that have a copy for kernel choice and lie at other addresses."""
+        with prepared_values.lock:
+            entries = {entry for holder in self for entry in list(holder.entries) if _is_tuned(entry)}
+        pairs = (pair for entry in entries for pair in zip(entry.addresses, entry.sizes, strict=True))
+        return sum(size for address, size in pairs if address not in addresses)
+
+    def fingerprint_state(self) -> dict[str, Any]:
+        return {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spending, ()
+
+
 @dataclass(frozen=True)
 class Allowance:
     """Holds the `positions` of the inputs that may be prepared. With `only`, no new kind of copy has room."""
@@ -30,15 +49,17 @@ class Allowance:
     only: Collection[Prepare] | None = None
 
     @staticmethod
-    def of(option: bool | int, graph: fx.Graph, weights: Mapping[fx.Node, torch.Tensor]) -> Allowance:
+    def of(
+        option: bool | int, spending: Spending, graph: fx.Graph, weights: Mapping[fx.Node, torch.Tensor]
+    ) -> Allowance:
         """Give the budget to a graph's weights in order. A copy is taken to be as large as its weight."""
         written, inputs = effects.written_roots(graph), enumerate(graph.find_nodes(op="placeholder"))
         able = {at: weights[node] for at, node in inputs if node in weights and node.users and node not in written}
         able = {at: weight for at, weight in able.items() if option and could_be_cheap(weight)}
         sizes = {fakes.storage_address(weight): weight.nbytes for weight in able.values()}
-        entries = [entry for entry in prepared_values.made_from(sizes) if getattr(entry.recipe, "is_tuned", False)]
+        entries = list(filter(_is_tuned, prepared_values.made_from(sizes)))
         made = [address for entry in entries for address in entry.addresses]
-        spent = sum(sizes.get(address, 0) for address in made)
+        spent = sum(sizes.get(address, 0) for address in made) + spending.bytes_outside(sizes)
         left = (int(_SHARE_OF_FREE_MEMORY * (_free_bytes() + spent)) if option is True else int(option)) - spent
         if made and sum(sizes.values()) > left:
             recipes: list[Recipe] = [entry.recipe for entry in entries]  # type: ignore[misc]
@@ -66,6 +87,10 @@ def are_widened(weights: Collection[torch.Tensor]) -> bool:
             matrix[-1:, :_SAMPLE] for matrix in matrices[:: len(matrices) // 4 + 1] if matrix.untyped_storage().nbytes()
         ]
         return bool(rows) and all(torch.equal(row, row.bfloat16().float()) for row in rows)
+
+
+def _is_tuned(entry: prepared_values.Entry) -> bool:
+    return getattr(entry.recipe, "is_tuned", False)
 
 
 def _free_bytes() -> int:

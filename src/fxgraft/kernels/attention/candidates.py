@@ -65,6 +65,8 @@ def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale:
     # A cache's keys and values can have a symbol each for their one length, which the kernel checks.
     if keys[:2] != values[:2] or queries[0] != keys[0] or fakes.symbols_in([query.shape[1::2], value.shape[1::2]]):
         return False
+    if queries[1] % keys[1]:  # Torch broadcasts one head of queries over those of the keys.
+        return False
     return mask is None or (mask.dtype in (query.dtype, torch.bool) and 0 < mask.dim() <= 4 and not causal)
 
 
