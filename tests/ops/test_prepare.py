@@ -223,13 +223,21 @@ def test_a_weight_whose_memory_another_tensor_holds_is_not_released():
     assert torch.equal(kept["weight"], model[0].weight)
 
 
-def test_a_released_weight_that_is_read_in_a_compiled_call_raises():
-    model, x = layers(), torch.randn(3, 96)
-    model.register_forward_hook(torch.compiler.disable(lambda module, args, y: y + module[0].weight.sum()))
+def test_nothing_is_released_where_code_outside_the_graphs_could_read_it():
+    model = layers()
+    model[1].register_forward_hook(torch.compiler.disable(lambda module, args, y: y + model[0].weight.sum()))
     fast = fg.compile(model, backend())
+    fast(torch.randn(3, 96))
+    with pytest.raises(ValueError, match="there is a graph break at"):
+        fg.release_weights(fast)
+
+
+def test_a_released_weight_is_not_prepared_in_another_way():
+    model, x = layers(), torch.randn(3, 96)
+    fast = fg.compile(model, fg.Backend(fg.int8_rules(), compiler="eager", cache=False, tune=False))
     fast(x)
     fg.release_weights(fast)
-    with pytest.raises(RuntimeError, match="release_weights has freed"):
+    with torch.autocast("cpu"), pytest.raises(RuntimeError, match="release_weights has freed"):
         fast(x)
 
 

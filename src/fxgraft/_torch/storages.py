@@ -29,12 +29,6 @@ def has_other_holders(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
-def free(storage: torch.UntypedStorage, message: str) -> None:
-    """Free a storage's memory. Whatever then asks for a pointer to it raises `message`."""
-    storage.resize_(0)
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
-
-
 def _address(tensor: torch.Tensor) -> int:
     return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
 

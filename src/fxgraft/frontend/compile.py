@@ -143,6 +143,11 @@ def release_weights(compiled: Any) -> int:
         raise TypeError("fg.release_weights takes a compiled module, since a function does not tell its weights")
     if not starter.starts:
         raise ValueError("Call the compiled model before fg.release_weights, as that is when weights are prepared")
+    if breaks := [found for start in starter.starts for found in start.graph_breaks]:
+        raise ValueError(
+            f"fg.release_weights needs a model that is captured whole, but there is a graph break at {breaks[0].where}"
+            ", and code outside the graphs could read a freed weight"
+        )
     return starter.options.released.release(model)
 
 

@@ -33,7 +33,9 @@ class Conditions:
     """Holds the conditions as they are now, in named groups. Reading a key may raise `Unkeyable`."""
 
     def __init__(self, backend: Backend, dynamic: bool | None) -> None:
-        options = {name: value for name, value in vars(backend).items() if name not in ("cache", "observer")}
+        options = {
+            name: value for name, value in vars(backend).items() if name not in ("cache", "observer", "spending")
+        }
         passes = {f"the pass {name}": function for name, function in backend.passes.items()}
         self._groups: dict[str, Mapping[str, Any]] = {
             "the machine": {"its CPU, or the version of Python or torch": machine(), "its GPU": gpus()},

@@ -22,6 +22,8 @@ from fxgraft.ops.write_watch import WriteWatch, make_watchable
 
 log = logging.getLogger(__name__)
 
+RELEASED = "fg.release_weights has freed a weight, and only what was prepared from it is left. Load the model again"
+
 lock = threading.RLock()
 _entries: weakref.WeakValueDictionary[Hashable, Entry] = weakref.WeakValueDictionary()
 _holders: weakref.WeakSet[Holder] = weakref.WeakSet()
@@ -74,6 +76,8 @@ def current(recipe: Hashable, weights: Sequence[Tensor], compute: Callable[..., 
         if not entry.is_current(weights):
             if entry.released:
                 raise RuntimeError("A weight has changed that is prepared together with one which has been released")
+            if any(map(is_released, weights)):
+                raise RuntimeError(f"This call needs a weight prepared in another way, but {RELEASED}")
             versions = list(map(version_of, weights))
             for at, watch in enumerate(entry.watches or ()):
                 if watch.changed(weights[at]):
@@ -86,6 +90,10 @@ def current(recipe: Hashable, weights: Sequence[Tensor], compute: Callable[..., 
             if any(watch.is_slow for watch in watches):
                 _say_it_is_slow()
         return entry
+
+
+def is_released(weight: Tensor) -> bool:
+    return weight.layout == torch.strided and weight.numel() > 0 and not weight.untyped_storage().nbytes()
 
 
 def weights_of(entry: Entry, tensors: Iterable[Tensor]) -> list[Tensor] | None:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import fx
 
 from fxgraft._torch import aot
@@ -16,6 +15,7 @@ from fxgraft.graph.codegen import PythonCode
 from fxgraft.graph.meta import WEIGHT
 from fxgraft.kernels import native
 from fxgraft.observer import Code, Piece, Run
+from fxgraft.ops.prepared_values import RELEASED, is_released
 from fxgraft.passes.hoist import Hoisted
 from fxgraft.runtime import pickling
 from fxgraft.runtime.alias_guard import InputAliasGuard
@@ -25,8 +25,6 @@ from fxgraft.runtime.required import Outcome
 from fxgraft.runtime.training import BackwardConvention, TrainingStep
 from fxgraft.tune.autotuner import Autotuner
 from fxgraft.tune.first_call import original_name
-
-RELEASED = "fg.release_weights has freed a weight, and only what was prepared from it is left. Load the model again"
 
 
 class PieceCall:
@@ -87,7 +85,7 @@ class Program:
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         if self.required is not None:
             self.required.note()
-        if not self.input_ids and any(_is_released(inputs[at]) for at in self.read):
+        if not self.input_ids and any(is_released(inputs[at]) for at in self.read):
             raise RuntimeError(f"This call needs a graph that reads a weight itself, but {RELEASED}")
         self.input_ids = list(map(id, inputs))
         if self.prepared.hoisted:
@@ -129,7 +127,3 @@ class Program:
         program: Program = pickling.loads(data, passes, live)
         program.autotuner = autotuner
         return program
-
-
-def _is_released(weight: torch.Tensor) -> bool:
-    return weight.layout == torch.strided and weight.numel() > 0 and not weight.untyped_storage().nbytes()

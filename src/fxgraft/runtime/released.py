@@ -1,14 +1,14 @@
 """Freeing the weights that only prepared values stand for.
 
-A released weight keeps its sizes, so guards hold and new graphs can be captured, but its storage is empty and raises
-when it is read. Outside compiled calls the weight also has a class that refuses all but questions about it.
+A released weight keeps its sizes, so guards hold and new graphs can be captured, but its storage is empty. Torch would
+read past the end of that, so outside compiled calls the weight has a class that refuses all but questions about it.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,8 @@ from torch import nn
 
 from fxgraft._torch import fakes, storages
 from fxgraft.ops import prepared_values
-from fxgraft.runtime.program import RELEASED, Program
+from fxgraft.ops.prepared_values import RELEASED
+from fxgraft.runtime.program import Program
 
 _QUESTIONS = {"size", "stride", "dim", "numel", "element_size", "is_floating_point", "is_complex", "untyped_storage"}
 _QUESTIONS |= {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "requires_grad_", "grad", "is_leaf"}
@@ -76,7 +77,7 @@ class Released:
                     for at in entry.released:
                         entry.watches[at].forget()  # type: ignore[index]
                 freed += storage.nbytes()
-                storages.free(storage, RELEASED)
+                storage.resize_(0)
                 weight.__class__ = nn.Parameter if self._calls else ReleasedWeight
                 self.weights.append(weight)
                 self._entries += entries

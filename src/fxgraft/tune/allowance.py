@@ -34,9 +34,6 @@ class Spending(weakref.WeakSet[prepared_values.Holder]):
         pairs = (pair for entry in entries for pair in zip(entry.addresses, entry.sizes, strict=True))
         return sum(size for address, size in pairs if address not in addresses)
 
-    def fingerprint_state(self) -> dict[str, Any]:
-        return {}
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Spending, ()
 
