@@ -1,10 +1,13 @@
 """`make gpu`: all that only a GPU can show, offline and on random weights, as one table.
 
-Each case has a process of its own, as a CUDA error spoils all that comes after it. The checks run side by side and the
-timings one by one, and what has not ended within the time limit is stopped. `--device cpu` runs the same in small.
+Each case has a process of its own, as a CUDA error spoils all that comes after it. Cases run side by side, but one that
+reads the clock first waits to be alone. What has not ended within the time limit is stopped. `--device cpu` runs the
+same in small.
 """
 
 import argparse
+import contextlib
+import fcntl
 import functools
 import importlib.util
 import inspect
@@ -49,6 +52,8 @@ class Setup:
 
     def __init__(self, device, compiler):
         self.device, self.compiler, self.on_gpu = device, compiler, device.startswith("cuda")
+        self.lock = None
+        """A file on which each running case holds a shared lock."""
 
     def config(self, size, **more):
         size = size if self.on_gpu else "tiny"
@@ -74,17 +79,22 @@ class Setup:
         if self.on_gpu:
             torch.cuda.synchronize(self.device)
 
-    def milliseconds(self, call):
-        """Return the median over rounds of ten calls, once any CUDA graph is recorded."""
-        rounds = []
-        for _ in range(8 if self.on_gpu else 2):
-            self.wait()
-            start = time.perf_counter()
-            for _ in range(10):
+    def milliseconds(self, *calls):
+        """Return each call's median over turns of ten, once all are compiled and recorded and no other case runs."""
+        for call in calls:
+            for _ in range(3):
                 call()
-            self.wait()
-            rounds.append((time.perf_counter() - start) * 100)
-        return statistics.median(rounds[1:])
+        fcntl.flock(self.lock, fcntl.LOCK_EX)
+        rounds = [list(map(self._ten_calls, calls)) for _ in range(9 if self.on_gpu else 1)]
+        return [statistics.median(seconds) * 100 for seconds in zip(*rounds, strict=True)]
+
+    def _ten_calls(self, call):
+        self.wait()
+        start = time.perf_counter()
+        for _ in range(10):
+            call()
+        self.wait()
+        return time.perf_counter() - start
 
 
 def require_close(actual, expected, share):
@@ -190,7 +200,7 @@ def triton_rules(setup):
     report = checked(model, ids[:1, :32], use_cache=False, backend=backends[0])
     calls = [functools.partial(fg.compile(model, backend), ids, use_cache=False) for backend in backends]
     sites = ", ".join(f"{name} {report.matches[name]}" for name in ("add_rms_norm", "swiglu", "rope"))
-    return "{}; {:.3g} ms with them, {:.3g} without".format(sites, *map(setup.milliseconds, calls))
+    return "{}; {:.3g} ms with them, {:.3g} without".format(sites, *setup.milliseconds(*calls))
 
 
 def training_memory(setup):
@@ -238,13 +248,13 @@ def decode_step(setup):
         "fxgraft": fg.compile(model, setup.backend(cuda_graphs=True)),
         "fxgraft in that mode": torch.compile(model, backend=setup.backend(), mode="reduce-overhead"),
     }
-    times, logits = {}, []
-    for name, run in runs.items():
-        cache = {CACHE: transformers.StaticCache(model.config, max_cache_len=256)}
+    caches = [{CACHE: transformers.StaticCache(model.config, max_cache_len=256)} for _ in runs]
+    for cache in caches:
         model(prompt, **cache)
-        times[name] = setup.milliseconds(functools.partial(run, token, **cache))
-        logits.append(run(token, **cache).logits.clone())
-        require_close(logits[-1], logits[0], 0.1)
+    steps = [functools.partial(run, token, **cache) for run, cache in zip(runs.values(), caches, strict=True)]
+    times, expected = dict(zip(runs, setup.milliseconds(*steps), strict=True)), steps[0]().logits
+    for step in steps[1:]:
+        require_close(step().logits, expected, 0.1)
     ratio = times["reduce-overhead"] / times["fxgraft"]
     return ", ".join(f"{name} {taken:.3g} ms" for name, taken in times.items()) + f" ({ratio:.2f}x reduce-overhead)"
 
@@ -263,7 +273,10 @@ CHECKS = {
     "stored kernels": stored,
     "training memory": training_memory,
 }
-TIMINGS = {"decode step": decode_step, "starts": starts, "Triton rules": triton_rules}
+TIMINGS = {"decode step": decode_step, "Triton rules": triton_rules}
+CASES = TIMINGS | CHECKS | {"starts": starts}
+SHARE_FOR_CHECKS = 0.6
+"""Of the time limit, so that a check which hangs leaves time for the figures."""
 
 
 def caches_in(folder, ours=True):
@@ -280,8 +293,9 @@ def run_case(name, setup, scratch, log, pipe):
         os.dup2(file.fileno(), 2)
     torch.manual_seed(0)
     try:
-        with torch.no_grad():
-            detail = (CHECKS | TIMINGS)[name](setup)
+        with torch.no_grad(), (log.parent / "lock").open("w") as setup.lock:
+            fcntl.flock(setup.lock, fcntl.LOCK_SH)
+            detail = CASES[name](setup)
         assert not recordings.counts["failures"], "a CUDA graph could not be captured"
         pipe.send(("ok", detail))
     except Skipped as reason:
@@ -291,9 +305,10 @@ def run_case(name, setup, scratch, log, pipe):
         pipe.send(("FAILED", headline(error)))
 
 
-def row_for(name, setup, out, deadline):
-    """Run a case in a process of its own, which is stopped at the deadline, and return its row of the table."""
-    context, start = multiprocessing.get_context("forkserver"), time.monotonic()
+def row_for(name, setup, out, begin, limit):
+    """Run a case in a process of its own, which is stopped at the time limit, and return its row of the table."""
+    context, start = multiprocessing.get_context("spawn"), time.monotonic()  # CUDA does not survive a fork.
+    deadline = begin + limit * (SHARE_FOR_CHECKS if name in CHECKS else 1)
     verdict = "FAILED", "the time limit was reached"
     if start < deadline:
         with tempfile.TemporaryDirectory(prefix="fxgraft-gpu-", ignore_cleanup_errors=True) as scratch:
@@ -307,7 +322,8 @@ def row_for(name, setup, out, deadline):
                 verdict = "FAILED", "its process died"
             finally:
                 process.join(0 if time.monotonic() > deadline else 5)
-                if process.is_alive():
+                process.kill()
+                with contextlib.suppress(ProcessLookupError):  # Its compilers and workers too.
                     os.killpg(process.pid, signal.SIGKILL)
     detail = " ".join(verdict[1].split()).replace("|", "/")
     print(f"{name}: {verdict[0]}", file=sys.stderr, flush=True)
@@ -319,22 +335,21 @@ def main():
     parser.add_argument("cases", nargs="*", help="Run only the cases whose names begin so.")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--compiler", default="inductor", choices=["inductor", "eager"])
-    parser.add_argument("--seconds", type=float, help="The time limit: 450 on a GPU, and 1800 on a CPU.")
+    parser.add_argument("--seconds", type=float, help="The time limit: 450 on a GPU, and 3600 on a CPU.")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu", help="For the table and each case's log.")
     given = parser.parse_args()
-    setup, names = Setup(given.device, given.compiler), [*CHECKS, *TIMINGS]
-    deadline = time.monotonic() + (given.seconds or (450 if setup.on_gpu else 1800))
+    setup, names = Setup(given.device, given.compiler), list(CASES)
+    limit = given.seconds or (450 if setup.on_gpu else 3600)
     if setup.on_gpu and not torch.cuda.is_available():
         parser.error("torch sees no GPU; `make gpu DEVICE=cpu` runs the same in small")
     if unknown := [prefix for prefix in given.cases if not any(name.startswith(prefix) for name in names)]:
         parser.error(f"no case begins with {unknown[0]!r}; they are: {'; '.join(names)}")
     chosen = [name for name in names if name.startswith(tuple(given.cases) or "")]
     given.out.mkdir(parents=True, exist_ok=True)
-    multiprocessing.set_forkserver_preload(["transformers.models.llama.modeling_llama", "fxgraft.testing.checker"])
-    row = functools.partial(row_for, setup=setup, out=given.out, deadline=deadline)
+    row = functools.partial(row_for, setup=setup, out=given.out, begin=time.monotonic(), limit=limit)
     with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) * 2 // 3, 1)) as side_by_side:
-        rows = list(side_by_side.map(row, filter(CHECKS.get, chosen)))
-    rows += map(row, filter(TIMINGS.get, chosen))
+        rows = list(side_by_side.map(row, [name for name in chosen if name != "starts"]))
+    rows += [row("starts")] if "starts" in chosen else []  # It times compiling, so it needs the cores to itself.
     device = (
         torch.cuda.get_device_name(setup.device) if setup.on_gpu else "A CPU, in small, which shows nothing of a GPU"
     )
