@@ -188,7 +188,7 @@ def stored(setup):
             require_close(fast(ids, use_cache=False).logits, model(ids, use_cache=False).logits, 0.05)
         (start,) = fg.starts(fast)
         assert start.warm == is_warm and start.not_stored is None, str(start)
-        os.environ.update(caches_in(Path(os.environ["FXGRAFT_CACHE_DIR"], "empty"), ours=False))
+        use_torch_caches_in(Path(os.environ["FXGRAFT_CACHE_DIR"], "empty"))
     return "a second compile loads the first one's kernels"
 
 
@@ -279,52 +279,51 @@ SHARE_FOR_CHECKS = 0.6
 """Of the time limit, so that a check which hangs leaves time for the figures."""
 
 
-def caches_in(folder, ours=True):
-    names = ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", *["FXGRAFT_CACHE_DIR"] * ours]
-    return {name: str(folder / name.partition("_")[0].lower()) for name in names}
+def use_torch_caches_in(folder):
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder / "inductor"), TRITON_CACHE_DIR=str(folder / "triton"))
 
 
 def run_case(name, setup, scratch, log, pipe):
     """Run a case in this process, with all its output in `log`, and send its verdict."""
     os.setpgid(0, 0)
-    os.environ.update(caches_in(scratch))
+    os.environ["FXGRAFT_CACHE_DIR"] = tempfile.mkdtemp(dir=scratch)
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     torch.manual_seed(0)
     try:
-        with torch.no_grad(), (log.parent / "lock").open("w") as setup.lock:
+        with torch.no_grad(), (scratch / "lock").open("w") as setup.lock:
             fcntl.flock(setup.lock, fcntl.LOCK_SH)
             detail = CASES[name](setup)
         assert not recordings.counts["failures"], "a CUDA graph could not be captured"
-        pipe.send(("ok", detail))
+        verdict = "ok", detail
     except Skipped as reason:
-        pipe.send(("skipped", str(reason)))
+        verdict = "skipped", str(reason)
     except Exception as error:
         traceback.print_exc()
-        pipe.send(("FAILED", headline(error)))
+        verdict = "FAILED", headline(error)
+    sys.stdout.flush()
+    pipe.send(verdict)
 
 
-def row_for(name, setup, out, begin, limit):
+def row_for(name, setup, scratch, out, begin, limit):
     """Run a case in a process of its own, which is stopped at the time limit, and return its row of the table."""
     context, start = multiprocessing.get_context("spawn"), time.monotonic()  # CUDA does not survive a fork.
     deadline = begin + limit * (SHARE_FOR_CHECKS if name in CHECKS else 1)
     verdict = "FAILED", "the time limit was reached"
     if start < deadline:
-        with tempfile.TemporaryDirectory(prefix="fxgraft-gpu-", ignore_cleanup_errors=True) as scratch:
-            (reader, writer), log = context.Pipe(False), out / f"{name.replace(',', '').replace(' ', '-')}.log"
-            process = context.Process(target=run_case, args=(name, setup, Path(scratch), log, writer))
-            process.start()
-            writer.close()
-            try:
-                verdict = reader.recv() if reader.poll(deadline - start) else verdict
-            except EOFError:
-                verdict = "FAILED", "its process died"
-            finally:
-                process.join(0 if time.monotonic() > deadline else 5)
-                process.kill()
-                with contextlib.suppress(ProcessLookupError):  # Its compilers and workers too.
-                    os.killpg(process.pid, signal.SIGKILL)
+        (reader, writer), log = context.Pipe(False), out / f"{name.replace(',', '').replace(' ', '-')}.log"
+        process = context.Process(target=run_case, args=(name, setup, scratch, log, writer))
+        process.start()
+        writer.close()
+        try:
+            verdict = reader.recv() if reader.poll(deadline - start) else verdict
+        except EOFError:
+            verdict = "FAILED", "its process died"
+        finally:
+            process.kill()
+            with contextlib.suppress(ProcessLookupError):  # Its compilers and workers too.
+                os.killpg(process.pid, signal.SIGKILL)
     detail = " ".join(verdict[1].split()).replace("|", "/")
     print(f"{name}: {verdict[0]}", file=sys.stderr, flush=True)
     return f"| {name} | {verdict[0]} | {time.monotonic() - start:.0f} | {detail} |"
@@ -346,10 +345,13 @@ def main():
         parser.error(f"no case begins with {unknown[0]!r}; they are: {'; '.join(names)}")
     chosen = [name for name in names if name.startswith(tuple(given.cases) or "")]
     given.out.mkdir(parents=True, exist_ok=True)
-    row = functools.partial(row_for, setup=setup, out=given.out, begin=time.monotonic(), limit=limit)
-    with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) * 2 // 3, 1)) as side_by_side:
-        rows = list(side_by_side.map(row, [name for name in chosen if name != "starts"]))
-    rows += [row("starts")] if "starts" in chosen else []  # It times compiling, so it needs the cores to itself.
+    with tempfile.TemporaryDirectory(prefix="fxgraft-gpu-", ignore_cleanup_errors=True) as scratch:
+        use_torch_caches_in(Path(scratch))
+        shared = {"setup": setup, "scratch": Path(scratch), "out": given.out, "begin": time.monotonic(), "limit": limit}
+        row = functools.partial(row_for, **shared)
+        with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) * 2 // 3, 1)) as side_by_side:
+            rows = list(side_by_side.map(row, [name for name in chosen if name != "starts"]))
+        rows += [row("starts")] if "starts" in chosen else []  # It times compiling, so it needs the cores to itself.
     device = (
         torch.cuda.get_device_name(setup.device) if setup.on_gpu else "A CPU, in small, which shows nothing of a GPU"
     )
