@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from fxgraft import delegates, graph, inductor, patterns, testing
     from fxgraft.backend import Backend
     from fxgraft.errors import RequiredRuleError
-    from fxgraft.frontend.compile import compile, release_weights, starts, warm_up
+    from fxgraft.frontend.compile import compile, release_weights, starts, wait, warm_up
     from fxgraft.frontend.dims import Dim
+    from fxgraft.frontend.export import export
     from fxgraft.kernels.fastest import Fastest
     from fxgraft.kernels.int8.rules import int8_rules
     from fxgraft.kernels.linear_cross_entropy.op import training_rules
@@ -46,6 +47,7 @@ __all__ = [
     "compile",
     "default_rules",
     "delegates",
+    "export",
     "graph",
     "inductor",
     "int8_rules",
@@ -58,6 +60,7 @@ __all__ = [
     "testing",
     "training_rules",
     "triton_rules",
+    "wait",
     "warm_up",
 ]
 
@@ -82,12 +85,14 @@ _HOMES = {
     "check_rule": "testing",
     "compile": "frontend.compile",
     "default_rules": "patterns.defaults",
+    "export": "frontend.export",
     "op": "ops",
     "prepare": "ops.prepare",
     "release_weights": "frontend.compile",
     "int8_rules": "kernels.int8.rules",
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
+    "wait": "frontend.compile",
     "warm_up": "frontend.compile",
     "training_rules": "kernels.linear_cross_entropy.op",
     "triton_rules": "kernels.triton_rules",

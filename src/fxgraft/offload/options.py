@@ -10,12 +10,14 @@ from torch import fx
 
 from fxgraft.cache.store import Cache, CacheOption
 from fxgraft.graph import OpSet, effects, op_name
+from fxgraft.graph.meta import FELL_BACK
 from fxgraft.graph.names import OpName
 from fxgraft.graph.source import where
 from fxgraft.observer import Block, Delegate, Observer, Reason, Role
-from fxgraft.offload.build import BlockCompiler
+from fxgraft.offload.build import BlockCode, BlockCompiler
 from fxgraft.offload.extract import Cutout, cut_out
 from fxgraft.offload.link import link
+from fxgraft.offload.packed import at_site
 from fxgraft.offload.planner import Planner, Rejections
 
 log = logging.getLogger(__name__)
@@ -83,10 +85,12 @@ class Offload:
         while True:
             cutouts = self._cutouts(planner, failures, full)
             built = {i: build(cutout) for i, cutout in enumerate(cutouts) if cutout.step.owner is not None}
-            codes = {i: code for i, code in built.items() if not isinstance(code, Exception)}
+            codes = {i: at_site(code, cutouts[i].inputs) for i, code in built.items() if isinstance(code, BlockCode)}
             if len(codes) == len(built):
                 observer.offloaded([cutout.block for cutout in cutouts], role)
-                return link(planner, cutouts, codes)
+                linked = link(planner, cutouts, codes)
+                linked.meta[FELL_BACK] = next(iter(failures.values()), None)
+                return linked
             for position, error in built.items():
                 if isinstance(error, Exception):
                     failures |= _failure(cutouts[position], error, full)
