@@ -183,10 +183,21 @@ def test_a_warm_start_replays(counts, tmp_path):
         assert counts == {"recordings": 2, "replays": 3}
 
 
-def test_generate_replays_its_decode_steps_where_transformers_would(counts, tiny_llama):
+class Wrapper(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.inner = model
+
+    def generate(self, *args, **kwargs):
+        return self.inner.generate(*args, **kwargs)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_generate_replays_its_decode_steps_where_transformers_would(counts, tiny_llama, wrapped):
     transformers = pytest.importorskip("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama).to(DEVICE)
-    fast, prompt = fg.compile(model, fg.Backend(compiler="eager", tune=False)), torch.randint(3, 128, (1, 5))
+    fast = fg.compile(Wrapper(model) if wrapped else model, fg.Backend(compiler="eager", tune=False))
+    prompt = torch.randint(3, 128, (1, 5))
     options = {"min_new_tokens": 5, "max_new_tokens": 5, "do_sample": False, "cache_implementation": "static"}
     expected = model.generate(prompt, disable_compile=True, **options)
     for mode, replays in ("default", 0), ("reduce-overhead", 3):

@@ -17,6 +17,7 @@ from torch import nn
 
 from fxgraft.capture import module_calls
 from fxgraft.frontend.starter import IN_CALL, STARTER, Starter, running_method
+from fxgraft.runtime.cuda_graphs import for_decoding
 from fxgraft.runtime.required import as_one_call
 
 _STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
@@ -103,9 +104,8 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _get_compiled_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Keep transformers from putting stock `torch.compile` around an inner model."""
-    return (
-        module if isinstance(running_method.get(), Methods) else type(module).get_compiled_call(module, *args, **kwargs)
-    )
+    get = for_decoding if isinstance(running_method.get(), Methods) else type(module).get_compiled_call
+    return get(module, *args, **kwargs)
 
 
 _OVERRIDES = {module_calls.CALL: _call, "get_compiled_call": _get_compiled_call}
