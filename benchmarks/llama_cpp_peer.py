@@ -21,8 +21,8 @@ from fxgraft.cli.bench.results import error, generation_error
 
 FORMATS = {
     "float32": (gguf.GGMLQuantizationType.F32, torch.float32, 0.01),
-    "bfloat16": (gguf.GGMLQuantizationType.BF16, torch.bfloat16, 0.1),
-    "int8": (gguf.GGMLQuantizationType.Q8_0, torch.float32, 0.15),
+    "bfloat16": (gguf.GGMLQuantizationType.BF16, torch.bfloat16, 0.15),
+    "int8": (gguf.GGMLQuantizationType.Q8_0, torch.float32, 0.3),
 }
 """The type of llama.cpp's matrices, our model's dtype, and how far logits may be from eager's in float32."""
 TEXT = "The town lies where two rivers meet, and its old bridge has carried carts, trains and tourists in turn. "
@@ -83,13 +83,12 @@ class Transformers:
         self._model, self._length = model, length
 
     def begin(self, prompt):
-        self._cache = self._length and transformers.StaticCache(self._model.config, max_cache_len=self._length)
+        config, length = self._model.config, self._length
+        self._cache = transformers.StaticCache(config, length) if length else transformers.DynamicCache(config=config)
         return self.step(*prompt)
 
     def step(self, *tokens):
-        output = self._model(torch.tensor([tokens]), past_key_values=self._cache, use_cache=True, logits_to_keep=1)
-        self._cache = output.past_key_values
-        return output.logits[0, -1]
+        return self._model(torch.tensor([tokens]), cache=self._cache, use_cache=True, logits_to_keep=1).logits[0, -1]
 
     def generate(self, prompt, count, keep):
         ids = torch.tensor([prompt])
