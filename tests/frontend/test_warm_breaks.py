@@ -1,6 +1,7 @@
 """Warm starts for a model with graph breaks: each of its frames is stored apart."""
 
 import gc
+import types
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fxgraft as fg
+from fxgraft.capture.guards.descriptions import Descriptions
 
 SHIFT = 1
 
@@ -103,6 +105,33 @@ def test_a_change_that_only_a_later_frame_reads(start, monkeypatch, change):
     else:
         monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight * 3)
     assert not start(model, x)[0][0].warm
+
+
+def test_the_globals_that_dynamo_adds_to_a_module_are_no_change():
+    module, describe = types.ModuleType("plain"), Descriptions()
+    before = describe(module)
+    vars(module).update({"__resume_at_4_2": 0, f"_{id(module)}_c22": 0})
+    assert describe(module) == before
+    module.flag = True
+    assert describe(module) != before
+
+
+@torch.no_grad()
+def test_equal_layers_for_which_a_rule_chooses_differently(tmp_path):
+    model, x, results = Model().apply(positive), torch.ones(3, 4), []
+    rule = fg.Rule(lambda x: x.sin(), lambda x: x.cos(), skip=["layers.1"])
+    for cache in (False, tmp_path, tmp_path):
+        torch.compiler.reset()
+        results.append(fg.compile(model, fg.Backend([rule], compiler="eager", cache=cache))(x, log=Silent()))
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+class Silent:
+    def __len__(self):
+        return 0
+
+    def append(self, item):
+        pass
 
 
 def writing(x, other):
