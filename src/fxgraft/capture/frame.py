@@ -24,8 +24,10 @@ from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
 
 from fxgraft.cache.fingerprint import Unkeyable
+from fxgraft.capture.checkpoints import avoid_breaks
 from fxgraft.capture.guards import expressions
 from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
+from fxgraft.capture.outputs import Names
 from fxgraft.capture.reuse.layer_reuse import Reuse
 from fxgraft.capture.varying import VaryingSizes
 
@@ -37,7 +39,7 @@ ModelCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _numbers = itertools.count()
 
 
-def frame_function(model: Any, begin: Callable[[Any], None] | None) -> Any:
+def frame_function(model: Any, begin: Callable[[Any], None] | None, dropped: Names = ()) -> Any:
     """Return a `ModelCall` with its own code object, so that Dynamo keeps what it compiles and learns apart.
 
     `begin` is given what makes a `Capture`, each time that Dynamo starts to trace the function.
@@ -48,8 +50,16 @@ def frame_function(model: Any, begin: Callable[[Any], None] | None) -> Any:
         at_trace_time(begin)
         return model(*args, **kwargs)
 
-    function = call_eagerly if begin is None else hooked
-    code = function.__code__.replace(co_name=f"compiled_model_{next(_numbers)}")
+    def dropping(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from fxgraft.capture import outputs  # A stored capture can guard on neither our globals nor a closure.
+
+        at_trace_time(hook)
+        return outputs.in_training(model, model(*args, **kwargs), ("the names",))
+
+    hook = begin or (lambda context: None)
+    function = dropping if dropped else call_eagerly if begin is None else hooked
+    constants = tuple(dropped if value == ("the names",) else value for value in function.__code__.co_consts)
+    code = function.__code__.replace(co_name=f"compiled_model_{next(_numbers)}", co_consts=constants)
     return types.FunctionType(code, _home(model), closure=function.__closure__)
 
 
@@ -128,6 +138,7 @@ class Capture:
         self._globals = tx.f_globals
         self._has_modes = bool(self._output.torch_function_mode_stack)
         self.reuse = Reuse(tx, no_reuse)
+        avoid_breaks(tx)
         self.varying: VaryingSizes | None = None
 
     def vary_sizes(self, with_ones: bool) -> None:

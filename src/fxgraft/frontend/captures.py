@@ -22,6 +22,7 @@ from fxgraft.capture.guards.live_code import LiveCode
 from fxgraft.errors import headline
 from fxgraft.frontend import warm
 from fxgraft.frontend.dims import NamedDims
+from fxgraft.frontend.dropped import Dropped
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.storable import obstacle_in, ops_and_obstacle
 from fxgraft.runtime.collector import young_collections_only
@@ -41,6 +42,7 @@ class Options:
     released: Released = field(default_factory=Released)
     part: str = ""
     """The path of the submodule, where they are used for one."""
+    dropped: Dropped | None = None
 
 
 class _TryStoredFirst(BaseException):
@@ -80,7 +82,8 @@ class Captures:
         if no_shortcuts or not options.reuse_layers:
             self._backend = backend.replace(lowers_layers_once=False)
         begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
-        function = frame.frame_function(model, begin)
+        dropped = options.dropped.names if options.dropped else ()
+        function = frame.frame_function(model, begin, dropped)
         noting = _Noting(self._backend, weakref.ref(self))
         self._compiled = frame.under_dynamo(function, noting, options.dynamic, end, _weakly(self._at_limit))
         weakref.finalize(self, frame.forget, function.__code__).atexit = False
@@ -89,7 +92,7 @@ class Captures:
         """Why no capture is stored or loaded, if so."""
         self._warm = None
         if self._cache and self._obstacle is None:
-            self._warm = warm.WarmStarts(self._cache, model, function, self._backend, options.dynamic)
+            self._warm = warm.WarmStarts(self._cache, model, function, self._backend, (options.dynamic, dropped))
         self._loaded: list[warm.StoredCapture] = []
         self._attempt: _Attempt | None = None
         self._has_captured = False

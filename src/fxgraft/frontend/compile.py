@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from fxgraft.capture.global_state import many_recompiles
 from fxgraft.frontend.captures import Options
 from fxgraft.frontend.compiled_module import compiled_module
 from fxgraft.frontend.dims import Dynamic, NamedDims
+from fxgraft.frontend.dropped import Dropped
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.starter import STARTER, Starter
 
@@ -23,7 +24,12 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 
 
 def compile(
-    model: Model, backend: Backend | None = None, *, dynamic: bool | Dynamic | None = None, reuse_layers: bool = True
+    model: Model,
+    backend: Backend | None = None,
+    *,
+    dynamic: bool | Dynamic | None = None,
+    reuse_layers: bool = True,
+    drop_in_training: Iterable[str | int] = (),
 ) -> Model:
     """Compile a model as `torch.compile` does, but capture a repeated layer once, and skip capture at a warm start.
 
@@ -35,6 +41,7 @@ def compile(
         backend: An `fg.Backend`, or None for the default one.
         dynamic: As for `torch.compile`, or the axes that vary, as in `{"input_ids": {1: fg.Dim("tokens", 1, 512)}}`.
         reuse_layers: With False, every layer is traced and lowered.
+        drop_in_training: Outputs, by name or position, that are None in training mode with gradients on.
 
     Example:
         >>> fast = fg.compile(torch.nn.Linear(4, 4), fg.Backend(compiler="eager"))
@@ -54,11 +61,12 @@ def compile(
         raise TypeError(f"reuse_layers must be True or False, not {reuse_layers!r}")
     function = model.forward if isinstance(model, nn.Module) else model
     flag, dims = (None, NamedDims(dynamic, function)) if isinstance(dynamic, Mapping) else (dynamic, None)
-    starter = Starter(model, Options(backend or shared_default(), flag, dims, reuse_layers), [])
+    dropped = Dropped.of(drop_in_training, model)
+    starter = Starter(model, Options(backend or shared_default(), flag, dims, reuse_layers, dropped=dropped), [])
     if not isinstance(model, nn.Module):
         return _compiled_function(starter)
     again = functools.partial(compile, backend=backend, dynamic=dynamic, reuse_layers=reuse_layers)
-    return compiled_module(starter, again)
+    return compiled_module(starter, functools.partial(again, drop_in_training=dropped.names if dropped else ()))
 
 
 def starts(compiled: Any) -> list[Start]:

@@ -53,7 +53,7 @@ class Methods:
     def call_part(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if id(part) in self._paths:
             if id(part) not in self.starters:
-                options = dataclasses.replace(self._starter.options, dims=None, part=self._paths[id(part)])
+                options = dataclasses.replace(self._starter.options, dims=None, part=self._paths[id(part)], dropped=None)
                 self.starters.setdefault(id(part), Starter(part, options, self._starter.starts))
             return self.starters[id(part)](*args, **kwargs)
         token = running_method.set(IN_CALL)

@@ -35,6 +35,10 @@ class Starter:
         self._fallbacks = Fallbacks(warm.name_of(model), starts, options.backend)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        output, dropped = self._call(args, kwargs), self.options.dropped
+        return output if dropped is None else dropped.left_of(output)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return self.model(*args, **kwargs)
         if self.options.released.weights:

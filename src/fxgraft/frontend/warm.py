@@ -91,7 +91,7 @@ class _Entry:
 class WarmStarts:
     """Stores and loads the captures of one model. `function` is its frame function in this process."""
 
-    def __init__(self, cache: Cache, model: Any, function: Any, backend: Backend, dynamic: bool | None) -> None:
+    def __init__(self, cache: Cache, model: Any, function: Any, backend: Backend, dynamic: object) -> None:
         self._cache, self._model, self._function = cache, model, function
         self._backend, self._dynamic = backend, dynamic
         self._waiting: list[_Entry] | None = None

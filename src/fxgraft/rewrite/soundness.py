@@ -11,7 +11,7 @@ from torch import fx
 
 from fxgraft._torch import fakes
 from fxgraft.graph import edit, effects, op_name
-from fxgraft.graph.meta import BACKWARD
+from fxgraft.graph.meta import BACKWARD, NEEDS_GRADIENT
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.values import dtype_name, value_of
 from fxgraft.graph.weights import weight_ancestors
@@ -20,6 +20,8 @@ from fxgraft.rewrite.compare import Miss
 from fxgraft.rewrite.graph_index import GraphIndex
 from fxgraft.rewrite.site import Site
 from fxgraft.rewrite.terms import Term, holds, seen_through
+
+_DROP_IT = '. If training does not need that output, leave it out, as by fg.compile(model, drop_in_training=["logits"])'
 
 
 def check_precision(nodes: Sequence[fx.Node], ends: Sequence[Any]) -> None:
@@ -47,7 +49,8 @@ def check_site(site: Site, index: GraphIndex) -> None:
             reader = next((user for user in node.users if user not in inside and _needs_values(user)), None)
             if reader is not None or node in site.arguments:
                 how = "returned" if reader and reader.op == "output" else f"used by {op_name(reader or node)}"
-                raise Miss(node, f"the result of its {op_name(_producer(node))} is also {how}, outside the site")
+                reason = f"the result of its {op_name(_producer(node))} is also {how}, outside the site"
+                raise Miss(node, reason + (_DROP_IT if how == "returned" and NEEDS_GRADIENT in node.meta else ""))
         readers = (user for source in (node, *node.users) for user in source.users)
         if effects.is_random(node) and any(BACKWARD in user.meta for user in readers):
             raise Miss(node, "the backward pass needs the random numbers that it draws")

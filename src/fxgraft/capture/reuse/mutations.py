@@ -57,7 +57,7 @@ class Mutations:
             (owner, name): value
             for owner in self.older.values()
             for name, value in self._effects.store_attr_mutations.get(owner, {}).items()
-            if not _is_as_before(owner, name, value.unwrap())
+            if not is_as_before(owner, name, value.unwrap())
         }
 
     def has_tensor_with_attributes(self, roots: Iterable[Any], value_at: Callable[[Any], Any]) -> bool:
@@ -90,7 +90,7 @@ def holds_attributes_only(variable: VariableTracker) -> bool:
     return type(variable) is variables.UserDefinedObjectVariable
 
 
-def _is_as_before(owner: Any, name: str, value: Any) -> bool:
+def is_as_before(owner: Any, name: str, value: Any) -> bool:
     attributes = getattr(owner.value, "__dict__", {}) if holds_attributes_only(owner) else {}
     if name not in attributes:
         return False
