@@ -30,7 +30,7 @@ def put_off(output: Any) -> None:
 
 
 def _call(tx: Any, call: Any, function: Any, args: Any, kwargs: Any) -> None:
-    is_message = _emits(function) and not kwargs and all(is_constant(arg.realize()) for arg in args)
+    is_message = _emits(function := function.realize()) and not kwargs and all(is_constant(arg.realize()) for arg in args)
     if not is_message or not _runs_once(tx.output):
         return call(function, args, kwargs)
     tx.output.root_tx.debug_locals.append((function, list(args)))
