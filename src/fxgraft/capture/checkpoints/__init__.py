@@ -13,9 +13,10 @@ import torch
 from fxgraft.capture.checkpoints import log_calls, new_leaves, restored_state
 
 
-def avoid_breaks(tx: Any) -> None:
-    """Hook into a trace that has not begun, if it records gradients."""
-    if torch.is_grad_enabled():
-        restored_state.allow(tx.output)
-        log_calls.put_off(tx.output)
-        new_leaves.drop_if_unseen(tx.output)
+def avoid_breaks(context: Any) -> None:
+    """Hook into a trace that has not begun, if it records gradients. `context` is as for `comptime`."""
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if torch.is_grad_enabled() and "subtracer" not in vars(output):
+        restored_state.allow(output)
+        log_calls.put_off(output)
+        new_leaves.drop_if_unseen(output)
