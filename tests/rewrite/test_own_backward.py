@@ -1,3 +1,4 @@
+import copy
 from collections import Counter
 
 import pytest
@@ -6,7 +7,7 @@ import torch.nn.functional as F
 from tiny import Transformer, ids
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from watching import agrees, barrier, tensors
+from watching import Watch, agrees, barrier, tensors
 
 import fxgraft as fg
 
@@ -192,12 +193,12 @@ def test_the_earlier_rule_wins_and_a_site_may_have_several_outputs():
     def own(pattern):
         return fg.Rule(pattern, lambda x, *others: pattern(Norm.apply(x), *others))
 
-    model, args = Transformer(layers=2), ids()
-    for first, expected in (own(fg.patterns.add_rms_norm), 5), (fg.Rule(*[fg.patterns.add_rms_norm] * 2), 1):
+    model, args = Transformer(layers=1), ids()
+    for first, expected in (own(fg.patterns.add_rms_norm), 3), (fg.Rule(*[fg.patterns.add_rms_norm] * 2), 1):
         rules = [first, own(fg.patterns.rms_norm)]
         report = fg.check(model, args, backend=fg.Backend(rules, compiler="eager"), grad=True, forbid=[])
         report.assert_ok()
-        assert report.matches["add_rms_norm"] == 4
+        assert report.matches["add_rms_norm"] == 2
         assert len(fg.graph.find_all(report.graphs[1].final, swiglu_backward)) == expected
 
 
@@ -224,10 +225,40 @@ def test_a_prepared_weight_in_a_frozen_layer():
     assert fg.graph.find_all(watch.finals[1], barrier) and "no gradient reaches" in watch.reasons
 
 
+@pytest.mark.parametrize("with_backward", [False, True])
+def test_a_prepared_weight_that_trains_gets_its_gradient_and_stays_live(with_backward):
+    turned = fg.prepare(lambda weight: weight.t().contiguous())
+
+    class Packed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, packed := turned(weight))
+            return x @ packed
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, packed = ctx.saved_tensors
+            return grad @ packed.t(), grad.t() @ x
+
+    linear = Packed.apply if with_backward else lambda x, weight: x @ turned(weight)
+    watch, rule = Watch(), fg.Rule(fg.patterns.linear, lambda x, weight, bias: linear(x, weight) + bias)
+    eager = torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.Tanh(), torch.nn.Linear(5, 4))
+    compiled = fg.compile(copy.deepcopy(eager), fg.Backend([rule], compiler="eager").replace(observer=watch))
+    x = torch.randn(3, 6)
+    for model in eager, compiled:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(compiled.state_dict(), eager.state_dict())
+    assert (watch.graphs, watch.count) == (1, 2), watch.reasons
+
+
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_the_check_blames_a_wrong_backward_kernel(checkpointed):
-    model, args = Transformer(layers=2, checkpointed=checkpointed), ids()
-    fg.check(model, args, backend=fg.Backend([SWIGLU], compiler="eager"), grad=True, expect={swiglu: 2}).assert_ok()
+    model, args = Transformer(layers=1, checkpointed=checkpointed), ids()
+    fg.check(model, args, backend=fg.Backend([SWIGLU], compiler="eager"), grad=True, expect={swiglu: 1}).assert_ok()
     backend = fg.Backend([fg.Rule(fg.patterns.swiglu, as_op("wrong", factor=1.01))], compiler="eager")
     blame = fg.check(model, args, backend=backend, grad=True).blame
     assert (blame.name, blame.where.module) == ("swiglu", "layers.0")
@@ -243,12 +274,12 @@ def test_check_op_compares_the_backward_with_the_bodys():
     assert "the gradient of up" in failure
 
 
-def test_with_the_default_compiler():
-    model = Transformer(layers=2)
-    compiled = fg.compile(model, fg.Backend([SWIGLU]), dynamic=True)
-    calls.clear()
-    for length in 7, 9:
-        args = ids(length)
-        found = [torch.autograd.grad(run(*args).sin().mean(), list(model.parameters())) for run in (compiled, model)]
-        torch.testing.assert_close(*found)
-    assert calls["backward"] == 4
+def test_with_the_default_compiler_and_at_a_warm_start(tmp_path):
+    for warm in False, True:
+        torch.compiler.reset()
+        compiled = fg.compile(layer, fg.Backend([SWIGLU], cache=tmp_path), dynamic=True)
+        calls.clear()
+        for rows in 7, 9:
+            args = tensors((rows, 6), (6, 6), requires_grad=True)
+            torch.testing.assert_close(*(torch.autograd.grad(run(*args).sum(), args) for run in (compiled, layer)))
+        assert (calls["backward"], [start.warm for start in fg.starts(compiled)]) == (2, [warm])

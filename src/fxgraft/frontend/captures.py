@@ -90,6 +90,7 @@ class Captures:
             self._backend = backend.replace(lowers_layers_once=False)
         begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
         dropped = options.dropped.names if options.dropped else ()
+        self._told = {"dynamic": options.dynamic, "drop_in_training": dropped}
         function = frame.frame_function(model, begin, dropped)
         noting = _Noting(self._backend, weakref.ref(self))
         self._function = function
@@ -102,8 +103,7 @@ class Captures:
         """Why no capture is stored or loaded, if so."""
         self._warm = None
         if self._cache and self._obstacle is None:
-            told = options.dynamic, dropped
-            self._warm = warm.WarmStarts(self._cache, model, function.__globals__, self._backend, told)
+            self._warm = warm.WarmStarts(self._cache, model, function.__globals__, self._backend, self._told)
         self._later: dict[types.CodeType, warm.WarmStarts] = {}
         """For the frames after graph breaks."""
         self._awaited: Counter[int] = Counter()
@@ -184,7 +184,7 @@ class Captures:
         if self._cache is None or self._warm is None:
             return None if self._no_shortcuts else later.with_fewer_breaks()
         if (store := self._later.get(later.code)) is None:
-            store = warm.WarmStarts(self._cache, later.code, later.globals, self._backend, self._options.dynamic)
+            store = warm.WarmStarts(self._cache, later.code, later.globals, self._backend, self._told)
             self._later[later.code] = store
         if (loaded := store.load(later.locals, self._of_this_program)) is not None:
             self._note(loaded)

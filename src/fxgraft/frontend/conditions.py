@@ -32,13 +32,13 @@ class StoredConditions:
 class Conditions:
     """Holds the conditions as they are now, in named groups. Reading a key may raise `Unkeyable`."""
 
-    def __init__(self, backend: Backend, dynamic: bool | None) -> None:
+    def __init__(self, backend: Backend, told: Mapping[str, Any]) -> None:
         options = {name: value for name, value in vars(backend).items() if name not in ("cache", "observer")}
         passes = {f"the pass {name}": function for name, function in backend.passes.items()}
         self._groups: dict[str, Mapping[str, Any]] = {
             "the machine": {"its CPU, or the version of Python or torch": machine(), "its GPU": gpus()},
             "an installed package": source_files.installed_packages(),
-            "the backend": passes | options | {"passes": list(passes), "dynamic": dynamic},
+            "the backend": passes | options | {"passes": list(passes), **told},
             "a setting of torch's": global_state.settings(),
             "a patch on torch": libraries.patches(),
         }

@@ -99,12 +99,15 @@ class _Entry:
 class WarmStarts:
     """Stores and loads the captures of one frame: a model's frame function, or one that follows a graph break.
 
-    `subject` is the model or the later frame's code, and `home` the frame's globals in this process.
+    `subject` is the model or the later frame's code, and `home` the frame's globals in this process. `told` holds
+    the arguments of `fg.compile` that a capture depends on.
     """
 
-    def __init__(self, cache: Cache, subject: Any, home: dict[str, Any], backend: Backend, dynamic: object) -> None:
+    def __init__(
+        self, cache: Cache, subject: Any, home: dict[str, Any], backend: Backend, told: Mapping[str, Any]
+    ) -> None:
         self._cache, self._subject, self._home = cache, subject, home
-        self._backend, self._dynamic = backend, dynamic
+        self._backend, self._told = backend, told
         self.is_later = isinstance(subject, types.CodeType)
         self._waiting: list[_Entry] | None = None
         self._loads: Counter[float] = Counter()
@@ -129,7 +132,7 @@ class WarmStarts:
             entries = filter(None, _slots(self._cache, self._key()).values())
             self._waiting = sorted(entries, key=lambda entry: (not entry.is_whole, -entry.made))
         self._misses = [] if self._waiting else [f"no capture of {'it' if self.is_later else 'this model'} is stored"]
-        conditions = functools.cache(lambda: Conditions(self._backend, self._dynamic))
+        conditions = functools.cache(lambda: Conditions(self._backend, self._told))
         for entry in list(self._waiting) if global_state.is_ordinary() else ():
             try:
                 _require_modes(entry)
@@ -163,7 +166,7 @@ class WarmStarts:
     def begin(self, draft: Draft) -> None:
         """Note the state in which a capture begins."""
         try:
-            draft.modes, draft.conditions = global_state.modes(), Conditions(self._backend, self._dynamic).stored()
+            draft.modes, draft.conditions = global_state.modes(), Conditions(self._backend, self._told).stored()
         except Unkeyable as error:
             draft.obstacle = str(error)
 
