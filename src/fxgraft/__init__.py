@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from fxgraft.frontend.export import export
     from fxgraft.kernels.fastest import Fastest
     from fxgraft.kernels.int8.rules import int8_rules
-    from fxgraft.kernels.linear_cross_entropy.op import training_rules
     from fxgraft.kernels.triton_rules import triton_rules
     from fxgraft.lower.options import Lowering
     from fxgraft.observer import Block
     from fxgraft.offload import Offload
     from fxgraft.ops import Op, op
     from fxgraft.ops.prepare import prepare
+    from fxgraft.passes.training import training_rules
     from fxgraft.patterns.defaults import default_rules
     from fxgraft.pieces.split import split_graph
     from fxgraft.rewrite import Pattern, Rule
@@ -92,7 +92,7 @@ _HOMES = {
     "split_graph": "pieces.split",
     "starts": "frontend.compile",
     "warm_up": "frontend.compile",
-    "training_rules": "kernels.linear_cross_entropy.op",
+    "training_rules": "passes.training",
     "triton_rules": "kernels.triton_rules",
 }
 _ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")

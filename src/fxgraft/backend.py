@@ -41,6 +41,7 @@ from fxgraft.pieces import share
 from fxgraft.rewrite import Pass, Rule, name_passes, name_post_grad_passes, run_passes
 from fxgraft.rewrite.before_autograd import graft_before_autograd
 from fxgraft.rewrite.selection import complete_paths
+from fxgraft.runtime import donation
 from fxgraft.runtime.alias_guard import InputAliasGuard
 from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.convention import Convention
@@ -194,6 +195,7 @@ class _Stages:
         self._program: Program | None = None
         self._not_storable: str | None = None
         self._required: Outcome | None = None
+        self._saved_alone: set[str] = set()
 
     def run(self, captured: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         backend, self._inputs = self._backend, input_names(captured.graph)
@@ -239,13 +241,18 @@ class _Stages:
             run_built_in(functional_passes(backend.lowering, shares_heads), module, observer)
             split_marks.mark(filter(holds_collective, module.graph.nodes))  # A compiler would not keep their order.
             split_marks.mark(module.graph.nodes, backend.split_at)
+            if joint and self._compiler.overwrites_donated and backend.offload is None:
+                donation.name_candidates(module.graph)
 
     def build(self, module: fx.GraphModule, role: Role, weights: Mapping[fx.Node, torch.Tensor]) -> Run:
         """Put writes back in place, offload, cut into pieces, compile those, and link them."""
         backend, observer = self._backend, self._observer
         with observer.stage("rewrite"):
             rebuilt = set() if role == "backward" else aot.outputs_rebuilt_from_inputs()
-            run_built_in(mutating_passes(rebuilt, observer), module, observer)
+            adds_rows = role == "backward" and backend.offload is None and self._compiler.is_built_in
+            run_built_in(mutating_passes(rebuilt, observer, adds_rows), module, observer)
+        if role == "forward":
+            self._saved_alone = donation.saved_alone(module.graph)
         observer.final(module, role)
         convention: Any = self._convention(module, role) if self._to_store else None
         listing = Listing(module, self._inputs) if convention and role == "inference" else None
@@ -317,13 +324,15 @@ class _Stages:
             with observer.stage("tune"):  # Before any is compiled, as a C++ build beside the trials would spoil them.
                 pieces, more = tune_pieces(outer.graph, pieces, autotuner, allowed)
                 hoisted += more
+        kind = kind_for(backend.cuda_graphs, backend.inductor_config)
+        if role == "backward" and kind is None:
+            pieces = donation.donate(outer.graph, pieces, self._saved_alone)
         codes = self._compile(pieces)
         if backend.sizes and role != "backward" and backend.offload is None:
             codes = specialise(pieces, codes, dynamic_size(outer.graph), backend.sizes, self._compile)
         if self._autotuner is not None:
             self._autotuner.choose_at_first_call(outer.graph)
         program = replace(Program.link(outer, pieces, codes, hoisted), autotuner=self._autotuner)
-        kind = kind_for(backend.cuda_graphs, backend.inductor_config)
         program.outer = with_cuda_graphs(program.outer, outer, pieces, kind, role)
         program.required = None if role == "backward" else self._required
         return program

@@ -25,11 +25,14 @@ def autograd(
     inputs: Sequence[Any],
     *,
     inference: Callable[[fx.GraphModule], Run],
-    joint: Callable[[fx.GraphModule, int], None],
+    joint: Callable[[fx.GraphModule, int], bool],
     forward: Callable[[fx.GraphModule], Run],
     backward: Callable[[fx.GraphModule], Run],
 ) -> Callable[..., Any]:
-    """Lower `captured`. `joint` may edit the training graph, given its number of forward outputs."""
+    """Lower `captured`. `joint` may edit the training graph, given its number of forward outputs.
+
+    It returns whether the backward may compute again what its matrix products read.
+    """
     # Imported here, as a warm start needs neither and they would be a third of it.
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -49,8 +52,9 @@ def autograd(
         return compile_graph
 
     def partition(module: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
-        joint(module, num_fwd_outputs)
-        with functorch_config.patch(cse=False):  # That is left to `joint`, which knows what may be merged.
+        recomputes = joint(module, num_fwd_outputs)
+        more = {"ban_recompute_materialized_backward": False} if recomputes else {}
+        with functorch_config.patch(cse=False, **more):  # That is left to `joint`, which knows what may be merged.
             parts = min_cut_rematerialization_partition(
                 module, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options
             )
@@ -58,8 +62,7 @@ def autograd(
         parts[0].graph.output_node().meta.setdefault("desc", names)  # Lost if it saves the state of the RNG.
         return parts
 
-    # A donated buffer is one that the backward's compiler may overwrite. No piece does, and donating would forbid
-    # `retain_graph=True`.
+    # Torch's donation of saved tensors would forbid `retain_graph=True`.
     with functorch_config.patch(donated_buffer=False, backward_pass_autocast=_backward_autocast()):
         return aot_autograd(
             inference_compiler=compiler(inference),

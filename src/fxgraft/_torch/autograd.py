@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._library import autograd, custom_ops
 
 from fxgraft._torch.operators import OpOverload, overload_name, packet_name
@@ -15,6 +16,11 @@ _TORCH_FUNCTIONS = ("torch._higher_order_ops.", "torch.distributed.")
 def formula_kernel(op: OpOverload, backward: Any, setup_context: Any) -> Callable[..., Any]:
     """Return the autograd kernel that `torch.library.register_autograd` would register. It takes a key set first."""
     return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
+
+
+def is_graph_retained() -> bool:
+    """Return False only within a backward pass that frees what was saved."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def function_of(node: Any) -> Any:

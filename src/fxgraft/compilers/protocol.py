@@ -32,6 +32,8 @@ class Compiler(Protocol):
     is_built_in: bool = True
     """Whether its pieces may call our own kernels, and its code may be stored for a warm start."""
     runs_post_grad_passes: bool = False
+    overwrites_donated: bool = False
+    """Whether its code may use the storage of an input that is marked as `DONATED`."""
 
     def start(self) -> None:
         """Begin, in the background, any work that needs no graph."""

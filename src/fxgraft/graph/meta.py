@@ -34,6 +34,12 @@ IN_OWN_BACKWARD = "fxgraft_in_own_backward"
 """On the nodes of a joint graph that come from a replacement which is differentiated by its own backward."""
 NEEDS_GRADIENT = "fxgraft_needs_gradient"
 """On a node of a joint graph that a gradient flows through: by rule, why its own backward is not used there."""
+RECOMPUTES = "fxgraft_recomputes"
+"""On a joint module whose backward may compute again the pointwise results that its matrix products read."""
+SAVED_AS = "fxgraft_saved_as"
+"""On a large value of a joint graph's forward pass: a name that it keeps in the forward and the backward graph."""
+DONATED = "fxgraft_donated"
+"""On an input of a piece that the piece may overwrite."""
 
 # These go under `meta["custom"]`, which tracing hands on to each node that a call lowers to.
 OUTSIDE = "fxgraft_outside"

@@ -12,7 +12,7 @@ from torch import fx
 from fxgraft._torch import aot, fakes, graph_modules
 from fxgraft._torch.operators import packet_name
 from fxgraft.graph import edit, op_name
-from fxgraft.graph.meta import BACKWARD, HANDED_ON, OPEN_FLOAT, WEIGHT, WEIGHT_NAME, has_custom
+from fxgraft.graph.meta import BACKWARD, HANDED_ON, OPEN_FLOAT, RECOMPUTES, WEIGHT, WEIGHT_NAME, has_custom
 from fxgraft.graph.source import member_path
 from fxgraft.graph.subgraphs import all_nodes, graph_modules_in
 from fxgraft.graph.values import attribute, nodes_in, tensors_in, value_of
@@ -69,11 +69,12 @@ def lower(
         set_dialects(module, [dialect] if forward_outputs is None else with_opened(dialect))
         later.rewrite(module, joint=forward_outputs is not None)
 
-    def before_partition(joint: fx.GraphModule, forward_outputs: int) -> None:
+    def before_partition(joint: fx.GraphModule, forward_outputs: int) -> bool:
         rewrite(joint, forward_outputs)
         with rng.calls_made_distinct(joint):
             aot.eliminate_common_subexpressions(joint)
         rng.save_draws(joint.graph)
+        return RECOMPUTES in joint.meta
 
     def build(module: fx.GraphModule, role: Role) -> Run:
         if role == "inference":

@@ -14,6 +14,7 @@ from fxgraft.passes.chosen_backends import open_to_chosen_backends
 from fxgraft.passes.fp32_accumulate import widen_products
 from fxgraft.passes.in_place import put_writes_in_place
 from fxgraft.passes.shared_heads import share_heads
+from fxgraft.passes.tied_gradients import add_rows_in_place
 from fxgraft.rewrite.runner import observed
 
 BuiltInPass = Callable[[fx.GraphModule], object]
@@ -31,10 +32,13 @@ def functional_passes(lowering: Lowering, shares_heads: bool) -> dict[str, Built
     return {name: function for name, (is_on, function) in wanted.items() if is_on}
 
 
-def mutating_passes(rebuilt_outputs: Collection[int], observer: Observer) -> dict[str, BuiltInPass]:
+def mutating_passes(
+    rebuilt_outputs: Collection[int], observer: Observer, adds_rows: bool = False
+) -> dict[str, BuiltInPass]:
     """Return the passes that run on each inference, forward and backward graph, after which it has mutations."""
     in_place = functools.partial(put_writes_in_place, rebuilt_outputs=rebuilt_outputs, copied=observer.copied)
-    return {"writes_in_place": lambda module: in_place(module.graph)}
+    passes: dict[str, BuiltInPass] = {"writes_in_place": lambda module: in_place(module.graph)}
+    return passes | ({"tied_gradients": lambda module: add_rows_in_place(module.graph)} if adds_rows else {})
 
 
 def run_built_in(passes: Mapping[str, BuiltInPass], module: fx.GraphModule, observer: Observer) -> None:

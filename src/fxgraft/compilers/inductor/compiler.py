@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fxgraft._torch import fakes, toolchain
-from fxgraft._torch.aot import lifted_constants, needs_no_wrapper
+from fxgraft._torch.aot import input_position, lifted_constants, needs_no_wrapper
 from fxgraft.cache.machine import machine
 from fxgraft.compilers.eager import EagerInstead
 from fxgraft.compilers.inductor import builds, config, graph_trees, hooks
@@ -18,12 +18,14 @@ from fxgraft.compilers.inductor.cached_piece import CachedPiece
 from fxgraft.compilers.inductor.old_values import note_overlaps
 from fxgraft.compilers.protocol import Compiler, Settings, example_inputs
 from fxgraft.graph.identity import identify
+from fxgraft.graph.meta import DONATED
 from fxgraft.graph.values import value_of
 from fxgraft.observer import Code
 
 
 class Inductor(Compiler):
     runs_post_grad_passes = True
+    overwrites_donated = True
 
     def start(self) -> None:
         toolchain.prepare()
@@ -52,7 +54,7 @@ class Inductor(Compiler):
         hook = hooks.post_grad_hook(settings.post_grad_passes, settings.observer, earlier, last)
         entries = {**settings.inductor_config, config.POST_GRAD_HOOK: hooks.keeping_strides(module, hook)}
         # Torch's own key leaves out the instruction set, though the code that it stores is written for one.
-        key = f"{identify(module).key} {machine()}" if settings.cache else None
+        key = f"{identify(module).key} {_donated(module)} {machine()}" if settings.cache else None
         return _compile(module, example_inputs(module), _entries_for(module, entries, key), key)
 
     def wait(self, code: Code) -> None:
@@ -62,6 +64,10 @@ class Inductor(Compiler):
 
 def _tensors_of(module: fx.GraphModule) -> list[torch.Tensor]:
     return [leaf for leaf in fakes.tree_leaves(list(map(value_of, module.graph.nodes))) if torch.is_tensor(leaf)]
+
+
+def _donated(module: fx.GraphModule) -> list[int]:
+    return [at for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if DONATED in node.meta]
 
 
 def _entries_for(module: fx.GraphModule, entries: Mapping[str, Any], key: str | None) -> dict[str, Any]:
@@ -97,6 +103,10 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], entries: dict[str, A
 
     def inner(graph: fx.GraphModule, graph_inputs: Sequence[Any], **options: Any) -> Any:
         held = [module.get_buffer(name) for name in lifted_constants(graph)]
+        if donated := _donated(module):  # Inductor takes donations in a backward graph alone.
+            places = enumerate(map(input_position, graph.graph.find_nodes(op="placeholder")))
+            metadata: Any = TracingContext.get().fw_metadata
+            metadata.bw_donated_idxs, options["is_backward"] = [at for at, own in places if own in donated], True
         compiled: Any = compile_fx_inner(graph, graph_inputs, **options)
         source = getattr(compiled, "source_code", "")
         if needs_no_wrapper(graph, len(inputs), len(held)) and source and not compiled.torchbind_constants:

@@ -1,4 +1,4 @@
-"""An op for `fg.patterns.linear_cross_entropy` that works through the rows in chunks, and its rule.
+"""An op for `fg.patterns.linear_cross_entropy` that works through the rows in chunks.
 
 The loss is one number, so its gradients are known but for a factor while a chunk's logits are at hand. The op computes
 them then, and the backward only scales them: three products in all, as with every logit saved.
@@ -14,11 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxgraft import patterns
 from fxgraft._torch import onednn
 from fxgraft.graph.values import widened
 from fxgraft.ops import op
-from fxgraft.rewrite import Rule
 
 _FEWEST_LOGITS = 1 << 23
 """In a chunk. Beyond that, its logits are half as many as the weight's elements."""
@@ -116,7 +114,7 @@ def _backward(ctx: Any, grad: Tensor, *unused: None) -> tuple[Tensor | None, ...
 linear_cross_entropy.register_autograd(_backward, setup_context=_save)
 
 
-def _in_chunks(
+def in_chunks(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -125,16 +123,7 @@ def _in_chunks(
     scale: float,
     softcap: float | None,
 ) -> Tensor:
+    """Stand in for the pattern."""
     needed = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)]
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     return linear_cross_entropy(x, weight, bias, target, ignore_index, scale, softcap, needed)[0]
-
-
-def training_rules() -> list[Rule]:
-    """Return rules that save memory in training: the loss of a language model is computed without all its logits.
-
-    The model must not return them, which `fg.compile(model, drop_in_training=["logits"])` sees to.
-
-    >>> backend = fg.Backend([*fg.training_rules(), *fg.default_rules()])
-    """
-    return [Rule(patterns.linear_cross_entropy, _in_chunks)]
