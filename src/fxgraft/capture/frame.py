@@ -59,11 +59,11 @@ def frame_function(model: Any, begin: Callable[[Any], None] | None, dropped: Nam
     def dropping(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from fxgraft.capture import outputs  # A stored capture can guard on neither our globals nor a closure.
 
-        at_trace_time(hook)
+        at_trace_time(begin)
         return outputs.in_training(model, model(*args, **kwargs), ("the names",))
 
-    hook = begin or (lambda context: None)
     function = dropping if dropped else call_eagerly if begin is None else hooked
+    begin = begin or (lambda context: None)
     constants = tuple(dropped if value == ("the names",) else value for value in function.__code__.co_consts)
     code = function.__code__.replace(co_name=f"compiled_model_{next(_numbers)}", co_consts=constants)
     return types.FunctionType(code, _home(model), closure=function.__closure__)

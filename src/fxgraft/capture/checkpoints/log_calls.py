@@ -22,8 +22,8 @@ def put_off(output: Any) -> None:
         tx.call_function = functools.partial(_call, tx, tx.call_function)
 
     def entered(tx: Any) -> None:
-        watch(tx)
         enter(tx)
+        watch(tx)
 
     watch(output.root_tx)
     output.push_tx = entered
