@@ -45,21 +45,24 @@ ModelCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _numbers = itertools.count()
 
 
-def frame_function(model: Any, begin: Callable[[Any], None] | None, dropped: Names = ()) -> Any:
+def frame_function(
+    model: Any, begin: Callable[[Any], None] | None, uncompiled: Callable[[], object] = tuple, dropped: Names = ()
+) -> Any:
     """Return a `ModelCall` with its own code object, so that Dynamo keeps what it compiles and learns apart.
 
-    `begin` is given what makes a `Capture`, each time that Dynamo starts to trace the function.
+    `begin` is given what makes a `Capture`, each time that Dynamo starts to trace the function. `uncompiled` is
+    called where Dynamo lets the function run as it is. The outputs `dropped` are None in training.
     """
     at_trace_time: Any = comptime
 
     def hooked(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        at_trace_time(begin)
+        at_trace_time(begin, uncompiled)
         return model(*args, **kwargs)
 
     def dropping(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from fxgraft.capture import outputs  # A stored capture can guard on neither our globals nor a closure.
 
-        at_trace_time(begin)
+        at_trace_time(begin, uncompiled)
         return outputs.in_training(model, model(*args, **kwargs), ("the names",))
 
     function = dropping if dropped else call_eagerly if begin is None else hooked

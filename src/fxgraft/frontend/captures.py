@@ -12,12 +12,12 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
 
-from fxgraft.backend import Backend, Compiled
+from fxgraft.backend import Backend, Compiled, progress
 from fxgraft.cache import outcomes
 from fxgraft.cache.store import Cache
 from fxgraft.capture import frame, global_state, isolation, later_frames
@@ -25,6 +25,7 @@ from fxgraft.capture.guards.live_code import LiveCode
 from fxgraft.capture.guards.serialized import GuardCheck
 from fxgraft.errors import headline
 from fxgraft.frontend import warm
+from fxgraft.frontend.background import Background, Jobs, kind_of
 from fxgraft.frontend.dims import NamedDims
 from fxgraft.frontend.dropped import Dropped
 from fxgraft.frontend.start import Start
@@ -43,6 +44,8 @@ class Options:
     dynamic: bool | None = None
     dims: NamedDims | None = None
     reuse_layers: bool = True
+    jobs: Jobs | None = None
+    """Set if compiles are to run in the background."""
     released: Released = field(default_factory=Released)
     part: str = ""
     """The path of the submodule, where they are used for one."""
@@ -91,7 +94,11 @@ class Captures:
         begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
         dropped = options.dropped.names if options.dropped else ()
         self._told = {"dynamic": options.dynamic, "drop_in_training": dropped}
-        function = frame.frame_function(model, begin, dropped)
+        self._background: Background | None = None
+        if options.jobs is not None and not backend.required:
+            self._background = Background(warm.name_of(model), options.jobs, _weakly(self._report))
+        uncompiled = self._background.stop_if_copy if self._background else tuple
+        function = frame.frame_function(model, begin, uncompiled, dropped)
         noting = _Noting(self._backend, weakref.ref(self))
         self._function = function
         self._dynamo = frame.under_dynamo(noting, options.dynamic, end, _weakly(self._at_limit))
@@ -144,7 +151,9 @@ class Captures:
         self._report(Start(warm=False, not_stored=reason, eager=reason))
 
     def _find_or_capture(self, given: Mapping[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._warm is None or not self._warm.may_load:
+        if self._background is not None and self._background.takes_calls(self._why_calls_wait()):
+            return self._find_or_run_eagerly(self._background, given)
+        if self._warm is None or not (self._warm.may_load or self._background):
             return self._call_dynamo(args, kwargs)
         if self._has_captured:  # Trying stored captures is too slow for each call that Dynamo has code for.
             self._call.is_untried = True
@@ -154,13 +163,56 @@ class Captures:
                 pass
             finally:
                 self._call.is_untried = False
+        call = self._load(given)
+        return self._call_dynamo(args, kwargs) if call is None else call(self._model, args, kwargs)
+
+    def _load(self, given: Mapping[str, Any]) -> frame.ModelCall | None:
+        assert self._warm is not None
         with self._lock:
+            if self._background is not None and self._background.has_stored_more():
+                self._warm.look_again()
             call = next((call for serves, call in self._loaded if serves(given)), None)
             if call is None and (loaded := self._warm.load(given)) is not None:
-                self._report(Start(warm=True))
+                if self._background is None or not self._background.take_reported():
+                    self._report(Start(warm=True))
                 self._note(loaded)
                 call = self._take(loaded)
-        return self._call_dynamo(args, kwargs) if call is None else call(self._model, args, kwargs)
+        return call
+
+    def _is_copy(self) -> bool:
+        return self._background is not None and self._background.is_copy
+
+    def _why_calls_wait(self) -> str | None:
+        if self._options.released.weights:
+            return "its weights were released"
+        if self._has_captured:
+            return "an earlier call had to be captured in this process"
+        return self._obstacle and f"its captures cannot be handed over, as {self._obstacle}"
+
+    def _find_or_run_eagerly(self, background: Background, given: Mapping[str, Any]) -> Any:
+        kind, call, job = kind_of(given, self._sizes_vary()), None, None
+        with self._lock:
+            if not background.has_tried(kind) and (call := self._load(given)) is None:
+                job = background.start(kind, functools.partial(self._capture_in_copy, given))
+        try:
+            return (call or frame.call_eagerly)(self._model, given["args"], given["kwargs"])
+        except Exception:
+            if job is not None:  # A call that the model refuses is not worth a compile.
+                job.cancel()
+            raise
+
+    def _capture_in_copy(self, given: Mapping[str, Any], finish: Callable[[Start | None], NoReturn]) -> NoReturn:
+        """Store a capture for the call, unless an earlier copy has. `_report` ends the process before the call runs."""
+        assert self._warm is not None
+        self._warm.look_again()
+        if self._warm.load(given) is not None:
+            finish(None)
+        try:
+            with young_collections_only():
+                self._call_dynamo(given["args"], given["kwargs"])
+        except ShortcutFailed as failed:
+            finish(Start(warm=False, not_stored=f"it raised {headline(failed.__cause__ or failed)}"))
+        raise AssertionError("The call has run in the compiling process")
 
     def _note(self, loaded: warm.StoredCapture) -> None:
         self.code = self.code.extended(loaded.functions, loaded.classes)
@@ -223,6 +275,7 @@ class Captures:
         if self._call.is_untried:
             raise _TryStoredFirst
         self._has_captured = True
+        progress.info("%s: capturing", warm.name_of(self._model))
         attempt = self._open(context, self._warm, None if self._options.reuse_layers else "reuse_layers is False")
         if self._sizes_vary():
             attempt.capture.vary_sizes(with_ones=not self._call.errors)
@@ -256,10 +309,12 @@ class Captures:
             attempt.obstacle = "DistributedDataParallel has cut the graph at its buckets"
         elif attempt.obstacle is None:
             attempt.ops, attempt.obstacle = ops_and_obstacle(module)
+        progress.info("%s: lowering and rewriting %d nodes", warm.name_of(self._model), len(module.graph.nodes))
         attempt.is_in_backend = True
-        with attempt.capture.compiling():
+        with attempt.capture.compiling(), isolation.backward_at_once() if self._is_copy() else contextlib.nullcontext():
             compiled = self._compile(module, inputs, to_store=attempt.obstacle is None)
         attempt.is_in_backend = False
+        progress.info("%s: finishing the build and the guards", warm.name_of(self._model))
         if attempt.obstacle is None:
             attempt.program, attempt.obstacle = compiled.program, compiled.not_storable
         return compiled.call
@@ -282,6 +337,8 @@ class Captures:
                 position = self._call.start if is_later and self._call.start is not None else len(self._starts)
                 obstacle = store.save(attempt, functools.partial(_at_backward, self._starts, self._awaited, position))
                 self._awaited[position] += obstacle == warm.AWAITS_BACKWARD
+                if self._is_copy() and captured.graph_break() is not None:
+                    obstacle = "what follows a graph break can be captured only by running the model"
             self.code = self.code.extended(captured.reuse.unguarded.inlined, captured.classes())
             tallies = captured.reuse.tallies.items()
             layers = {kind.__name__: tally for kind, tally in tallies if tally.traced + tally.reused > 1}
@@ -310,6 +367,8 @@ class Captures:
         self._report(Start(warm=False, not_stored=reason, eager=f"{reason}, and no compiled version serves this call"))
 
     def _report(self, start: Start) -> None:
+        if self._background is not None:
+            self._background.stop_if_copy(start)
         start = replace(start, part=self._options.part)
         falls_back = start.eager or start.no_shortcuts or start.not_general
         is_news = falls_back and all(seen.outcome != start.outcome for seen in self._starts)
