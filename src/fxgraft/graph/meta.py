@@ -37,7 +37,7 @@ NEEDS_GRADIENT = "fxgraft_needs_gradient"
 RECOMPUTES = "fxgraft_recomputes"
 """On a joint module whose backward may compute again the pointwise results that its matrix products read."""
 SAVED_AS = "fxgraft_saved_as"
-"""On a large value of a joint graph's forward pass: a name that it keeps in the forward and the backward graph."""
+"""On a large value of a joint graph: a name that it keeps in the forward and the backward graph."""
 DONATED = "fxgraft_donated"
 """On an input of a piece that the piece may overwrite."""
 

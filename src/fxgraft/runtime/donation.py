@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from fxgraft._torch import autograd, fakes
 from fxgraft.graph import effects
-from fxgraft.graph.meta import BACKWARD, DONATED, SAVED_AS
+from fxgraft.graph.meta import DONATED, SAVED_AS
 from fxgraft.graph.values import tensors_in, value_of
 from fxgraft.observer import Piece
 
@@ -26,11 +26,10 @@ _KEPT_ON_CONTEXT = "saved_tensor_with_no_vc_check"
 
 
 def name_candidates(joint: fx.Graph) -> None:
-    """Name the large values of the forward pass, so that they are known again in both halves of the joint graph."""
+    """Name the large values of a joint graph, so that a saved one is known again in both halves."""
     for node in joint.nodes:
         value = value_of(node)
-        is_made_in_forward = node.op == "call_function" and BACKWARD not in node.meta
-        if is_made_in_forward and torch.is_tensor(value) and value.layout == torch.strided:
+        if node.op == "call_function" and torch.is_tensor(value) and value.layout == torch.strided:
             is_large = (fakes.hint(value.numel()) or 0) * value.itemsize >= LEAST_BYTES
             if is_large and value.is_contiguous() and not node.meta.get(_KEPT_ON_CONTEXT):
                 node.meta[SAVED_AS] = node.name
