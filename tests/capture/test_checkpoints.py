@@ -66,7 +66,7 @@ def test_one_graph_also_at_a_warm_start_and_in_the_check(tmp_path, monkeypatch):
             expected = torch.autograd.grad(model(ids), model.linear.weight)
             messages.clear()
             torch.testing.assert_close(torch.autograd.grad(compiled(ids), model.linear.weight), expected)
-            assert messages == ["in the layer"] and ids.shape + (4,) in calls
+            assert messages == ["in the layer"] and (*ids.shape, 4) in calls
         assert [(start.warm, list(start.graph_breaks)) for start in fg.starts(compiled)] == [(warm, [])]
     report = fg.check(model, (ids,), backend=backend(), grad=True, expect={swiglu: 1})
     report.assert_ok()
