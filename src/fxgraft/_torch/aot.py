@@ -54,7 +54,7 @@ def autograd(
     def partition(module: fx.GraphModule, joint_inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         recomputes = joint(module, num_fwd_outputs)
         more = {"ban_recompute_materialized_backward": False} if recomputes else {}
-        with functorch_config.patch(cse=False, **more):  # That is left to `joint`, which knows what may be merged.
+        with functorch_config.patch({"cse": False, **more}):  # CSE is left to `joint`, which knows what may be merged.
             parts = min_cut_rematerialization_partition(
                 module, joint_inputs, num_fwd_outputs=num_fwd_outputs, **options
             )
