@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from fxgraft.frontend.background import Jobs
 from fxgraft.frontend.captures import Options
 from fxgraft.frontend.compiled_module import compiled_module
 from fxgraft.frontend.dims import Dynamic, NamedDims
+from fxgraft.frontend.dropped import Dropped
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.starter import STARTER, Starter
 
@@ -29,6 +30,7 @@ def compile(
     *,
     dynamic: bool | Dynamic | None = None,
     reuse_layers: bool = True,
+    drop_in_training: Iterable[str | int] = (),
     background: bool = False,
 ) -> Model:
     """Compile a model as `torch.compile` does, but capture a repeated layer once, and skip capture at a warm start.
@@ -41,6 +43,7 @@ def compile(
         backend: An `fg.Backend`, or None for the default one.
         dynamic: As for `torch.compile`, or the axes that vary, as in `{"input_ids": {1: fg.Dim("tokens", 1, 512)}}`.
         reuse_layers: With False, every layer is traced and lowered.
+        drop_in_training: Outputs, by name or position, that are None in training mode with gradients on.
         background: With True, a call that has no code yet runs eagerly at once, while another process compiles it.
 
     Example:
@@ -63,13 +66,15 @@ def compile(
             raise TypeError(f"{name} must be True or False, not {value!r}")
     function = model.forward if isinstance(model, nn.Module) else model
     flag, dims = (None, NamedDims(dynamic, function)) if isinstance(dynamic, Mapping) else (dynamic, None)
+    dropped = Dropped.of(drop_in_training, model)
     used, jobs = backend or shared_default(), Jobs() if background else None
     if jobs is not None and used.cache is False:
         used = used.replace(cache=jobs.folder.name)
-    starter = Starter(model, Options(used, flag, dims, reuse_layers, jobs), [])
+    starter = Starter(model, Options(used, flag, dims, reuse_layers, jobs, dropped=dropped), [])
     if not isinstance(model, nn.Module):
         return _compiled_function(starter)
-    again = functools.partial(compile, backend=backend, dynamic=dynamic, **switches)
+    names = dropped.names if dropped else ()
+    again = functools.partial(compile, backend=backend, dynamic=dynamic, drop_in_training=names, **switches)
     return compiled_module(starter, again)
 
 

@@ -55,7 +55,7 @@ class Methods:
     def call_part(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if id(part) in self._paths:
             if id(part) not in self.starters:
-                path, options = self._paths[id(part)], self._starter.options
+                path, options = self._paths[id(part)], dataclasses.replace(self._starter.options, dropped=None)
                 options = dataclasses.replace(options, backend=options.backend.for_part(path), dims=None, part=path)
                 self.starters.setdefault(id(part), Starter(part, options, self._starter.starts))
             return self.starters[id(part)](*args, **kwargs)
