@@ -27,6 +27,7 @@ from fxgraft.errors import headline
 from fxgraft.frontend import warm
 from fxgraft.frontend.background import Background, Jobs, kind_of
 from fxgraft.frontend.dims import NamedDims
+from fxgraft.frontend.dropped import Dropped
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.storable import obstacle_in, ops_and_obstacle
 from fxgraft.runtime.collector import young_collections_only
@@ -48,6 +49,7 @@ class Options:
     released: Released = field(default_factory=Released)
     part: str = ""
     """The path of the submodule, where they are used for one."""
+    dropped: Dropped | None = None
 
 
 class _TryStoredFirst(BaseException):
@@ -90,10 +92,13 @@ class Captures:
         if no_shortcuts or not options.reuse_layers:
             self._backend = backend.replace(lowers_layers_once=False)
         begin, end = (None, None) if no_shortcuts else (_weakly(self._begin), _weakly(self._end))
+        dropped = options.dropped.names if options.dropped else ()
+        self._told = {"dynamic": options.dynamic, "drop_in_training": dropped}
         self._background: Background | None = None
         if options.jobs is not None and not backend.required:
             self._background = Background(warm.name_of(model), options.jobs, _weakly(self._report))
-        function = frame.frame_function(model, begin, self._background.stop_if_copy if self._background else tuple)
+        uncompiled = self._background.stop_if_copy if self._background else tuple
+        function = frame.frame_function(model, begin, uncompiled, dropped)
         noting = _Noting(self._backend, weakref.ref(self))
         self._function = function
         self._dynamo = frame.under_dynamo(noting, options.dynamic, end, _weakly(self._at_limit))
@@ -105,7 +110,7 @@ class Captures:
         """Why no capture is stored or loaded, if so."""
         self._warm = None
         if self._cache and self._obstacle is None:
-            self._warm = warm.WarmStarts(self._cache, model, function.__globals__, self._backend, options.dynamic)
+            self._warm = warm.WarmStarts(self._cache, model, function.__globals__, self._backend, self._told)
         self._later: dict[types.CodeType, warm.WarmStarts] = {}
         """For the frames after graph breaks."""
         self._awaited: Counter[int] = Counter()
@@ -229,9 +234,9 @@ class Captures:
     def _later_frame(self, later: later_frames.LaterFrame) -> Any:
         """Give a frame after a graph break a stored capture, or else have it captured so that it can be stored."""
         if self._cache is None or self._warm is None:
-            return None
+            return None if self._no_shortcuts else later.with_fewer_breaks()
         if (store := self._later.get(later.code)) is None:
-            store = warm.WarmStarts(self._cache, later.code, later.globals, self._backend, self._options.dynamic)
+            store = warm.WarmStarts(self._cache, later.code, later.globals, self._backend, self._told)
             self._later[later.code] = store
         if (loaded := store.load(later.locals, self._of_this_program)) is not None:
             self._note(loaded)
