@@ -27,9 +27,11 @@ from torch._guards import Guard, TracingContext
 from fxgraft.cache import objects
 from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.capture import sources
+from fxgraft.capture.checkpoints import avoid_breaks
 from fxgraft.capture.guards import expressions
 from fxgraft.capture.guards.assumed import AssumedCall
 from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
+from fxgraft.capture.outputs import Names
 from fxgraft.capture.reuse.layer_reuse import Reuse
 from fxgraft.capture.reuse.subscripts import STAND_INS
 from fxgraft.capture.varying import VaryingSizes
@@ -44,11 +46,13 @@ ModelCall = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _numbers = itertools.count()
 
 
-def frame_function(model: Any, begin: Callable[[Any], None] | None, uncompiled: Callable[[], object] = tuple) -> Any:
+def frame_function(
+    model: Any, begin: Callable[[Any], None] | None, uncompiled: Callable[[], object] = tuple, dropped: Names = ()
+) -> Any:
     """Return a `ModelCall` with its own code object, so that Dynamo keeps what it compiles and learns apart.
 
     `begin` is given what makes a `Capture`, each time that Dynamo starts to trace the function. `uncompiled` is
-    called where Dynamo lets the function run as it is.
+    called where Dynamo lets the function run as it is. The outputs `dropped` are None in training.
     """
     at_trace_time: Any = comptime
 
@@ -56,8 +60,16 @@ def frame_function(model: Any, begin: Callable[[Any], None] | None, uncompiled: 
         at_trace_time(begin, uncompiled)
         return model(*args, **kwargs)
 
-    function = call_eagerly if begin is None else hooked
-    code = function.__code__.replace(co_name=f"compiled_model_{next(_numbers)}")
+    def dropping(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from fxgraft.capture import outputs  # A stored capture can guard on neither our globals nor a closure.
+
+        at_trace_time(begin, uncompiled)
+        return outputs.in_training(model, model(*args, **kwargs), ("the names",))
+
+    function = dropping if dropped else call_eagerly if begin is None else hooked
+    begin = begin or (lambda context: None)
+    constants = tuple(dropped if value == ("the names",) else value for value in function.__code__.co_consts)
+    code = function.__code__.replace(co_name=f"compiled_model_{next(_numbers)}", co_consts=constants)
     return types.FunctionType(code, _home(model), closure=function.__closure__)
 
 
@@ -142,6 +154,7 @@ class Capture:
         self._has_modes = bool(self._output.torch_function_mode_stack)
         self._class_attributes: list[tuple[int, str]] = []
         self.reuse = Reuse(tx, no_reuse)
+        avoid_breaks(context)
         self.varying: VaryingSizes | None = None
 
     def vary_sizes(self, with_ones: bool) -> None:

@@ -14,6 +14,9 @@ from torch._dynamo import config, convert_frame, eval_frame, pgo, utils
 from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit
 from torch._inductor.exc import InductorError
 
+from fxgraft._torch import versions
+from fxgraft.capture import later_frames
+
 __all__ = ["FailOnRecompileLimitHit"]
 
 
@@ -25,7 +28,10 @@ def compiled_apart(function: Callable[..., Any], backend: Any, dynamic: bool | N
     """Compile a function for a block. It neither learns from other compiles nor uses up their recompile limit."""
     options: Any = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
     with apart(lambda held: held is backend, _CAN_ISOLATE), config.patch(fail_on_recompile_limit_hit=True):
-        yield torch.compile(function, backend=backend, dynamic=dynamic, **options)
+        context = torch._dynamo.optimize(backend, dynamic=dynamic, **options)
+        if versions.is_tested():
+            later_frames.watch(context, None, later_frames.LaterFrame.with_fewer_breaks)
+        yield context(function)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
 from torch._guards import CompileId
 
+from fxgraft.capture.checkpoints import avoid_breaks
 from fxgraft.capture.frame import CapturedFrame, ModelCall, Resume
 from fxgraft.capture.guards.serialized import GuardCheck
 
@@ -50,6 +51,10 @@ class LaterFrame:
         finally:
             give_up()
         return self._convert(self._frame)
+
+    def with_fewer_breaks(self) -> Any:
+        """Have Dynamo convert it with no hooks but those for checkpoints, or return None where they do nothing."""
+        return self.captured(avoid_breaks, lambda: None) if torch.is_grad_enabled() else None
 
     def served(self, stored: CapturedFrame, graph: Callable[..., Any] | None, holds: GuardCheck) -> Any:
         """Return what has Dynamo run stored code in this frame's place, for each call for which `holds`."""
@@ -88,7 +93,7 @@ class _Announcing(tuple[types.CellType, ...]):
         return super().__iter__()
 
 
-def watch(context: Any, own: types.CodeType, handle: Callable[[LaterFrame], Any]) -> None:
+def watch(context: Any, own: types.CodeType | None, handle: Callable[[LaterFrame], Any]) -> None:
     """Hand each frame but `own` that one `torch.compile` is to convert to `handle`, whose result is Dynamo's."""
     converter = getattr(getattr(context, "callback", None), "_torchdynamo_orig_backend", None)
     if hasattr(converter, "_inner_convert"):
@@ -96,8 +101,8 @@ def watch(context: Any, own: types.CodeType, handle: Callable[[LaterFrame], Any]
 
 
 class _Converter:
-    def __init__(self, convert: Any, own: types.CodeType, handle: Callable[[LaterFrame], Any]) -> None:
-        self._convert, self._own, self._handle = convert, weakref.ref(own), handle
+    def __init__(self, convert: Any, own: types.CodeType | None, handle: Callable[[LaterFrame], Any]) -> None:
+        self._convert, self._own, self._handle = convert, weakref.ref(own) if own else lambda: None, handle
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._convert, name)

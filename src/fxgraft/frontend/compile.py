@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from fxgraft.frontend.background import Jobs
 from fxgraft.frontend.captures import Options
 from fxgraft.frontend.compiled_module import compiled_module
 from fxgraft.frontend.dims import Dynamic, NamedDims
+from fxgraft.frontend.dropped import Dropped
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.starter import STARTER, Starter
 
@@ -29,6 +30,7 @@ def compile(
     *,
     dynamic: bool | Dynamic | None = None,
     reuse_layers: bool = True,
+    drop_in_training: Iterable[str | int] = (),
     background: bool = False,
 ) -> Model:
     """Compile a model as `torch.compile` does, but capture a repeated layer once, and skip capture at a warm start.
@@ -41,6 +43,7 @@ def compile(
         backend: An `fg.Backend`, or None for the default one.
         dynamic: As for `torch.compile`, or the axes that vary, as in `{"input_ids": {1: fg.Dim("tokens", 1, 512)}}`.
         reuse_layers: With False, every layer is traced and lowered.
+        drop_in_training: Outputs, by name or position, that are None in training mode with gradients on.
         background: With True, a call that has no code yet runs eagerly at once, while another process compiles it.
 
     Example:
@@ -63,13 +66,15 @@ def compile(
             raise TypeError(f"{name} must be True or False, not {value!r}")
     function = model.forward if isinstance(model, nn.Module) else model
     flag, dims = (None, NamedDims(dynamic, function)) if isinstance(dynamic, Mapping) else (dynamic, None)
+    dropped = Dropped.of(drop_in_training, model)
     used, jobs = backend or shared_default(), Jobs() if background else None
     if jobs is not None and used.cache is False:
         used = used.replace(cache=jobs.folder.name)
-    starter = Starter(model, Options(used, flag, dims, reuse_layers, jobs), [])
+    starter = Starter(model, Options(used, flag, dims, reuse_layers, jobs, dropped=dropped), [])
     if not isinstance(model, nn.Module):
         return _compiled_function(starter)
-    again = functools.partial(compile, backend=backend, dynamic=dynamic, **switches)
+    names = dropped.names if dropped else ()
+    again = functools.partial(compile, backend=backend, dynamic=dynamic, drop_in_training=names, **switches)
     return compiled_module(starter, again)
 
 
@@ -125,8 +130,8 @@ def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
 def release_weights(compiled: Any) -> int:
     """Free the weights that only prepared values stand for, and return how many bytes that is.
 
-    Call the model first. A weight that any of its graphs so far reads itself stays. From then on only `compiled` can
-    run: eager use of a freed weight raises, as does saving or changing it.
+    Call the model first. A weight stays if any of its graphs so far reads it itself, or another tensor holds its
+    memory. From then on only `compiled` can run: eager use of a freed weight raises, as does saving or changing it.
 
     Args:
         compiled: What `fg.compile` returned for a module, or for one of its methods.
@@ -143,7 +148,12 @@ def release_weights(compiled: Any) -> int:
         raise TypeError("fg.release_weights takes a compiled module, since a function does not tell its weights")
     if not starter.starts:
         raise ValueError("Call the compiled model before fg.release_weights, as that is when weights are prepared")
-    return starter.options.released.release(model.parameters())
+    if breaks := [found for start in starter.starts for found in start.graph_breaks]:
+        raise ValueError(
+            f"fg.release_weights needs a model that is captured whole, but there is a graph break at {breaks[0].where}"
+            ", and code outside the graphs could read a freed weight"
+        )
+    return starter.options.released.release(model)
 
 
 def _required_starter(compiled: Any, user: str) -> Starter:

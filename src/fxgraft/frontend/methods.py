@@ -19,6 +19,7 @@ from torch import nn
 from fxgraft.capture import module_calls
 from fxgraft.frontend.starter import IN_CALL, STARTER, Starter, running_method
 from fxgraft.runtime.collector import young_collections_only
+from fxgraft.runtime.cuda_graphs import for_decoding
 from fxgraft.runtime.required import as_one_call
 
 _STACKS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
@@ -56,7 +57,7 @@ class Methods:
     def call_part(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if id(part) in self._paths:
             if id(part) not in self.starters:
-                path, options = self._paths[id(part)], self._starter.options
+                path, options = self._paths[id(part)], dataclasses.replace(self._starter.options, dropped=None)
                 options = dataclasses.replace(options, backend=options.backend.for_part(path), dims=None, part=path)
                 self.starters.setdefault(id(part), Starter(part, options, self._starter.starts))
             return self.starters[id(part)](*args, **kwargs)
@@ -107,9 +108,8 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _get_compiled_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Keep transformers from putting stock `torch.compile` around an inner model."""
-    return (
-        module if isinstance(running_method.get(), Methods) else type(module).get_compiled_call(module, *args, **kwargs)
-    )
+    get = for_decoding if isinstance(running_method.get(), Methods) else type(module).get_compiled_call
+    return get(module, *args, **kwargs)
 
 
 _OVERRIDES = {module_calls.CALL: _call, "get_compiled_call": _get_compiled_call}
