@@ -129,6 +129,16 @@ def test_the_graphs_around_a_break_share_the_budget(seconds):
     assert (watch.ops["packed_linear"], watch.ops["onednn_linear"]) == (1, 1)
 
 
+@pytest.mark.parametrize(("kind", "packed"), [("linear", 2), ("conv", 1)])
+def test_with_the_budget_spent_another_size_takes_only_the_copies_that_exist(seconds, kind, packed):
+    seconds.update(onednn_packed=0.1)
+    model = nn.Linear(128, 128) if kind == "linear" else nn.Conv2d(128, 128, 1)
+    fast, watch = compiled(model, prepare=100_000)
+    for batch in (1, 2):
+        fast(torch.randn(batch, 128, 1, 128))
+    assert watch.ops["onednn_packed_linear"] + watch.ops["packed_conv"] == packed
+
+
 def test_a_weight_that_numpy_can_write_is_not_copied(seconds):
     seconds.update(packed=0.1)
     model, x = layers(), torch.randn(4, 128)

@@ -85,11 +85,11 @@ def prepare(fn: Callable[..., Any] | None = None, *, fake: Callable[..., Any] | 
 class Recording:
     """Notes the calls of marked functions in a `with` block. In a later block, they give the same results at once.
 
-    With `dry`, the arguments are fake, and so are the results.
+    With `dry`, the arguments are fake, and so are the results, and `preparations` lists the calls.
     """
 
     def __init__(self, dry: bool = False) -> None:
-        self.marked: list[Prepare] = []
+        self.preparations: list[Preparation] = []
         self._dry, self._results, self._next = dry, [], 0  # type: ignore[var-annotated]
 
     def __enter__(self) -> Recording:
@@ -101,7 +101,8 @@ class Recording:
 
     def result_of(self, marked: Prepare, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._next == len(self._results):
-            self.marked.append(marked)
+            if self._dry:
+                self.preparations.append(Preparation.of(marked, args, kwargs)[0])
             self._results.append(((self._dry and marked.fake) or marked.function)(*args, **kwargs))
         self._next += 1
         return self._results[self._next - 1]

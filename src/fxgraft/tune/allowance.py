@@ -16,7 +16,7 @@ from torch import fx
 from fxgraft._torch import fakes
 from fxgraft.graph import effects
 from fxgraft.ops import prepared_values
-from fxgraft.ops.prepare import Prepare
+from fxgraft.ops.prepare import Preparation
 from fxgraft.ops.write_watch import could_be_cheap
 from fxgraft.passes.hoist import Recipe
 
@@ -43,7 +43,7 @@ class Allowance:
     """Holds the `positions` of the inputs that may be prepared. With `only`, no new kind of copy has room."""
 
     positions: Collection[int]
-    only: Collection[Prepare] | None = None
+    only: Collection[Preparation] | None = None
 
     @staticmethod
     def of(
@@ -60,13 +60,13 @@ class Allowance:
         left = (int(_SHARE_OF_FREE_MEMORY * (_free_bytes() + spent)) if option is True else int(option)) - spent
         if made and sum(sizes.values()) > left:
             recipes: list[Recipe] = [entry.recipe for entry in entries]  # type: ignore[misc]
-            marked = {preparation.marked for recipe in recipes for preparation in recipe.preparations}
-            return Allowance({at for at, weight in able.items() if fakes.storage_address(weight) in made}, marked)
+            known = {preparation for recipe in recipes for preparation in recipe.preparations}
+            return Allowance({at for at, weight in able.items() if fakes.storage_address(weight) in made}, known)
         totals = dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
         return Allowance({at for at, weight in able.items() if totals[fakes.storage_address(weight)] <= left})
 
-    def admits(self, marked: Collection[Prepare]) -> bool:
-        return self.only is None or all(function in self.only for function in marked)
+    def admits(self, preparations: Collection[Preparation]) -> bool:
+        return self.only is None or all(preparation in self.only for preparation in preparations)
 
 
 def checked(option: object) -> bool | int:

@@ -68,8 +68,8 @@ class TunedRule(Rule):
                     by_position(candidate)(*args)
                 except NotImplementedError:
                     continue
-            if not recording.marked or (self._allowance and self._allowance.admits(recording.marked)):
-                prepares[name] = bool(recording.marked)
+            if not recording.preparations or (self._allowance and self._allowance.admits(recording.preparations)):
+                prepares[name] = bool(recording.preparations)
         if not prepares:
             return STOCK
         points = [
