@@ -321,6 +321,7 @@ def row_for(name, setup, scratch, out, begin, limit):
         except EOFError:
             verdict = "FAILED", "its process died"
         finally:
+            process.join(10 if time.monotonic() < deadline else 0)
             process.kill()
             with contextlib.suppress(ProcessLookupError):  # Its compilers and workers too.
                 os.killpg(process.pid, signal.SIGKILL)

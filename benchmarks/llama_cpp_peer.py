@@ -77,10 +77,12 @@ class LlamaCpp:
 
 
 class Transformers:
-    """Runs a model, compiled or not, with a static cache of `length`, or with None the cache that grows."""
+    """Runs a model, compiled if there is a `backend`, with a static cache of `length`, or with None one that grows."""
 
-    def __init__(self, model, length):
-        self._model, self._length = model, length
+    def __init__(self, model, length=None, backend=None):
+        # One compiled model for all ways of calling it would reach the recompile limit.
+        self._model, self._generator = (fg.compile(model, backend) if backend else model for _ in range(2))
+        self._length = length
 
     def begin(self, prompt):
         config, length = self._model.config, self._length
@@ -94,7 +96,8 @@ class Transformers:
         ids = torch.tensor([prompt])
         options = {"min_new_tokens": count, "max_new_tokens": count, "attention_mask": torch.ones_like(ids)}
         options |= {"return_dict_in_generate": keep, "output_logits": keep}
-        result = self._model.generate(ids, do_sample=False, cache_implementation=self._length and "static", **options)
+        options |= {"do_sample": False, "cache_implementation": self._length and "static"}
+        result = self._generator.generate(ids, **options)
         return [logits[0] for logits in result.logits] if keep else None
 
 
@@ -117,16 +120,16 @@ def compare(name, given, prompt):
     path = given.gguf / f"{Path(given.model).name}-{kind.name}.gguf"
     if not path.exists():
         write_gguf(model, kind, path)
-    expected = Transformers(model, None).generate(prompt, given.tokens, True)
+    expected = Transformers(model).generate(prompt, given.tokens, True)
     tokens = [int(logits.argmax()) for logits in expected[:-1]]
     model = model if dtype == torch.float32 else load(dtype=dtype)
-    fast = fg.compile(model, fg.Backend([*fg.int8_rules(), *fg.default_rules()]) if name == "int8" else None)
+    backend = fg.Backend([*fg.int8_rules(), *fg.default_rules()] if name == "int8" else None)
     runners = {
         "llama.cpp": LlamaCpp(path, length, flash=False),
         "llama.cpp, flash attention": LlamaCpp(path, length, flash=True),
-        "eager": Transformers(model, None),
-        "fxgraft": Transformers(fast, None),
-        "fxgraft, static cache": Transformers(fast, length),
+        "eager": Transformers(model),
+        "fxgraft": Transformers(model, None, backend),
+        "fxgraft, static cache": Transformers(model, length, backend),
     }
     runners = {label: runner for label, runner in runners.items() if not label.startswith(tuple(given.skip))}
     errors = {label: wrongness(runner, prompt, tokens, expected) for label, runner in runners.items()}
