@@ -233,7 +233,7 @@ def starts(setup):
     done = subprocess.run([*command, "--starts", "1", "--rounds", "1", "--json"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr.strip().splitlines()[-1]
     result = json.loads(done.stdout)
-    assert not result["failures"], result["failures"]
+    assert not (result["failures"] or result["not_warm"]), result["failures"] or result["not_warm"]
     pairs = {kind: [result["figures"][name][kind][0] for name in (peer, "fxgraft")] for kind in ("cold", "warm")}
     return "; ".join(
         f"{kind} {ours:.1f} s, {peer} {its:.1f} ({its / ours:.1f}x)" for kind, (its, ours) in pairs.items()

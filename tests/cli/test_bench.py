@@ -44,7 +44,7 @@ def test_each_is_measured_and_each_rule_is_left_out(tmp_path):
     assert list(result["figures"]) == ["eager", "fxgraft"]
     for figures in result["figures"].values():
         assert {name: len(each) for name, each in figures.items()} == {"cold": 1, "warm": 1, "call": 2, "memory": 1}
-    assert result["errors"]["fxgraft"] < 1e-6 and result["best_peer"] == "eager"
+    assert result["errors"]["fxgraft"] < 1e-6 and result["best_peer"] == "eager" and not result["not_warm"]
     gains = [(each["name"], each["sites"], len(each["without"])) for each in result["gains"]]
     assert gains == [("swiglu", 1, 2), ("gelu_tanh", 0, 0), ("kernel choice", 0, 0)]
 
@@ -95,6 +95,8 @@ def workers(monkeypatch):
         def __call__(self, function, *args):
             if function == "prepare":
                 return Subject("model", None, args[0].options.device == "cuda", 0.01)
+            if function == "why_not_warm":
+                return ["no capture is stored"]
             if self.name in self.raising:
                 raise UsageError("it raised NotImplementedError")
             return self.errors.get(self.name, 0.0) if function == "error_of_call" else len(self.name)
@@ -120,7 +122,7 @@ def test_a_peer_that_is_wrong_or_raises_gets_no_time(workers):
     assert list(result.figures) == ["openvino", "onnxruntime", "fxgraft"] and result.best_peer == "openvino"
     text = "\n".join(shown(result))
     assert "stock is not timed: its result differs from eager's by 0.5" in text
-    assert "eager is not timed: it raised NotImplementedError" in text
+    assert "eager is not timed: it raised NotImplementedError" in text and "missed: no capture is stored" in text
     assert "beside openvino, the best peer" in text and "fxgraft is off by more than rounding" in text
 
 

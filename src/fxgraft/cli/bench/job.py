@@ -87,6 +87,8 @@ class Measurements:
     """How far each result is from eager's. It is empty if eager's own results do not repeat."""
     failures: dict[str, str] = field(default_factory=dict)
     """Why a peer has no figures: it raised, or its result is wrong."""
+    not_warm: list[str] = field(default_factory=list)
+    """Why fxgraft's last warm start did not load all that it ran."""
     tolerance: float | None = None
     """The error up to which a result is right."""
     best_peer: str | None = None

@@ -63,6 +63,8 @@ def measure(
                     own.warm.append(worker("start", job, name, folder))
                     if number < starts:
                         continue
+                    if name == OURS:
+                        result.not_warm = worker("why_not_warm")
                     _check(result, name, worker("error_of_call", job, expected))
                     if subject.is_on_gpu:  # It may not hold two models, and its speed does not drift as a CPU's does.
                         own.call += [worker("turn") for _ in range(rounds)]

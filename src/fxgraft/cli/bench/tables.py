@@ -18,6 +18,8 @@ def render(result: Measurements) -> Iterator[RenderableType]:
     yield _figures(result)
     for name, reason in result.failures.items():
         yield Text(f"{name} is not timed: {reason}")
+    for reason in result.not_warm:
+        yield Text(f"The warm start of {OURS} missed: {reason}")
     for name in result.figures:
         if result.tolerance is not None and result.errors[name] > result.tolerance:
             yield Text(f"{name} is off by more than rounding. Unless a rule is lossy, run fxgraft check.")

@@ -31,6 +31,8 @@ _USE_INDUCTOR = (Peer.stock, Peer.freezing, Peer.reduce_overhead, Peer.zentorch)
 
 _call: Callable[..., Any]
 """What `start` left for `turn`."""
+_compiled: Any
+"""What `fg.compile` returned in this process."""
 
 
 def prepare(job: Job, names: Sequence[str], expected: Path) -> Subject:
@@ -78,6 +80,12 @@ def error_of_call(job: Job, expected: Path) -> float:
     if torch.cuda.is_initialized():
         _seconds(_call)
     return _error_of(job, _call, expected)
+
+
+def why_not_warm() -> list[str]:
+    """Return why fxgraft had to capture a graph in this process, or could not."""
+    starts = [start for start in fg.starts(_compiled) if not start.warm]
+    return list(dict.fromkeys(start.eager or start.not_stored or "; ".join(start.misses) for start in starts))
 
 
 def turn() -> float:
@@ -130,9 +138,11 @@ def _backend(job: Job) -> fg.Backend:
 
 def _peer_call(job: Job, loaded: LoadedModel, name: str, folder: Path) -> Callable[..., Any]:
     """Return the call that is timed for a peer, or for fxgraft."""
+    global _compiled
     model: Any = loaded.model
     if name == OURS:
-        return _caller(job, loaded, fg.compile(model, _backend(job)))
+        _compiled = fg.compile(model, _backend(job))
+        return _caller(job, loaded, _compiled)
     if name == Peer.onnxruntime:
         return runtimes.onnxruntime_call(loaded, folder)
     if name == Peer.openvino:
