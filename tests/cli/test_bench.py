@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from rich.console import Console
+from rich.console import Console, Group
 from typer.testing import CliRunner
 
 from fxgraft.cli import app
@@ -30,7 +30,7 @@ RULES = [fg.Rule(fg.patterns.swiglu, lambda gate, up: gate.sigmoid() * (gate * u
 def shown(result):
     console = Console(width=120)
     with console.capture() as captured:
-        console.print(*render(result))
+        console.print(Group(*render(result)))
     return [" ".join(line.split()) for line in captured.get().splitlines()]
 
 

@@ -6,7 +6,7 @@ import json
 from typing import Annotated
 
 import typer
-from rich.console import Console
+from rich.console import Console, Group
 from typer import Option
 
 from fxgraft.cli import options as shared
@@ -45,7 +45,7 @@ def bench(
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(result), indent=2))
     else:
-        Console(width=max(Console().width, 100)).print(*tables.render(result), markup=False, highlight=False)
+        Console(width=max(Console().width, 100)).print(Group(*tables.render(result)), markup=False, highlight=False)
 
 
 def _peers(job: Job, asked: list[Peer] | None) -> list[Peer]:
