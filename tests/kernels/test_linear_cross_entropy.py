@@ -38,13 +38,14 @@ SPELLINGS = {
     "scaled": lambda x, w, b, labels: loss(F.linear(x, w) / 3, labels.clamp(min=4), ignore_index=4),
     "capped": lambda x, w, b, labels: loss(torch.tanh(F.linear(x, w) / 2.0) * 2.0, labels),
     "frozen": lambda x, w, b, labels: loss(F.linear(x, w.detach()), labels),
+    "half": lambda x, w, b, labels: loss(F.linear(x.bfloat16(), w.bfloat16()), labels),
     "autocast": under_autocast,
 }
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_loss_and_gradients_are_eagers(name):
-    watch = agrees(SPELLINGS[name], arguments(), passes=RULES, tolerance=0.02 if name == "autocast" else 1e-5)
+    watch = agrees(SPELLINGS[name], arguments(), passes=RULES, tolerance=0.02 if name in ("half", "autocast") else 1e-5)
     assert watch.count == 1, watch.reasons
     assert not any(fg.graph.find_all(graph, "aten::mm") for graph in watch.finals)
 
