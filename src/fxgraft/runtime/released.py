@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxgraft._torch import fakes
+from fxgraft._torch import fakes, storages
 from fxgraft.ops import prepared_values
-from fxgraft.runtime.program import RELEASED, Program
+from fxgraft.ops.prepared_values import RELEASED
+from fxgraft.runtime.program import Program
 
 _QUESTIONS = {"size", "stride", "dim", "numel", "element_size", "is_floating_point", "is_complex", "untyped_storage"}
 _QUESTIONS |= {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "requires_grad_", "grad", "is_leaf"}
@@ -51,17 +52,25 @@ class Released:
         """Note one of the model's programs."""
         self._programs.update([program] if program else [])
 
-    def release(self, parameters: Iterable[nn.Parameter]) -> int:
-        """Free each parameter that the programs have prepared, and that none reads itself. Return the bytes."""
+    def release(self, model: nn.Module) -> int:
+        """Free each parameter that the programs have prepared, and that nothing else reads. Return the bytes."""
         programs = list(self._programs)
         read = {program.input_ids[at] for program in programs if program.input_ids for at in program.read}
         prepared = {entry for program in programs for entry in program.prepared.entries}
+        weights = [weight for weight in model.parameters() if type(weight) is nn.Parameter]
+        tensors = [*weights, *(buffer for buffer in model.buffers() if buffer.layout == torch.strided)]
         freed = 0
         with prepared_values.lock, self._lock:
-            for weight in [weight for weight in parameters if type(weight) is nn.Parameter]:
+            for entry in prepared:  # A weight may have changed since the latest call.
+                if (own := prepared_values.weights_of(entry, tensors)) is not None:
+                    prepared_values.current(entry.recipe, own, entry.recipe.run)  # type: ignore[attr-defined]
+            for weight in weights:
                 address, storage = fakes.storage_address(weight), weight.untyped_storage()
                 entries = prepared_values.made_from([address])
                 if id(weight) in read or prepared.isdisjoint(entries) or not storage.resizable():
+                    continue
+                watches = [entry.watches[entry.addresses.index(address)] for entry in entries]  # type: ignore[index]
+                if storages.has_other_holders(weight) or any(watch.changed(weight) for watch in watches):
                     continue
                 for entry in entries:
                     entry.released.update(at for at, own in enumerate(entry.addresses) if own == address)
