@@ -120,13 +120,13 @@ def compare(name, given, prompt):
     expected = Transformers(model, None).generate(prompt, given.tokens, True)
     tokens = [int(logits.argmax()) for logits in expected[:-1]]
     model = model if dtype == torch.float32 else load(dtype=dtype)
-    fast = fg.compile(model, fg.Backend([*fg.int8_rules(), *fg.default_rules()]) if name == "int8" else None)
+    backend = fg.Backend([*fg.int8_rules(), *fg.default_rules()]) if name == "int8" else None
     runners = {
         "llama.cpp": LlamaCpp(path, length, flash=False),
         "llama.cpp, flash attention": LlamaCpp(path, length, flash=True),
         "eager": Transformers(model, None),
-        "fxgraft": Transformers(fast, None),
-        "fxgraft, static cache": Transformers(fast, length),
+        "fxgraft": Transformers(fg.compile(model, backend), None),
+        "fxgraft, static cache": Transformers(fg.compile(model, backend), length),
     }
     runners = {label: runner for label, runner in runners.items() if not label.startswith(tuple(given.skip))}
     errors = {label: wrongness(runner, prompt, tokens, expected) for label, runner in runners.items()}
