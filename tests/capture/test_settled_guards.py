@@ -48,3 +48,24 @@ def test_a_change_after_many_calls_is_seen(change, tmp_path):
                 change(model)
             args = torch.randn(3, 4), torch.randn(rows, 4)
             torch.testing.assert_close(fast(*args), model(*args))
+
+
+class Counts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count, self.weight = nn.Parameter(torch.zeros(3)), nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        self.count.add_(1)
+        return x * self.weight
+
+
+@pytest.mark.parametrize("compile", [fg.compile, torch.compile])
+def test_a_weight_that_comes_to_share_a_written_one(compile):
+    model, x = Counts(), torch.ones(3)
+    fast = compile(model, backend=fg.Backend())
+    with torch.no_grad():
+        for _ in range(5):
+            fast(x)
+        model.weight.data = model.count.data
+        assert fast(x).tolist() == [6, 6, 6]

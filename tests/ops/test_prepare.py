@@ -262,3 +262,21 @@ def test_a_second_process_prepares_its_own_weights(tmp_path):
     for warm in (False, True):
         done = subprocess.run([sys.executable, script], capture_output=True, text=True)
         assert done.stdout.strip() == f"prepared {warm}", done.stderr
+
+
+class Breaks(nn.Linear):
+    def forward(self, x):
+        if x.dim() == 1:
+            torch._dynamo.graph_break()
+        return super().forward(x)
+
+
+def test_no_call_runs_eagerly_after_a_release():
+    fast = fg.compile(Breaks(96, 96), backend(), dynamic=False)
+    before = fast(x := torch.randn(3, 96))
+    assert fg.release_weights(fast)
+    with pytest.raises(RuntimeError, match=r"would run eagerly, but fg\.release_weights"):
+        fast(torch.randn(96))
+    with torch._dynamo.config.patch(recompile_limit=1), pytest.raises(RuntimeError, match="would run eagerly"):
+        fast(torch.randn(2, 5, 96))
+    assert torch.equal(fast(x), before)

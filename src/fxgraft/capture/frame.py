@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.comptime import comptime
-from torch._dynamo.exc import InternalTorchDynamoError, Unsupported
+from torch._dynamo.exc import FailOnRecompileLimitHit, InternalTorchDynamoError, Unsupported
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
@@ -116,6 +116,24 @@ def under_dynamo(
     if hasattr(converter, "_inner_convert"):
         converter._inner_convert = _LimitWatch(converter._inner_convert, at_limit)
     return context
+
+
+def whole_or_raising(function: ModelCall, backend: Any, dynamic: bool | None, end: Any, why: str) -> ModelCall:
+    """Compile a frame function so that none of it runs eagerly: a graph break and the recompile limit raise."""
+    hooks = {"guard_export_fn": end} if end else {}
+    compiled = torch._dynamo.optimize(backend, nopython=True, dynamic=dynamic, **hooks)(function)
+
+    def call(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except (Unsupported, FailOnRecompileLimitHit) as error:
+            raise NotWhole(f"This call would run eagerly, but {why}") from error
+
+    return call
+
+
+class NotWhole(RuntimeError):
+    """A call cannot run in one graph, and must."""
 
 
 class _LimitWatch:

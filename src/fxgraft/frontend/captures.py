@@ -30,6 +30,7 @@ from fxgraft.frontend.dims import NamedDims
 from fxgraft.frontend.dropped import Dropped
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.storable import obstacle_in, ops_and_obstacle
+from fxgraft.ops.prepared_values import RELEASED
 from fxgraft.runtime.collector import young_collections_only
 from fxgraft.runtime.released import Released
 
@@ -104,6 +105,9 @@ class Captures:
         self._dynamo = frame.under_dynamo(noting, options.dynamic, end, _weakly(self._at_limit))
         later_frames.watch(self._dynamo, function.__code__, _weakly(self._later_frame))
         self._compiled = self._dynamo(function)
+        self._whole = functools.cache(
+            functools.partial(frame.whole_or_raising, function, noting, options.dynamic, end, RELEASED)
+        )
         weakref.finalize(self, frame.forget, function.__code__).atexit = False
         self._cache = None if global_state.caches_are_disabled() else Cache.of(backend.cache)
         self._obstacle = no_shortcuts or (obstacle_in(backend) if self._cache else "the cache is off")
@@ -173,6 +177,8 @@ class Captures:
                 self._warm.look_again()
             call = next((call for serves, call in self._loaded if serves(given)), None)
             if call is None and (loaded := self._warm.load(given)) is not None:
+                if loaded.frame.graph_break is not None and self._options.released.weights:
+                    raise frame.NotWhole(f"This call has a graph break, but {RELEASED}")
                 if self._background is None or not self._background.take_reported():
                     self._report(Start(warm=True))
                 self._note(loaded)
@@ -247,7 +253,7 @@ class Captures:
 
     def _call_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self._compiled(self._model, args, kwargs)
+            return (self._whole() if self._options.released.weights else self._compiled)(self._model, args, kwargs)
         except Exception as error:
             attempt = self._attempt
             if attempt is None or attempt.thread != threading.get_ident():

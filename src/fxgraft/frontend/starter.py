@@ -80,7 +80,7 @@ class Starter:
         try:
             result = plain.run(args, kwargs)
         except frame.InternalTorchDynamoError as again:
-            if headline(again) != error:
+            if headline(again) != error or self.options.released.weights:
                 raise
         else:
             self._no_shortcuts, self._versions = reason, [plain]

@@ -24,18 +24,17 @@ class InputAliasGuard:
 
     @staticmethod
     def of(captured: fx.Graph, inputs: Sequence[Any]) -> InputAliasGuard:
-        """Make the guard of a captured graph. A parameter that is only read is left out, as a model has hundreds."""
+        """Make the guard of a captured graph."""
         nodes = captured.find_nodes(op="placeholder")
         values = enumerate(map(value_of, nodes))
         dense = {at: fake for at, fake in values if type(fake) is fakes.FakeTensor and fake.layout == torch.strided}
-        written = {at for at, fake in dense.items() if fakes.was_written(fake)}
-        watched = [at for at in dense if written and (at in written or not isinstance(inputs[at], torch.nn.Parameter))]
+        watched = list(dense) if any(map(fakes.was_written, dense.values())) else []
         storages = len({fakes.storage_address(inputs[at]) for at in watched})
         names = ", ".join(graph_modules.source_name(nodes[at]) for at in watched)
         return InputAliasGuard(watched, storages, f"len(set(map(___storage, [{names}]))) >= {storages}")
 
     def holds(self, inputs: Sequence[Any]) -> bool:
-        return len({fakes.storage_address(inputs[at]) for at in self.positions}) >= self.storages
+        return len(set(map(fakes.storage_address, map(inputs.__getitem__, self.positions)))) >= self.storages
 
     def guarding(self, compiled: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function that runs `compiled`, or `otherwise` for a call in which more inputs share storage."""

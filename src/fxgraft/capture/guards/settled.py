@@ -29,7 +29,8 @@ _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)")
 _ITEM = re.compile(r"(?:\{0\}\[|dict\.__getitem__\(\{0\}, )('\w*'|\d+)[\])]")
 _IN_DICT = re.compile(r"len\(\{0\}\)|\((b?'\w*'|\d+) in \{0\}\)")
 _IN_INSTANCE = re.compile(r"\('\w*' in \{0\}\.__dict__\)|sorted\(\{0\}\.__dict__\)")
-_SIZES = re.compile(r"(?<![\w.])(L(?:\['\w+'\]|\[\d+\]|\.\w+)+)\.(size|stride)\(\)")
+_PATH = re.compile(r"(?<![\w.])L(?:\['\w+'\]|\[\d+\]|\.\w+\b(?!\())+")
+_SIZES = re.compile(r"(?<![\w.])[kv]\d+\.(?:size|stride)\(\)")
 _ITSELF = re.compile(r"(\w+) is \1")
 
 
@@ -67,7 +68,7 @@ class Settler:
                 self._guard(step, expr, index)
         self._read_up_to(len(self._steps) - 1)
         tests = [re.sub(r"\bv(\d+)\b(?!')", lambda found: self._names[int(found[1])], test) for test in tests]
-        tests = self._with_sizes_read_once([test for test in tests if not _ITSELF.fullmatch(test)])
+        tests = self._with_variables([test for test in tests if not _ITSELF.fullmatch(test)])
         last = [f"if not ({test}): return False" for test in [f"tensors({', '.join(tensors)})", *tests]]
         body = "\n  ".join([*self._about_call, "if stamp() != STAMP: return None", *self._about_model, *last])
         scope, stamp = self._scope, self._stamp()
@@ -81,8 +82,8 @@ class Settler:
         self._values.clear()
         return scope["check"]
 
-    def _with_sizes_read_once(self, tests: Sequence[str]) -> list[str]:
-        """Return the tests with a variable for each tensor's sizes and strides, which a KV cache has hundreds of."""
+    def _with_variables(self, tests: Sequence[str]) -> list[str]:
+        """Return the tests with a variable for each tensor and its sizes, which a KV cache has hundreds of."""
         paths: list[str] = []
         for base, template in self._steps:
             paths.append(template.format(None if base is None else paths[base]))
@@ -93,9 +94,9 @@ class Settler:
             if found[0] in read:
                 return read[found[0]]
             read[found[0]] = f"m{len(read)}"
-            return f"({read[found[0]]} := {names.get(found[1], found[1])}.{found[2]}())"
+            return f"({read[found[0]]} := {found[0]})"
 
-        return [_SIZES.sub(variable, test) for test in tests]
+        return [_SIZES.sub(variable, _PATH.sub(lambda path: names.get(path[0], path[0]), test)) for test in tests]
 
     def _stamp(self) -> Callable[[], Any]:
         empty = [table for table in self._dicts.values() if not table]
