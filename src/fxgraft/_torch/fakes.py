@@ -44,7 +44,7 @@ def symbols_in(value: Any) -> list[sympy.Symbol]:
         value = [*value.shape, *(value.stride() if value.layout == torch.strided else ()), value.storage_offset()]
     if isinstance(value, (list, tuple)):
         return [symbol for item in value for symbol in symbols_in(item)]
-    return sorted(value.node.expr.free_symbols, key=str) if isinstance(value, SYMBOLIC) else []
+    return sorted(value.node.expr.free_symbols, key=lambda symbol: symbol.name) if isinstance(value, SYMBOLIC) else []
 
 
 def hints_in(values: Sequence[Any]) -> dict[sympy.Symbol, Any]:
@@ -71,7 +71,7 @@ def symbolic_numbers(mode: FakeTensorMode, hints: Mapping[sympy.Symbol, Any]) ->
 
 
 def depends_on_data(value: Any) -> bool:
-    return any(str(symbol).startswith(("u", "zuf")) for symbol in symbols_in(value))
+    return any(symbol.name.startswith(("u", "zuf")) for symbol in symbols_in(value))
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef | None:

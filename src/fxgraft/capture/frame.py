@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.comptime import comptime
-from torch._dynamo.exc import InternalTorchDynamoError, Unsupported
+from torch._dynamo.exc import FailOnRecompileLimitHit, InternalTorchDynamoError, Unsupported
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.utils import orig_code_map
 from torch._guards import Guard, TracingContext
@@ -33,6 +33,7 @@ from fxgraft.capture.guards.assumed import AssumedCall
 from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
 from fxgraft.capture.outputs import Names
 from fxgraft.capture.reuse.layer_reuse import Reuse
+from fxgraft.capture.reuse.subscripts import STAND_INS
 from fxgraft.capture.varying import VaryingSizes
 from fxgraft.observer import GraphBreak
 from fxgraft.runtime.graph_breaks import graph_break
@@ -115,6 +116,24 @@ def under_dynamo(
     if hasattr(converter, "_inner_convert"):
         converter._inner_convert = _LimitWatch(converter._inner_convert, at_limit)
     return context
+
+
+def whole_or_raising(function: ModelCall, backend: Any, dynamic: bool | None, end: Any, why: str) -> ModelCall:
+    """Compile a frame function so that none of it runs eagerly: a graph break and the recompile limit raise."""
+    hooks = {"guard_export_fn": end} if end else {}
+    compiled = torch._dynamo.optimize(backend, nopython=True, dynamic=dynamic, **hooks)(function)
+
+    def call(*args: Any) -> Any:
+        try:
+            return compiled(*args)
+        except (Unsupported, FailOnRecompileLimitHit) as error:
+            raise NotWhole(f"This call would run eagerly, but {why}") from error
+
+    return call
+
+
+class NotWhole(RuntimeError):
+    """A call cannot run in one graph, and must."""
 
 
 class _LimitWatch:
@@ -205,7 +224,8 @@ class Capture:
                 self._output.guards.add(length, collect_debug_stack=False)
 
     def traced_code(self) -> list[types.CodeType]:
-        return [code for code in self._output.tracing_context.traced_code if code is not self.code]
+        ours = {id(code) for code in (self.code, *(function.__code__ for function in STAND_INS))}
+        return [code for code in self._output.tracing_context.traced_code if id(code) not in ours]
 
     def frame(self, describe: Describe, tests: Sequence[str], is_later: bool) -> CapturedFrame:
         """Return the frame as data, once its guards are built, or raise `Unkeyable`. `tests` are guards of ours."""
