@@ -18,7 +18,7 @@ def build(source: str, flags: tuple[str, ...] = ()) -> Callable[[], bytes]:
     from torch._inductor.codecache import CppCodeCache
 
     def work() -> bytes:
-        toolchain.wait()
+        toolchain.wait(header=False)
         return giving_bytes(CppCodeCache).load(source, extra_flags=flags)
 
     toolchain.prepare(header=False)
