@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,8 +73,8 @@ class Methods:
         parts = dict(_parts(model, ""))
         self._paths = {id(part): path for path, part in parts.items()}
         self.starters = {key: starter for key, starter in self.starters.items() if key in self._paths}
-        will_compile = not self._starter.starts and self._starter.options.jobs is None
-        collecting = young_collections_only() if will_compile else contextlib.nullcontext()
+        is_first = not self._starter.starts and self._starter.options.jobs is None
+        collecting = _collecting_once(self._starter) if is_first else contextlib.nullcontext()
         token = running_method.set(self)
         try:
             with module_calls.overridden([model, *parts.values()], _OVERRIDES), as_one_call(required), collecting:
@@ -90,6 +91,15 @@ class _Method:
 
     def __get__(self, compiled: Any, owner: type) -> Any:
         return self._methods.wrapped(getattr(super(owner, owner if compiled is None else compiled), self._name))
+
+
+@contextlib.contextmanager
+def _collecting_once(starter: Starter) -> Iterator[None]:
+    """Put off full garbage collections for a block. If it has captured, make one, which else the next request would."""
+    with young_collections_only():
+        yield
+    if gc.isenabled() and not all(start.warm for start in starter.starts):
+        gc.collect()
 
 
 def _parts(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
