@@ -78,6 +78,18 @@ def test_an_assumed_constant_that_comes_from_a_tensor_made_in_the_call(start):
     assert "is given a Tensor made in the call" in start(lambda x: x + total(x.sin())).not_stored
 
 
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_both_branches_of_a_cond(tmp_path, compiler):
+    def program(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    for warm in (False, True):
+        fast = fg.compile(program, fg.Backend(compiler=compiler, cache=tmp_path))
+        for x in torch.ones(2), -torch.ones(2):
+            torch.testing.assert_close(fast(x), program(x))
+        assert [start.warm for start in fg.starts(fast)] == [warm], fg.starts(fast)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_outputs_that_are_views_of_an_input(tmp_path, dynamic):
     def program(x):

@@ -1,6 +1,9 @@
 """Warm starts for a model with graph breaks: each of its frames is stored apart."""
 
 import gc
+import os
+import subprocess
+import sys
 import types
 import weakref
 
@@ -169,3 +172,26 @@ def test_a_warm_start_keeps_no_model_alive(start):
     del model
     gc.collect()
     assert reference() is None
+
+
+SCRIPT = """
+import torch, fxgraft as fg
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y.sin() if y.abs().sum() > 0 else y
+
+fast = fg.compile(model := Model(3, 3), fg.Backend(compiler="eager"), dynamic=True)
+for x in torch.randn(4, 3), torch.randn(5, 3):
+    torch.testing.assert_close(*(torch.autograd.grad(side(x).sum(), model.weight) for side in (fast, model)))
+print([start.warm for start in fg.starts(fast)])
+"""
+
+
+def test_training_over_a_break_in_a_second_process(tmp_path):
+    (script := tmp_path / "training.py").write_text(SCRIPT)
+    environment = os.environ | {"FXGRAFT_CACHE_DIR": str(tmp_path / "cache")}
+    for expected in ("[False]", "[True]"):
+        done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+        assert done.stdout.strip() == expected, done.stderr

@@ -6,6 +6,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxgraft._torch import operators
@@ -27,6 +28,9 @@ class PythonCode:
         nodes = module.graph.nodes
         names = [str(node.target) for node in nodes if node.op in ("get_attr", "call_module")]
         owners = {name: getattr(module, name) for name in {name.partition(".")[0] for name in names}}
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+            branches = [str(branch.target) for branch in node.args[1:3] if isinstance(branch, fx.Node)]
+            owners |= {name: PythonCode.of(getattr(module, name)) for name in branches if name in owners}
         scope = {name: value for name, value in forward.__globals__.items() if name in forward.__code__.co_names}
         ops = frozenset(operators.packet_name(node.target) for node in nodes if isinstance(node.target, OpOverload))
         return PythonCode(forward.__code__, scope, owners, ops)
