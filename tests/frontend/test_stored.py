@@ -188,6 +188,14 @@ def test_a_miss_names_the_function_or_the_setting(start, monkeypatch):
         assert "(torch._dynamo.config.specialize_int)" in start(model("x + 2")).outcome
 
 
+def test_a_miss_after_a_warm_start_names_its_cause(tmp_path):
+    for dtypes in [torch.float32], [torch.float32, torch.float64]:
+        fast = fg.compile(torch.nn.Tanh(), fg.Backend(compiler="eager", cache=tmp_path))
+        for dtype in dtypes:
+            fast(torch.ones(2, dtype=dtype))
+    assert [start.outcome for start in fg.starts(fast)] == ["warm start", "captured, because args[0] has changed"]
+
+
 def test_another_thread_count_is_a_miss_only_for_what_depends_on_it(start):
     cube, before = torch.ones(1, 1, 1, 1, 1), torch.get_num_threads()
     programs = [torch.nn.Tanh(), lambda x: F.conv3d(x[None, None], cube)]

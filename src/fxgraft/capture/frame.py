@@ -33,6 +33,7 @@ from fxgraft.capture.guards.assumed import AssumedCall
 from fxgraft.capture.guards.serialized import Describe, GuardCheck, SerializedGuards
 from fxgraft.capture.outputs import Names
 from fxgraft.capture.reuse.layer_reuse import Reuse
+from fxgraft.capture.reuse.subscripts import STAND_INS
 from fxgraft.capture.varying import VaryingSizes
 from fxgraft.observer import GraphBreak
 from fxgraft.runtime.graph_breaks import graph_break
@@ -149,7 +150,7 @@ class Capture:
     def __init__(self, context: Any, no_reuse: str | None) -> None:
         tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         self._output, self.code = tx.output, tx.f_code
-        self._globals = tx.f_globals
+        self._globals, self.locals = tx.f_globals, tx.f_locals
         self._has_modes = bool(self._output.torch_function_mode_stack)
         self._class_attributes: list[tuple[int, str]] = []
         self.reuse = Reuse(tx, no_reuse)
@@ -205,7 +206,8 @@ class Capture:
                 self._output.guards.add(length, collect_debug_stack=False)
 
     def traced_code(self) -> list[types.CodeType]:
-        return [code for code in self._output.tracing_context.traced_code if code is not self.code]
+        ours = {id(code) for code in (self.code, *(function.__code__ for function in STAND_INS))}
+        return [code for code in self._output.tracing_context.traced_code if id(code) not in ours]
 
     def frame(self, describe: Describe, tests: Sequence[str], is_later: bool) -> CapturedFrame:
         """Return the frame as data, once its guards are built, or raise `Unkeyable`. `tests` are guards of ours."""

@@ -130,8 +130,8 @@ def warm_up(compiled: Any, run: Callable[..., object]) -> list[Start]:
 def release_weights(compiled: Any) -> int:
     """Free the weights that only prepared values stand for, and return how many bytes that is.
 
-    Call the model first. A weight that any of its graphs so far reads itself stays. From then on only `compiled` can
-    run: eager use of a freed weight raises, as does saving or changing it.
+    Call the model first. A weight stays if any of its graphs so far reads it itself, or another tensor holds its
+    memory. From then on only `compiled` can run: eager use of a freed weight raises, as does saving or changing it.
 
     Args:
         compiled: What `fg.compile` returned for a module, or for one of its methods.
@@ -148,7 +148,12 @@ def release_weights(compiled: Any) -> int:
         raise TypeError("fg.release_weights takes a compiled module, since a function does not tell its weights")
     if not starter.starts:
         raise ValueError("Call the compiled model before fg.release_weights, as that is when weights are prepared")
-    return starter.options.released.release(model.parameters())
+    if breaks := [found for start in starter.starts for found in start.graph_breaks]:
+        raise ValueError(
+            f"fg.release_weights needs a model that is captured whole, but there is a graph break at {breaks[0].where}"
+            ", and code outside the graphs could read a freed weight"
+        )
+    return starter.options.released.release(model)
 
 
 def _required_starter(compiled: Any, user: str) -> Starter:

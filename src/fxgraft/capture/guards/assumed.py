@@ -29,6 +29,13 @@ class SeenCall:
     result: Any
     target: str | None
 
+    @property
+    def is_same_everywhere(self) -> bool:
+        """Return whether it is a global function, such as `is_available`, that took and gave only constants."""
+        is_global = self.source is not None and hasattr(sources.root(self.source), "global_name")
+        args, kwargs = self.arguments
+        return is_global and all(type(value) in objects.CONSTANTS for value in (*args, *kwargs.values(), self.result))
+
     @staticmethod
     def of(variable: Any, depth: int) -> SeenCall:
         """Read the call off the frame, `depth` frames up, in which Dynamo has made it."""
