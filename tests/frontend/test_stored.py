@@ -78,6 +78,18 @@ def test_an_assumed_constant_that_comes_from_a_tensor_made_in_the_call(start):
     assert "is given a Tensor made in the call" in start(lambda x: x + total(x.sin())).not_stored
 
 
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_both_branches_of_a_cond(tmp_path, compiler):
+    def program(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    for warm in (False, True):
+        fast = fg.compile(program, fg.Backend(compiler=compiler, cache=tmp_path))
+        for x in torch.ones(2), -torch.ones(2):
+            torch.testing.assert_close(fast(x), program(x))
+        assert [start.warm for start in fg.starts(fast)] == [warm], fg.starts(fast)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_outputs_that_are_views_of_an_input(tmp_path, dynamic):
     def program(x):
@@ -174,6 +186,14 @@ def test_a_miss_names_the_function_or_the_setting(start, monkeypatch):
     assert start(model("x + 2")).misses == ["the code of helper in <string> has changed"]
     with torch._dynamo.config.patch(specialize_int=True):
         assert "(torch._dynamo.config.specialize_int)" in start(model("x + 2")).outcome
+
+
+def test_a_miss_after_a_warm_start_names_its_cause(tmp_path):
+    for dtypes in [torch.float32], [torch.float32, torch.float64]:
+        fast = fg.compile(torch.nn.Tanh(), fg.Backend(compiler="eager", cache=tmp_path))
+        for dtype in dtypes:
+            fast(torch.ones(2, dtype=dtype))
+    assert [start.outcome for start in fg.starts(fast)] == ["warm start", "captured, because args[0] has changed"]
 
 
 def test_another_thread_count_is_a_miss_only_for_what_depends_on_it(start):

@@ -168,7 +168,7 @@ class Capture:
     def __init__(self, context: Any, no_reuse: str | None) -> None:
         tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         self._output, self.code = tx.output, tx.f_code
-        self._globals = tx.f_globals
+        self._globals, self.locals = tx.f_globals, tx.f_locals
         self._has_modes = bool(self._output.torch_function_mode_stack)
         self._class_attributes: list[tuple[int, str]] = []
         self.reuse = Reuse(tx, no_reuse)

@@ -147,7 +147,7 @@ class Captures:
         self._of_this_program = False
         if (loaded := self._warm.load(given, of_this_program=False)) is not None:
             self._take(loaded)
-        return loaded, self._warm.take_misses()
+        return loaded, self._warm.take_misses(given)
 
     def run_eagerly(self, reason: str) -> None:
         """Have every later call run the model as it is."""
@@ -348,7 +348,7 @@ class Captures:
             self.code = self.code.extended(captured.reuse.unguarded.inlined, captured.classes())
             tallies = captured.reuse.tallies.items()
             layers = {kind.__name__: tally for kind, tally in tallies if tally.traced + tally.reused > 1}
-        misses = store.take_misses() if store else ()
+            misses = store.take_misses(captured.locals) if store else ()
         if not is_later:
             self._report(Start(False, misses, obstacle, layers, not_general=next(reversed(self._call.errors), None)))
         else:
