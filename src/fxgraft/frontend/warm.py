@@ -111,6 +111,7 @@ class WarmStarts:
         self.is_later = isinstance(subject, types.CodeType)
         self._waiting: list[_Entry] | None = None
         self._loads: Counter[float] = Counter()
+        self._latest: _Entry | None = None
         self._misses: list[str] = []
         self._made: list[tuple[_Entry, CapturedFrame, Program, Mapping[str, Any]]] = []
 
@@ -122,9 +123,15 @@ class WarmStarts:
         """Have the next `load` read the cache, to which another process has added."""
         self._waiting = None
 
-    def take_misses(self) -> list[str]:
-        """Return why the last call found no stored capture."""
+    def take_misses(self, frame_locals: Mapping[str, Any]) -> list[str]:
+        """Return why a call found no stored capture. If none was left to try, that is why the last one loaded fails."""
         misses, self._misses = self._misses, []
+        if not misses and self._latest is not None:
+            try:
+                _require_modes(self._latest)
+                self._latest.frame.check(self._home, frame_locals, Descriptions())
+            except (Mismatch, Unkeyable) as error:
+                return [str(error)]
         return misses or ["no stored capture serves this call"]
 
     def load(self, frame_locals: Mapping[str, Any], of_this_program: bool = True) -> StoredCapture | None:
@@ -135,7 +142,8 @@ class WarmStarts:
         if self._waiting is None:
             entries = filter(None, _slots(self._cache, self._key()).values())
             self._waiting = sorted(entries, key=lambda entry: (not entry.is_whole, -entry.made))
-        self._misses = [] if self._waiting else [f"no capture of {'it' if self.is_later else 'this model'} is stored"]
+        subject = "it" if self.is_later else "this model"
+        self._misses = [] if self._waiting or self._latest else [f"no capture of {subject} is stored"]
         conditions = functools.cache(lambda: Conditions(self._backend, self._told))
         for entry in list(self._waiting) if global_state.is_ordinary() else ():
             try:
@@ -147,6 +155,7 @@ class WarmStarts:
                 if not (isinstance(error, Mismatch) and error.about_call):
                     self._waiting.remove(entry)
             else:
+                self._latest = entry
                 self._loads[entry.made] += 1
                 if self._loads[entry.made] >= (_LOADS if self.is_later else 1):
                     self._waiting.remove(entry)
