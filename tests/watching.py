@@ -21,6 +21,13 @@ def barrier(x: torch.Tensor) -> torch.Tensor:
 barrier.register_fake(lambda x: x.new_empty(x.shape))
 barrier.register_autograd(lambda ctx, grad: grad)
 
+
+@fg.op("watching::opaque")
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    """A barrier with no backward formula, so that a site's backward stays the pattern's."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 written_at = []
 """The address of each tensor that `scale_` or `store_` has written."""
 

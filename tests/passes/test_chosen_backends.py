@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from watching import agrees, barrier, tensors
+from watching import agrees, opaque, tensors
 
 import fxgraft as fg
 
@@ -56,7 +56,7 @@ def test_in_and_around_repeated_layers(inside):
 @pytest.mark.parametrize("trained", [False, True])
 def test_only_a_users_rule_takes_the_math_backends_place(trained):
     args = tensors((2, 6, 4, 8), requires_grad=trained)
-    mine = fg.Rule(fg.patterns.attention, lambda *args: barrier(fg.patterns.attention(*args)))
+    mine = fg.Rule(fg.patterns.attention, lambda *args: opaque(fg.patterns.attention(*args)))
     assert [agrees(by_math, args, passes=passes).count for passes in (None, [mine])] == [0, 1]
 
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from rewriting import rewritten
-from watching import agrees, barrier, tensors
+from watching import agrees, opaque, tensors
 
 import fxgraft as fg
 
 FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
-MINE = fg.Rule(fg.patterns.attention, lambda *args: barrier(fg.patterns.attention(*args)))
+MINE = fg.Rule(fg.patterns.attention, lambda *args: opaque(fg.patterns.attention(*args)))
 
 
 def repeated(x):
