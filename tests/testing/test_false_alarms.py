@@ -140,9 +140,8 @@ def test_a_trial_keeps_no_copy_of_a_weight_that_was_only_read():
 def test_a_check_in_bfloat16_needs_little_memory_beside_the_weights_and_their_copy_on_the_host():
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(24))).bfloat16()
     rule = fg.Rule(fg.patterns.linear, lambda x, weight, bias: (x * 3) @ weight.T / 3)
-    backend = fg.Backend([rule], compiler="eager", prepare=False)  # Copies are packed on a CPU alone.
     with torch.no_grad(), torch.profiler.profile(profile_memory=True) as profile:
-        report = fg.check(model, (torch.randn(2, 256).bfloat16(),), backend=backend)
+        report = check(model, (torch.randn(2, 256).bfloat16(),), rule)
     report.assert_ok()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = [event.nbytes() for event in events if event.name() == "[memory]"]

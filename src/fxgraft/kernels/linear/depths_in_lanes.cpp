@@ -3,6 +3,7 @@
 // kRows * kOutputs sums, kRows vectors of x and one of the weight fill 16 registers.
 constexpr int kRows = 3;
 constexpr int kOutputs = 4;
+constexpr int kFurther = 4096;  // The bytes beyond the next tile at which fetching starts, to cover memory's latency.
 
 template <class T>
 struct Tile {
@@ -73,7 +74,7 @@ template <class T>
 void multiply_all_rows(const Problem& p, const Tile<T>& tile) {
   const int64_t passes = (p.rows + kRows - 1) / kRows;
   const int64_t pace = (kOutputs * kStep<T> * sizeof(Element) + passes - 1) / passes;
-  const int64_t next = (tile.output + kOutputs) * p.weight_stride * sizeof(Element);
+  const int64_t next = (tile.output + kOutputs) * p.weight_stride * sizeof(Element) + kFurther;
   uintptr_t ahead = reinterpret_cast<uintptr_t>(p.weight) + next;
   for (int64_t row = 0; row < p.rows; row += kRows, ahead += pace * (p.depth / kStep<T>)) {
     const int64_t left = p.rows - row;

@@ -21,7 +21,7 @@ void multiply_packed(const float* x, int64_t x_stride, int64_t rows, const Packe
     const int64_t end = panels * (thread + 1) / threads;
     for (int64_t first = panels * thread / threads; first < end; first += block) {
       const int64_t last = first + block < end ? first + block : end;
-      const uint32_t* wanted = sweeps == 1 ? weight.panels + first * words + 512 : weight.panels + last * words;
+      const uint32_t* wanted = sweeps == 1 ? weight.panels + first * words + 1536 : weight.panels + last * words;
       Ahead next{reinterpret_cast<uintptr_t>(wanted), (kPanel * 4 + sweeps - 1) / sweeps};
       for (int64_t row = 0; row < rows; row += kMostRows) {
         const int count = rows - row < kMostRows ? rows - row : kMostRows;
