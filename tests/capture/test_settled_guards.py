@@ -5,6 +5,12 @@ import torch
 from torch import nn
 
 import fxgraft as fg
+from fxgraft.capture.guards import settled
+
+
+@pytest.fixture(autouse=True)
+def _settle_soon(monkeypatch):
+    monkeypatch.setattr(settled, "_PATIENCE", 2)
 
 
 class Options:

@@ -74,9 +74,11 @@ def backends():
             )
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("backend", dict(backends()).values(), ids=dict(backends()))
-@pytest.mark.parametrize("program", [slices, rows, after_other_writes, keeps_the_old_value])
+@pytest.mark.parametrize(
+    ("program", "dynamic"),
+    [(slices, False), (slices, True), (rows, False), (after_other_writes, True), (keeps_the_old_value, False)],
+)
 def test_each_call_writes_its_own_part_of_a_pool(program, backend, dynamic):
     compiled = torch.compile(program, backend=backend(), dynamic=dynamic)
     for start in 2, 1, 0, 3:

@@ -100,14 +100,7 @@ class Captures:
             self._background = Background(warm.name_of(model), options.jobs, _weakly(self._report))
         uncompiled = self._background.stop_if_copy if self._background else tuple
         function = frame.frame_function(model, begin, uncompiled, dropped)
-        noting = _Noting(self._backend, weakref.ref(self))
-        self._function = function
-        self._dynamo = frame.under_dynamo(noting, options.dynamic, end, _weakly(self._at_limit))
-        later_frames.watch(self._dynamo, function.__code__, _weakly(self._later_frame))
-        self._compiled = self._dynamo(function)
-        self._whole = functools.cache(
-            functools.partial(frame.whole_or_raising, function, noting, options.dynamic, end, RELEASED)
-        )
+        self._function, self._noting, self._at_end = function, _Noting(self._backend, weakref.ref(self)), end
         weakref.finalize(self, frame.forget, function.__code__).atexit = False
         self._cache = None if global_state.caches_are_disabled() else Cache.of(backend.cache)
         self._obstacle = no_shortcuts or (obstacle_in(backend) if self._cache else "the cache is off")
@@ -126,6 +119,21 @@ class Captures:
         self._call = _Call()
         self._lock = threading.RLock()
         self.code = _own_code(model)
+
+    @functools.cached_property
+    def _dynamo(self) -> Any:
+        """Set Dynamo up at its first use, as that imports much which a warm start does not need."""
+        dynamo = frame.under_dynamo(self._noting, self._options.dynamic, self._at_end, _weakly(self._at_limit))
+        later_frames.watch(dynamo, self._function.__code__, _weakly(self._later_frame))
+        return dynamo
+
+    @functools.cached_property
+    def _compiled(self) -> frame.ModelCall:
+        return self._dynamo(self._function)
+
+    @functools.cached_property
+    def _whole(self) -> frame.ModelCall:
+        return frame.whole_or_raising(self._function, self._noting, self._options.dynamic, self._at_end, RELEASED)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_step: bool = False) -> Any:
         given = {"model": self._model, "args": args, "kwargs": kwargs}
@@ -253,7 +261,7 @@ class Captures:
 
     def _call_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return (self._whole() if self._options.released.weights else self._compiled)(self._model, args, kwargs)
+            return (self._whole if self._options.released.weights else self._compiled)(self._model, args, kwargs)
         except Exception as error:
             attempt = self._attempt
             if attempt is None or attempt.thread != threading.get_ident():

@@ -24,6 +24,8 @@ Step = tuple[int | None, str]
 QuickCheck = Callable[[Mapping[str, Any]], bool | None]
 """Says whether the guards hold, or None if something has changed and they must all be run."""
 
+_PATIENCE = 16
+"""Writing the quick check costs as much as it saves in a few dozen calls."""
 _DICTS = (dict, collections.OrderedDict)
 _ATTRIBUTE = re.compile(r"\{0\}\.(\w+)")
 _ITEM = re.compile(r"(?:\{0\}\[|dict\.__getitem__\(\{0\}, )('\w*'|\d+)[\])]")
@@ -189,7 +191,7 @@ class SettlingCheck:
     def __init__(self, full: Callable[[Mapping[str, Any]], bool], settle: Callable[..., QuickCheck]) -> None:
         self._full, self._settle = full, settle
         self._quick: QuickCheck | None = None
-        self._passes, self._patience = 0, 2
+        self._passes, self._patience = 0, _PATIENCE
 
     def __call__(self, frame_locals: Mapping[str, Any]) -> bool:
         quick = self._quick
