@@ -162,6 +162,12 @@ class Backend:
             log_break(graph_module)
         return backend.compile_graph(graph_module, example_inputs).call
 
+    def start_builds(self, weights: Iterable[object]) -> None:
+        """Begin, in the background, the work that needs no graph."""
+        self.piece_compiler.start()
+        if self.tunes:
+            Autotuner(Cache.of(self.cache)).start(weights)
+
     def compile_graph(self, captured: fx.GraphModule, inputs: Sequence[Any], to_store: bool = False) -> Compiled:
         """Take a captured graph through the stages. If it is `to_store`, its C++ may still be building on return."""
         with young_collections_only():

@@ -293,7 +293,8 @@ class Captures:
         attempt = self._open(context, self._warm, None if self._options.reuse_layers else "reuse_layers is False")
         if self._sizes_vary():
             attempt.capture.vary_sizes(with_ones=not self._call.errors)
-        self._backend.piece_compiler.start()
+        owner = getattr(self._model, "__self__", self._model)
+        self._backend.start_builds(owner.parameters() if isinstance(owner, nn.Module) else ())
 
     def _open(self, context: Any, store: warm.WarmStarts | None, no_reuse: str | None) -> _Attempt:
         self._drop_attempt()
