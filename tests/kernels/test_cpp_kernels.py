@@ -105,6 +105,22 @@ def test_attention_skips_masked_keys_only_where_that_changes_nothing(build, hidd
         assert_near(ops.attention(*tensors, mask, 1.0, False).transpose(1, 2), exact, atol=1e-5)
 
 
+def test_convolution(build):
+    dtype, ops = build
+    axes = [(1, 1, 0, 1), (3, 1, 1, 1), (3, 2, 0, 2), (2, 3, 3, 1)]
+    for down, across, (batch, channels, outputs) in itertools.product(axes, axes, [(1, 3, 70), (3, 18, 33), (0, 2, 5)]):
+        taps, *geometry = zip(down, across, strict=True)
+        x = torch.randn(batch, 7, 9, channels).to(dtype).permute(0, 3, 1, 2)
+        x[:1, 0, 0, 0] = torch.nan
+        weight, bias = torch.randn(outputs, channels, *taps).to(dtype), torch.randn(outputs).to(dtype)
+        given = x, ops.pack(weight.permute(0, 2, 3, 1).flatten(1)), bias
+        plain = ops.conv(*given, None, False, *down, *across)
+        assert_near(plain, F.conv2d(x.double(), weight.double(), bias.double(), *geometry))
+        addend = torch.randn_like(plain)
+        folded = ops.conv(*given, addend, True, *down, *across)
+        torch.testing.assert_close(folded, (plain + addend).relu(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_what_does_not_fit_raises():
     ops, x, weight = native.load(torch.float32), torch.randn(2, 8), torch.randn(8, 8)
     for call in [

@@ -221,26 +221,28 @@ def test_attention_whose_queries_are_broadcast_over_heads_stays_torchs(seconds):
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU())
-        self.second, self.last = nn.Conv2d(16, 16, 3, padding=2, dilation=2, groups=2), nn.Conv2d(16, 32, 3, 2)
+        self.first = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.ReLU())
+        self.second, self.last = nn.Conv2d(32, 32, 3, padding=2, dilation=2, groups=2), nn.Conv2d(32, 32, 3, 2)
+        self.third = nn.Conv2d(32, 32, (1, 3), padding=(0, 1))
         self.first[1].running_var.uniform_(0.5, 2)
 
     def forward(self, x):
-        mixed = x + self.second(self.first(x))
+        inner = self.first(x)
+        mixed = x + (self.third(self.second(inner)) + inner).relu()
         return self.last(F.max_pool2d(mixed, 2)).view(len(x), -1), mixed
 
 
 def test_packed_convolutions_keep_strides_nan_and_live_statistics(seconds):
-    seconds.update(onednn_packed=0.5)
+    seconds.update(onednn_packed=0.5, packed=0.4)
     model, watch = Residual().eval(), Choices()
     fast = fg.compile(model, fg.Backend().replace(observer=watch))
     for batch, side in (1, 24), (1, 24), (3, 30):
-        x = torch.randn(batch, 16, side, side)
+        x = torch.randn(batch, 32, side, side)
         x[0, 0, 0, 0] = torch.nan
         torch.testing.assert_close(fast(x), model(x), equal_nan=True, check_stride=True)
-        model.first.train()(torch.randn(2, 16, 4, 4) + 3)
+        model.first.train()(torch.randn(2, 32, 4, 4) + 3)
         model.eval()
-    assert watch.ops["packed_conv"] == 3 * watch.graphs
+    assert [watch.ops[name] / watch.graphs for name in ("packed_conv", "conv", "relu")] == [1, 3, 0]
 
 
 def test_the_default_route_with_packed_weights_that_change(seconds):

@@ -11,6 +11,7 @@ from torch import fx
 from fxgraft.graph import edit
 from fxgraft.graph.meta import WEIGHT
 from fxgraft.graph.values import value_of
+from fxgraft.kernels.conv.epilogue import fold_epilogues
 from fxgraft.kernels.conv.memory_order import keep_channels_last
 from fxgraft.kernels.offers import FOR_GRAPHS, FOR_PIECES, with_sites
 from fxgraft.observer import Piece
@@ -30,6 +31,7 @@ def tune_graph(module: fx.GraphModule, autotuner: Autotuner, allowance: Allowanc
         node.meta[WEIGHT] = at in allowance.positions
     autotuner.choose_for_sites(graph, offers, allowance)
     keep_channels_last(graph)
+    fold_epilogues(graph)
     hoisted = hoist_preparations(module, is_tuned=True)
     for node in weights:
         node.meta[WEIGHT] = True

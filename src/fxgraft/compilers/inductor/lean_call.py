@@ -17,7 +17,7 @@ from fxgraft.kernels import native
 _OWN_OP = rf"torch\.ops\.((?:{'|'.join(native.NAMESPACES)})\.\w+\.default)"
 _RUNNER = re.compile(r"(?ms)^class Runner:.*?^call = runner\.call$")
 _OWN_ASSERT = re.compile(rf"(?m)^ +assert_size_stride\(.*, '{_OWN_OP}'\)\n")
-"""Our kernels' results are always contiguous."""
+"""Our kernels' results always have their fakes' strides."""
 _INPUT_ASSERT = re.compile(r"(?m)^ +assert_size_stride\(arg\d+_\d+, .*\n")
 _OWN_CALL = re.compile(rf"(?m)^( +\w+ = ){_OWN_OP}\(")
 

@@ -1,4 +1,4 @@
-"""oneDNN's 2-D convolution on a packed weight, into which a batch norm is folded. It works in channels-last order."""
+"""oneDNN's 2-D convolution and ours, in channels-last order, on a packed weight into which a batch norm is folded."""
 
 from __future__ import annotations
 
@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxgraft import patterns
 from fxgraft._torch import fakes, onednn
-from fxgraft.graph import arguments
+from fxgraft.graph import arguments, op_name
 from fxgraft.graph.traits import aten
 from fxgraft.graph.values import sizes, widened
-from fxgraft.kernels import opaque
+from fxgraft.kernels import native, opaque
 from fxgraft.kernels.fastest import Fastest
+from fxgraft.kernels.linear.candidates import packed_in_panels
 from fxgraft.ops import op
 from fxgraft.ops.prepare import prepare
 from fxgraft.patterns.library import LibraryPattern
@@ -25,14 +26,16 @@ from fxgraft.rewrite.pattern import Spelling, example_tensor, with_parameters
 _LEAST_PRODUCTS = 1 << 18
 """With fewer, the call costs more than the convolution."""
 _TRIAL_CHANNELS, _TRIAL_SIDE = 256, 14
+_FEWEST_OUTPUTS = 24
+"""Our kernel computes 32 at a time."""
+
+
+def is_our_conv(node: fx.Node) -> bool:
+    return op_name(node) in [f"{namespace}::conv" for namespace in native.NAMESPACES]
 
 
 def _empty_result(x: Tensor, handle: Tensor, bias: Tensor, window: list[int], *geometry: Any) -> Tensor:
-    stride, padding, dilation = geometry[:3]
-    spans = zip(x.shape[2:], window, stride, padding, dilation, strict=True)
-    sides = [(side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, taps, step, pad, gap in spans]
-    shape = x.shape[0], len(bias), *sides
-    return x.new_empty_strided(shape, _channels_last(shape))
+    return native.convolved(x, len(bias), zip(window, *geometry[:3], strict=True))
 
 
 @op("fxgraft::packed_conv", device="cpu", fake=_empty_result)
@@ -61,18 +64,38 @@ def _fake_packed(weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return opaque.empty_handle(), weight.new_empty(len(weight))
 
 
-@prepare(fake=_fake_packed)
-def _packed(
-    weight: Tensor, bias: Tensor | None, norm: Sequence[Any], geometry: Any, shape: Any
-) -> tuple[Tensor, Tensor]:
-    """Return the packed weight and the bias of one convolution that includes the `norm`, if there is one."""
+def _folded(weight: Tensor, bias: Tensor | None, norm: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """Return the weight and the bias of one convolution that includes the `norm`, if there is one."""
     wide = widened(weight)
     shift = wide.new_zeros(len(weight)) if bias is None else widened(bias)
     if norm:
         mean, variance, gain, offset, eps = norm
         scale = (widened(variance) + eps).rsqrt() * (1 if gain is None else gain)
         wide, shift = wide * scale[:, None, None, None], (shift - mean) * scale + (0 if offset is None else offset)
-    return opaque.handle_for(onednn.pack_conv_weight(wide.to(weight.dtype), geometry, shape)), shift.to(weight.dtype)
+    return wide.to(weight.dtype), shift.to(weight.dtype)
+
+
+@prepare(fake=_fake_packed)
+def _packed(
+    weight: Tensor, bias: Tensor | None, norm: Sequence[Any], geometry: Any, shape: Any
+) -> tuple[Tensor, Tensor]:
+    weight, bias = _folded(weight, bias, norm)
+    return opaque.handle_for(onednn.pack_conv_weight(weight, geometry, shape)), bias
+
+
+@prepare(fake=lambda weight, bias, norm: (packed_in_panels.fake(weight), weight.new_empty(len(weight))))
+def _in_panels(weight: Tensor, bias: Tensor | None, norm: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    weight, bias = _folded(weight, bias, norm)
+    return packed_in_panels.function(weight.permute(0, 2, 3, 1).flatten(1)), bias
+
+
+def _ours(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    *norm, stride, padding, dilation, groups = rest
+    if groups > 1 or len(weight) < _FEWEST_OUTPUTS:
+        raise NotImplementedError
+    axes = [int(number) for axis in zip(weight.shape[2:], stride, padding, dilation, strict=True) for number in axis]
+    x = x.contiguous(memory_format=torch.channels_last)
+    return native.ops_for(x).conv.default(x, *_in_panels(weight, bias, norm), None, False, *axes)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
@@ -135,6 +158,6 @@ class _Convolutions(LibraryPattern):
 
 _EXAMPLE = example_tensor(2, 4, 3, 3), example_tensor(4, 4, 1, 1), example_tensor(4), [1, 1], [0, 0], [1, 1], 1
 CONVOLUTIONS = [
-    Fastest(pattern, {"onednn_packed": _convolve}, when=_fits, trials=_trials)
+    Fastest(pattern, {"onednn_packed": _convolve, "packed": _ours}, when=_fits, trials=_trials)
     for pattern in (patterns.conv_norm, _Convolutions("conv", [_conv], _EXAMPLE))
 ]

@@ -14,7 +14,7 @@ from fxgraft.graph import OpSet, edit, effects, layout
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.traits import aten, is_aten
 from fxgraft.graph.values import signature, tensors_in, value_of
-from fxgraft.kernels.conv.candidates import packed_conv
+from fxgraft.kernels.conv.candidates import is_our_conv, packed_conv
 
 _POOLS = "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "mean"
 _RESIZES = "cat", "constant_pad_nd", "upsample_nearest2d", "upsample_bilinear2d"
@@ -24,7 +24,7 @@ _KEEPS_ORDER = OpSet(f"aten::{name}" for name in (*_POOLS, *_RESIZES, *_UNTAGGED
 
 def keep_channels_last(graph: fx.Graph) -> None:
     """Let the ops that take any strides read the results of packed convolutions as they lie."""
-    convolutions = set(graph.find_nodes(op="call_function", target=packed_conv.overload))
+    convolutions = {node for node in graph.nodes if node.target is packed_conv.overload or is_our_conv(node)}
     written = effects.written_roots(graph)
     clones = graph.find_nodes(op="call_function", target=aten.clone.default)
     copies: dict[fx.Node, Any] = {
@@ -35,7 +35,7 @@ def keep_channels_last(graph: fx.Graph) -> None:
         if not copied or not _takes_any_strides(node) or not written.isdisjoint([node, *node.users]):
             continue
         if node.target is aten.clone.default and signature(value_of(node)) == signature(value_of(copies[copied[0]])):
-            if all(user.target is packed_conv.overload for user in node.users):
+            if convolutions.issuperset(node.users):
                 node.replace_all_uses_with(copies[copied[0]])
                 graph.erase_node(node)
         elif all(map(layout.is_contiguous, tensors_in(value_of(node)))):

@@ -63,6 +63,16 @@ inline int64_t packed_bytes(const Header& header) {
   return sizeof header + (header.outputs + kPanel - 1) / kPanel * kPanel * (header.depth / header.depths) * 4;
 }
 
+inline const Header& header_of(const Tensor& packed, int64_t outputs) {
+  int64_t bytes, offset;
+  aoti_torch_get_storage_size(packed.handle, &bytes), aoti_torch_get_storage_offset(packed.handle, &offset);
+  const Header* header = packed.as<Header>();
+  require(!offset && bytes >= int64_t(sizeof(Header)) && header->depths > 0 && bytes == packed_bytes(*header) &&
+              header->outputs == outputs,
+          "The weight is not what pack gave");
+  return *header;
+}
+
 template <int Depths>
 bool pack_weight(uint64_t* stack, const Tensor& weight) {
   const Header header{Depths, weight.sizes[0], weight.sizes[1], {}};
@@ -92,12 +102,7 @@ const bool has_packed_linear = define(
     "packed_linear", "packed_linear(Tensor x, Tensor packed, Tensor? bias, int outputs) -> Tensor",
     [](uint64_t* stack, uint64_t, uint64_t) {
       const Tensor x(stack[0]), packed(stack[1]), bias(stack[2], true);
-      int64_t bytes, offset;
-      aoti_torch_get_storage_size(packed.handle, &bytes), aoti_torch_get_storage_offset(packed.handle, &offset);
-      const Header* header = packed.as<Header>();
-      require(!offset && bytes >= int64_t(sizeof(Header)) && header->depths > 0 && bytes == packed_bytes(*header) &&
-                  header->outputs == int64_t(stack[3]),
-              "The weight is not what pack gave");
+      const Header* header = &header_of(packed, stack[3]);
       const Packed weight{reinterpret_cast<const uint32_t*>(header + 1), header->outputs, header->depth, {}, {}};
       (header->depths == 1 ? run_packed<1> : run_packed<2>)(stack, x, weight, bias);
     });

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -20,10 +20,23 @@ from fxgraft.graph.values import dtype_name
 
 log = logging.getLogger(__name__)
 
-_SOURCES = ("native/tensors", "native/vectors", "native/panels", "linear/depths_in_lanes", "linear/rows_in_lanes")
-_SOURCES += ("linear/outputs_in_lanes", "linear/few_rows", "linear/packed", "int8/int8", "attention/attention")  # type: ignore[assignment]
+_SOURCES = (
+    *("native/tensors", "native/vectors", "native/panels", "linear/depths_in_lanes", "linear/rows_in_lanes"),
+    *("linear/outputs_in_lanes", "linear/few_rows", "linear/packed", "int8/int8", "attention/attention", "conv/conv"),
+)
 _FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
+
+
+def convolved(x: Tensor, channels: int, axes: Iterable[Sequence[int]]) -> Tensor:
+    """Return an empty channels-last result. Each axis has its taps, stride, padding and dilation."""
+    spans = zip(x.shape[2:], axes, strict=True)
+    height, width = ((side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, (taps, step, pad, gap) in spans)
+    strides = height * width * channels, 1, width * channels, channels
+    return x.new_empty_strided((x.shape[0], channels, height, width), strides)
+
+
 _FAKES: dict[str, Callable[..., Tensor]] = {
+    "conv": lambda x, packed, bias, addend, relu, *axes: convolved(x, len(bias), [axes[:4], axes[4:]]),
     "few_rows": lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)),
     "packed_linear": lambda x, packed, bias, outputs: x.new_empty(*x.shape[:-1], outputs),
     "int8_linear": lambda x, packed, scales, bias: x.new_empty(*x.shape[:-1], len(scales)),

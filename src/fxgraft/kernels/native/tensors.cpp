@@ -60,17 +60,23 @@ struct Tensor {
   }
 };
 
-// Makes a contiguous result, and puts it on the stack.
+// Makes a result, and puts it on the stack.
 template <class T>
-T* result(uint64_t* stack, const int64_t* sizes, int rank, int32_t dtype) {
-  int64_t strides[kMostRank];
-  for (int64_t at = rank - 1, step = 1; at >= 0; step *= sizes[at] ? sizes[at] : 1, --at) strides[at] = step;
+T* result(uint64_t* stack, const int64_t* sizes, const int64_t* strides, int rank, int32_t dtype) {
   AtenTensorHandle handle;
   void* data;
   require(!aoti_torch_empty_strided(rank, sizes, strides, dtype, aoti_torch_device_type_cpu(), 0, &handle), kNoMemory);
   aoti_torch_get_data_ptr(handle, &data);
   *stack = reinterpret_cast<uint64_t>(handle);
   return static_cast<T*>(data);
+}
+
+// The same, contiguous.
+template <class T>
+T* result(uint64_t* stack, const int64_t* sizes, int rank, int32_t dtype) {
+  int64_t strides[kMostRank];
+  for (int64_t at = rank - 1, step = 1; at >= 0; step *= sizes[at] ? sizes[at] : 1, --at) strides[at] = step;
+  return result<T>(stack, sizes, strides, rank, dtype);
 }
 
 inline int threads_for(int64_t work) {
