@@ -90,7 +90,7 @@ class Oracle:
         """Yield how each stored capture that would serve a call differs from a new one."""
         for call in self._workload.calls:
             starter = Starter(self._workload.function, Options(self._backend, self._dynamic), [])
-            alone = Workload(self._workload.function, [call], grad=self._workload.grad)
+            alone = self._workload.only(call)
             with torch.set_grad_enabled(alone.grad or torch.is_grad_enabled()):
                 loaded, self.misses = starter.stored(*call)
             if loaded is None:

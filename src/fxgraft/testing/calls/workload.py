@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import statistics
 import time
@@ -59,6 +60,13 @@ class Workload:
         self.calls = list(calls)
         self._name = "model" if isinstance(self.function, nn.Module) else "fn"
         self._state = State({self._name: self.function} | self._arguments(self.calls))
+
+    def only(self, call: Call) -> Workload:
+        """Return the workload of one of the calls. It shares the saved state, which is as large as the model."""
+        alone = copy.copy(self)
+        alone.calls = [call]
+        vars(alone).pop("precise", None)
+        return alone
 
     def restore(self) -> None:
         self._state.restore()
