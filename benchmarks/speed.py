@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RUNTIMES = "--against stock --against freezing --against onnxruntime --against openvino --against zentorch"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 CASES = {
     "float32-32": f"{SMOLLM2} --against eager --against stock --against backend --starts 3",
@@ -16,11 +15,6 @@ CASES = {
     "distilgpt2": "distilbert/distilgpt2",
     "minilm": MINILM,
     "vit": "google/vit-base-patch16-224",
-    "peers-float32-512": f"{SMOLLM2} --length 512 {RUNTIMES}",
-    "peers-bfloat16-512": f"{SMOLLM2} --length 512 --dtype bfloat16 {RUNTIMES}",
-    "peers-minilm": f"{MINILM} --batch 8 --length 128 {RUNTIMES}",
-    "peers-minilm-bfloat16": f"{MINILM} --batch 8 --length 128 --dtype bfloat16 {RUNTIMES}",
-    "peers-resnet": f"microsoft/resnet-50 {RUNTIMES}",
 }
 
 if __name__ == "__main__":
