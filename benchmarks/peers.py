@@ -1,9 +1,9 @@
 """A call beside other runtimes, in turns in one process: `python benchmarks/peers.py [CASE ...]`.
 
-It needs `openvino`, `zentorch`, `onnxruntime` and `onnxscript`. Each error is to eager's result in float32.
+It needs `openvino`, `zentorch`, `onnxruntime` and `onnxscript`.
+Each has a model of its own, and its error is to eager's result in float32.
 """
 
-import copy
 import statistics
 import sys
 import tempfile
@@ -51,7 +51,7 @@ def call_of(peer, model, x, folder):
     if peer == "zentorch":
         import zentorch  # noqa: F401
 
-        compiled = torch.compile(copy.deepcopy(model), backend="zentorch", dynamic=False)
+        compiled = torch.compile(model, backend="zentorch", dynamic=False)
         with torch._inductor.config.patch(freezing=True):
             compiled(x)
     else:
@@ -68,8 +68,8 @@ def compare(name, folder):
 
     torch.manual_seed(0)
     x = torch.randint(9999, shape) if len(shape) == 2 else torch.randn(shape)
-    expected, model = [load(torch.float32)(x)], load(dtype)
-    calls = {peer: call_of(peer, model, x, folder) for peer in ("fxgraft", "eager", *peers)}
+    expected = [load(torch.float32)(x)]
+    calls = {peer: call_of(peer, load(dtype), x, folder) for peer in ("fxgraft", "eager", *peers)}
     errors = {peer: results.error(call(), expected) for peer, call in calls.items()}
     times = {peer: [] for peer in calls}
     for _ in range(TURNS):
