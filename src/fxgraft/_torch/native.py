@@ -9,19 +9,25 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
 
-from fxgraft._torch import toolchain
+import torch
 
 
 @functools.cache
-def build(source: str, flags: tuple[str, ...] = ()) -> Callable[[], bytes]:
+def build(source: str, machine: str, flags: tuple[str, ...] = ()) -> Callable[[], bytes]:
     """Start to build a shared library, once a process, and return what waits for it. `flags` follow Inductor's."""
-    from torch._inductor.codecache import CppCodeCache
+    from torch._inductor import codecache, cpp_builder
 
-    def work() -> bytes:
-        toolchain.wait(header=False)
-        return giving_bytes(CppCodeCache).load(source, extra_flags=flags)
+    def work() -> bytes:  # Inductor's code cache would first wait for its probes of the vector instruction sets.
+        options = cpp_builder.CppTorchOptions(extra_flags=flags)
+        key = f"{cpp_builder.CppBuilder('o', 'i', options).get_command_line()} {torch.__version__} {machine}"
+        path = Path(codecache.write(source, "cpp", extra=key)[1])
+        if not (library := path.with_suffix(".so")).exists():
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                builder = cpp_builder.CppBuilder("library", str(path), options, folder)
+                builder.build()
+                Path(builder.get_target_file_path()).replace(library)
+        return library.read_bytes()
 
-    toolchain.prepare(header=False)
     pool = ThreadPoolExecutor(1)
     built = pool.submit(work)
     pool.shutdown(wait=False)

@@ -11,10 +11,9 @@ import torch
 log = logging.getLogger(__name__)
 
 _started: list[threading.Thread] = []
-_probed = threading.Event()
 
 
-def prepare(header: bool = True) -> None:
+def prepare() -> None:
     """Start to probe the compiler in the background. Only the first call counts."""
     if _started or torch.cuda.is_initialized():
         return
@@ -28,21 +27,15 @@ def prepare(header: bool = True) -> None:
         try:
             with config.patch({"cpp.vec_isa_ok": True} if trusted else {}):
                 cpu_vec_isa.pick_vec_isa()
-            _probed.set()
-            if header:
-                codecache.CppPythonBindingsCodeCache.load_async("")  # Builds the header alone.
+            codecache.CppPythonBindingsCodeCache.load_async("")  # Builds the header alone.
         except Exception:
             log.debug("The C++ compiler could not be prepared; the first build will say why", exc_info=True)
-        _probed.set()
 
     _started.append(threading.Thread(target=probe, name="fxgraft toolchain"))
     _started[0].start()
 
 
-def wait(header: bool = True) -> None:
-    """Wait for the probe, and for the header too, as is needed before Inductor is used or a kernel is timed."""
+def wait() -> None:
+    """Wait for the probe and the header, as is needed before Inductor is used or a kernel is timed."""
     for thread in _started:
-        if header:
-            thread.join()
-        elif thread.is_alive():
-            _probed.wait()
+        thread.join()

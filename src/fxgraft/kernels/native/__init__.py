@@ -106,7 +106,7 @@ def _key(dtype: torch.dtype) -> str:
 
 def _build(dtype: torch.dtype, namespace: str, *flags: str) -> Callable[[], bytes]:
     own = "-O2", "-ffp-contract=fast", "-fvisibility=hidden", f"-DNAMESPACE={namespace}"
-    return native.build(_source(), (*own, *_FLAGS[dtype], *flags))
+    return native.build(_source(), machine(), (*own, *_FLAGS[dtype], *flags))
 
 
 def _open(dtype: torch.dtype, namespace: str, binary: bytes | None, *flags: str) -> tuple[Any, bytes] | None:
