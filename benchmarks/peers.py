@@ -75,6 +75,7 @@ def compare(name, folder):
     for _ in range(TURNS):
         for peer, call in calls.items():
             time.sleep(0.05)  # The last peer's threads spin for a while.
+            call()
             end = time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < end:
                 call()

@@ -21,7 +21,6 @@ _FEW_ROWS = 128
 """With more rows, blocking for the cache counts for more than reading the weight once."""
 _TRIAL_BYTES, _TRIAL_PRODUCTS, _TRIAL_ROWS = 8 << 20, 1 << 28, 512
 _DYNAMIC_ROWS = (4, 32, 256)
-_WHOLE_VECTORS = (32, 48, 64)
 _HEADER_BYTES = 64
 
 
@@ -81,8 +80,6 @@ def _few_rows_or_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 
 def _packed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Leave rows that fill whole vectors to `few_rows`. On one layer the two are level, and on a model it wins."""
-    _require(fakes.symbols_in(x) or type(x) is Tensor or x.numel() // x.shape[-1] not in _WHOLE_VECTORS)
     return native.ops_for(x).packed_linear.default(x.contiguous(), packed_in_panels(weight), _dense(bias), len(weight))
 
 

@@ -65,9 +65,12 @@ int with_outputs_in_lanes(const Element* x, Problem p, int64_t threads) {
     for (int64_t at = 0; at < share; ++at) sums[at] += sums[thread * share + at];
   }
   for (int64_t row = 0; row < p.rows; ++row) {
+    float* own = sums + row * sums_stride;
+    for (int64_t output = 0; p.bias && output < p.outputs; ++output) {
+      own[packed_place(output, p.outputs)] += widen(p.bias[output]);
+    }
     for (int64_t output = 0; output < p.outputs; ++output) {
-      const float sum = sums[row * sums_stride + packed_place(output, p.outputs)];
-      p.out[row * p.outputs + output] = narrow(p.bias ? sum + widen(p.bias[output]) : sum);
+      p.out[row * p.outputs + output] = narrow(own[packed_place(output, p.outputs)]);
     }
   }
   free(sums);

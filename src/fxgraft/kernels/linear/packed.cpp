@@ -31,12 +31,15 @@ void multiply_packed(const float* x, int64_t x_stride, int64_t rows, const Packe
                                  kPanel, next);
           const int64_t column = panel * kPanel;
           const int columns = weight.outputs - column < kPanel ? weight.outputs - column : kPanel;
+          // A choice inside the loop would become a masked load from a null pointer, which is very slow.
+          static const Element zeros[kPanel] = {};
+          const Element* bias = weight.bias ? weight.bias + column : zeros;
           for (int at = 0; at < count; ++at) {
             Element* to = out + (row + at) * weight.outputs + column;
 #pragma omp simd
             for (int c = 0; c < columns; ++c) {
               const float sum = sums[at * kPanel + c] * (Depths == 4 ? weight.scales[column + c] : 1.0f);
-              to[c] = narrow(weight.bias ? sum + widen(weight.bias[column + c]) : sum);
+              to[c] = narrow(sum + widen(bias[c]));
             }
           }
         }
