@@ -89,6 +89,14 @@ inline Floats pinned(Floats values) {
   return values;
 }
 
+// glibc keeps twice as much free memory as the largest block, under 32 MiB, that it has had back. With less, it returns
+// the results of each call to the system, and the next call pays a page fault for every page.
+const bool has_freed_a_large_block = [] {
+  void* volatile block = malloc(31 << 20);
+  free(block);
+  return true;
+}();
+
 inline float* allocate(int64_t floats) {
   return static_cast<float*>(aligned_alloc(kCacheLine, (floats * 4 / kCacheLine + 1) * kCacheLine));
 }
