@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 import pytest
@@ -20,6 +21,15 @@ def _apart(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FXGRAFT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "fxgraft-cache"))
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def warned():
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("fxgraft").addHandler(handler)
+    yield messages
+    logging.getLogger("fxgraft").removeHandler(handler)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,3 @@
-import logging
 import os
 import random
 import signal
@@ -45,15 +44,6 @@ class Noisy(nn.Module):
 @pytest.fixture(autouse=True)
 def _no_kernel_calls():
     kernel_calls.clear()
-
-
-@pytest.fixture
-def warned():
-    messages, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("fxgraft").addHandler(handler)
-    yield messages
-    logging.getLogger("fxgraft").removeHandler(handler)
 
 
 def test_calls_run_eagerly_until_the_code_is_ready_and_the_compile_touches_nothing():

@@ -1,7 +1,6 @@
 """Without a GPU, a recording is imitated: it knows its inputs by address alone, and reuses its outputs."""
 
 import ctypes
-import logging
 import threading
 from collections import Counter
 
@@ -209,14 +208,14 @@ def test_generate_replays_its_decode_steps_where_transformers_would(counts, tiny
 
 
 @without_gpu
-def test_a_failed_capture_is_told_once_and_the_call_goes_on(counts, recorder, warnings):
+def test_a_failed_capture_is_told_once_and_the_call_goes_on(counts, recorder, warned):
     def refuse(code, inputs):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     recorder.record = refuse
     agrees(lambda x: x.sin(), *[(torch.randn(3),)] * 5, cuda_graphs=True)
     assert counts == {"failures": 1}
-    assert len(warnings) == 1 and "not permitted" in warnings[0]
+    assert len(warned) == 1 and "not permitted" in warned[0]
 
 
 @without_gpu
@@ -225,15 +224,6 @@ def test_nothing_is_replayed_inside_a_callers_capture(counts, recorder):
     for recorder.capturing in (False, False, True):
         torch.testing.assert_close(fast(torch.ones(3)), torch.ones(3).sin())
     assert counts["replays"] == 1
-
-
-@pytest.fixture
-def warnings():
-    messages, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("fxgraft").addHandler(handler)
-    yield messages
-    logging.getLogger("fxgraft").removeHandler(handler)
 
 
 @without_gpu

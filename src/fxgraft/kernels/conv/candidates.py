@@ -51,13 +51,7 @@ def packed_conv(
 ) -> Tensor:
     """Convolve with a weight that `_packed` gave. The result is in channels-last order."""
     result = onednn.convolution(x, opaque.packed_in(handle), bias, (padding, stride, dilation, groups))
-    return result.as_strided(result.shape, _channels_last(result.shape))
-
-
-def _channels_last(shape: Sequence[Any]) -> tuple[Any, ...]:
-    """Return the strides of that order, also for the dimensions of size 1, for which oneDNN may give others."""
-    _, channels, height, width = shape
-    return height * width * channels, 1, width * channels, channels
+    return result.as_strided(result.shape, native.channels_last(result.shape))
 
 
 def _fake_packed(weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

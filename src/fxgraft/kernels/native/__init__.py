@@ -27,12 +27,18 @@ _SOURCES = (
 _FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
 
 
+def channels_last(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """Return the strides of that order, also for the dimensions of size 1, for which oneDNN may give others."""
+    _, channels, height, width = shape
+    return height * width * channels, 1, width * channels, channels
+
+
 def convolved(x: Tensor, channels: int, axes: Iterable[Sequence[int]]) -> Tensor:
     """Return an empty channels-last result. Each axis has its taps, stride, padding and dilation."""
     spans = zip(x.shape[2:], axes, strict=True)
     height, width = ((side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, (taps, step, pad, gap) in spans)
-    strides = height * width * channels, 1, width * channels, channels
-    return x.new_empty_strided((x.shape[0], channels, height, width), strides)
+    shape = x.shape[0], channels, height, width
+    return x.new_empty_strided(shape, channels_last(shape))
 
 
 _FAKES: dict[str, Callable[..., Tensor]] = {
