@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -32,20 +32,6 @@ def build(source: str, machine: str, flags: tuple[str, ...] = ()) -> Callable[[]
     built = pool.submit(work)
     pool.shutdown(wait=False)
     return built.result
-
-
-@functools.cache
-def giving_bytes(code_cache: type) -> Any:
-    """Return a code cache of Inductor's that gives a built library's bytes, and does not open it in the temp folder."""
-
-    class GivingBytes(code_cache):
-        cache: ClassVar[dict[str, Any]] = {}
-
-        @classmethod
-        def _load_library(cls, path: str, key: str) -> bytes:
-            return Path(path).read_bytes()
-
-    return GivingBytes
 
 
 def load(binary: bytes, opener: Callable[[str], Any]) -> Any:

@@ -62,6 +62,12 @@ def is_dispatched(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(op.name())
 
 
+def has_python_kernel(op: OpOverload) -> bool:
+    """Return whether `torch.library` has registered a function for the op that a call on real tensors could run."""
+    keys = "", "CPU", "Autograd", "AutogradCPU", "ADInplaceOrView", "BackendSelect", "CompositeExplicitAutograd"
+    return any(f"{op.name().replace('::', '/')}/{key}" in torch.library._impls for key in keys)
+
+
 def is_composite(op: OpOverload) -> bool:
     """Return whether tracing opens `op` by itself."""
     return is_dispatched(op) and op._can_decompose()

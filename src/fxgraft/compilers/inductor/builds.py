@@ -6,18 +6,17 @@ it looks at the next piece.
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import importlib.util
-import os
 import re
 import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
-import torch
-
-from fxgraft._torch import native, storages, versions
+from fxgraft._torch import native, versions
+from fxgraft.compilers.inductor import plans
 from fxgraft.compilers.inductor.config import custom_pass
 from fxgraft.compilers.inductor.lean_call import lean_call
 
@@ -27,18 +26,6 @@ _INCLUDE = re.compile(r"^\s*#include .*$", re.MULTILINE)
 _THREAD_COUNT = re.compile(r"(#pragma omp parallel) num_threads\((\d+)\)")
 _HEADER = f"from {__name__} import Build; async_compile = fxgraft_build = Build(async_compile)"
 _INDUCTOR_IMPORT = re.compile(r"^from torch\._inductor\S* import (?:\w+ as )?(\w+)$", re.MULTILINE)
-_READ_ARG = f"""
-template <typename T> static inline T read_arg(PyObject* args, size_t n) {{
-    static PyObject* home = PyImport_ImportModule("{storages.__name__}");
-    static PyObject* address_of = PyObject_GetAttrString(home, "address_for_reading");
-    PyObject* address = PyObject_CallOneArg(address_of, PyTuple_GET_ITEM(args, n));
-    if (!address) throw std::runtime_error("expected a tensor that has data");
-    void* pointer = PyLong_AsVoidPtr(address);
-    Py_DECREF(address);
-    return static_cast<T>(pointer);
-}}
-"""
-"""Inductor takes every pointer as one to write through, after which a prepared weight would count as changed."""
 _MOST_KERNELS = 12
 """In one compiler run. A large piece gets several, side by side."""
 
@@ -62,7 +49,10 @@ def scheduler_hook(any_threads: bool) -> Any:
 
 
 class Build:
-    """Takes the place of `async_compile` in a module of Inductor's. With `binaries`, nothing is left to compile."""
+    """Takes the place of `async_compile` in a module of Inductor's. With `binaries`, nothing is left to compile.
+
+    The first of those is the runner, through which every kernel is called.
+    """
 
     any_threads = False
     """Whether the kernels are to run on as many threads as torch has at each call."""
@@ -72,6 +62,7 @@ class Build:
         self._kernels: list[CppKernel] = []
         self._started: list[Callable[[], bytes]] = []
         self._functions: list[Callable[..., Any]] | None = None
+        self.named: dict[str, plans.Kernel] = {}
         self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
@@ -85,7 +76,7 @@ class Build:
         self._scope = scope
         self._batches = [self._kernels[at : at + _MOST_KERNELS] for at in range(0, len(self._kernels), _MOST_KERNELS)]
         if self.binaries is None:
-            self._started = [_start(batch, self._stock.submit) for batch in self._batches]
+            self._started = [plans.build_runner(), *(_start(batch, self._stock.submit) for batch in self._batches)]
             self._stock.wait(scope)
 
     def finish(self) -> list[Callable[..., Any]]:
@@ -94,12 +85,16 @@ class Build:
             if self._functions is None:
                 if self.binaries is None:
                     self.binaries = [wait() for wait in self._started]
-                functions = []
-                for binary, batch in zip(self.binaries, self._batches, strict=True):
-                    functions += native.load(binary, functools.partial(_functions_in, len(batch)))
+                self.runner, kernels = plans.load_runner(self.binaries[0]), []
+                for binary, batch in zip(self.binaries[1:], self._batches, strict=True):
+                    library = native.load(binary, ctypes.CDLL)
+                    for index, (argtypes, _) in enumerate(batch):
+                        address: Any = ctypes.cast(library[f"boxed_{index}"], ctypes.c_void_p).value
+                        kernels.append(plans.Kernel(address, argtypes))
+                functions = [plans.as_function(kernel, self.runner) for kernel in kernels]
                 for name, value in list(self._scope.items()):
                     if isinstance(value, functools.partial) and value.func == self._first_call:
-                        self._scope[name] = functions[value.args[0]]
+                        self._scope[name], self.named[name] = functions[value.args[0]], kernels[value.args[0]]
                 self._functions = functions
             return self._functions
 
@@ -119,44 +114,38 @@ def _for_any_threads(source: str) -> str:
     return _THREAD_COUNT.sub(r"\1 num_threads(std::min(\2, omp_get_max_threads()))" if uses else r"\1", source)
 
 
-def _entry(index: int) -> str:
-    return f"kernel_{index}" if index else "kernel"
-
-
 def _start(kernels: Sequence[CppKernel], submit: Callable[..., Any]) -> Callable[[], bytes]:
-    """Start one build, in which each kernel gets Inductor's own bindings and a namespace of its own."""
+    """Start one build, in which each kernel gets a namespace of its own, and an entry that takes an array of words."""
     from torch._inductor.async_compile import get_compile_threads
-    from torch._inductor.codecache import CppPythonBindingsCodeCache as Bindings
 
     parts = []
     for index, (argtypes, source) in enumerate(kernels):
-        name = _entry(index)
-        arguments = ", ".join(f"{_parser(kind)}(args, {at})" for at, kind in enumerate(argtypes))
-        bindings = Bindings.suffix_template.format(
-            arg_len=len(argtypes),
-            call_entry_func=Bindings.call_entry_function.format(arguments),
-            entry_func=name,
-            extra_parse_arg=_READ_ARG,
+        arguments = ", ".join(
+            f"*(const double*)(words + {at})" if kind in ("float", "const float") else f"({kind})words[{at}]"
+            for at, kind in enumerate(argtypes)
         )
-        parts.append(f"namespace {name}_scope {{\n#define kernel {name}\n{source}{bindings}\n#undef kernel\n}}\n")
+        entry = f'extern "C" void boxed_{index}(const uint64_t* words) {{ kernel({arguments}); }}'
+        parts.append(f"namespace scope_{index} {{\n#define kernel kernel_{index}\n{source}{entry}\n#undef kernel\n}}\n")
     text = "".join(parts)
     includes = "\n".join(dict.fromkeys(line.strip() for line in _INCLUDE.findall(text)))
     # With one thread, `submit` would run the build at once, and that waits for a lock which its caller holds.
     in_background = submit if get_compile_threads() > 1 else None
-    return native.giving_bytes(Bindings).load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=in_background)
+    return _code_cache().load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=in_background)
 
 
-def _parser(kind: str) -> str:
-    is_read = kind.startswith("const ") and kind.endswith("*")
-    return f"read_arg<{kind}>" if is_read else f"parse_arg<{kind.replace('const ', '')}>"
+@functools.cache
+def _code_cache() -> Any:
+    """Return Inductor's code cache, made to give a built library's bytes, and not to open it in the temp folder."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
 
+    class GivingBytes(CppPythonBindingsCodeCache):
+        cache: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
 
-def _functions_in(count: int, path: str) -> list[Callable[..., Any]]:
-    # The bindings look there for the function that gives a tensor's address; Inductor sets it in the same way.
-    address = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
-    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
-    specs: list[Any] = [importlib.util.spec_from_file_location(_entry(index), path) for index in range(count)]
-    return [getattr(importlib.util.module_from_spec(spec), spec.name) for spec in specs]
+        @classmethod
+        def _load_library(cls, path: str, key: str) -> Any:
+            return Path(path).read_bytes()
+
+    return GivingBytes
 
 
 class BuiltPiece:
@@ -166,7 +155,13 @@ class BuiltPiece:
         self, scope: dict[str, Any], source: str, constants: Mapping[str, Any], held: Sequence[Any], trusts_inputs: bool
     ) -> None:
         self.source, self._scope, self._constants, self._held = source, scope, constants, held
-        self._trusts_inputs, self._call = trusts_inputs, lean_call(scope, source, trusts_inputs)
+        self._trusts_inputs = trusts_inputs
+
+    @functools.cached_property
+    def _call(self) -> Callable[..., Any]:
+        self.finish()
+        build = self._scope["fxgraft_build"]
+        return lean_call(self._scope, self.source, build.named, build.runner, self._trusts_inputs)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self._call([*self._held, *args])
