@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
+import gc
 import operator
 import types
 from collections.abc import Iterable
 from typing import Any
+
+from torch._C._dynamo.guards import dict_version
 
 _CODE = operator.attrgetter("__code__")
 
@@ -22,6 +24,8 @@ class LiveCode:
         named = [(kind, name) for kind in self._classes for base in kind.__mro__ for name in traced & vars(base).keys()]
         places = {(base, name) for kind, name in named for base in kind.__mro__ if base is not object}
         self._members, self._names = [vars(base) for base, _ in places], [name for _, name in places]
+        self._tables = gc.get_referents(*map(vars, {base for base, _ in places}))  # The dicts behind the proxies.
+        self._versions = list(map(dict_version, self._tables))
         self._found = self._look_up()
 
     def extended(self, functions: Iterable[types.FunctionType], classes: Iterable[type]) -> LiveCode:
@@ -30,8 +34,11 @@ class LiveCode:
 
     def holds(self) -> bool:
         """Return whether nothing has been replaced."""
-        now = itertools.chain(map(_CODE, self._functions), self._look_up())
-        return all(map(operator.is_, now, itertools.chain(self._codes, self._found)))
+        if (versions := list(map(dict_version, self._tables))) != self._versions:
+            if not all(map(operator.is_, self._look_up(), self._found)):
+                return False
+            self._versions = versions
+        return all(map(operator.is_, map(_CODE, self._functions), self._codes))
 
     def _look_up(self) -> list[Any]:
         return list(map(types.MappingProxyType.get, self._members, self._names))

@@ -6,11 +6,14 @@ where it did, so its guards need not run. What is reached in another way is read
 
 from __future__ import annotations
 
+import array
 import ast
 import collections
 import inspect
+import operator
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch._C._dynamo.guards import dict_version
@@ -21,8 +24,8 @@ from fxgraft.capture.guards.expressions import GuardExpr
 
 Step = tuple[int | None, str]
 """The number of a value's base, and an expression on that."""
-QuickCheck = Callable[[Mapping[str, Any]], bool | None]
-"""Says whether the guards hold, or None if something has changed and they must all be run."""
+Lookup = tuple[Mapping[Any, Any], Any, Any]
+"""A dict, a key and its value."""
 
 _PATIENCE = 16
 """Writing the quick check costs as much as it saves in a few dozen calls."""
@@ -42,6 +45,46 @@ def failing_test(expr: GuardExpr, value: str, index: int) -> str:
     return f"{expr.expression.format(value)}{differs} c{index}"
 
 
+@dataclass(frozen=True)
+class QuickCheck:
+    check: Callable[[Mapping[str, Any]], bool | None]
+    """Says whether the guards hold, or None if something has changed and they must all be run."""
+    watch: Watch
+
+
+class Watch:
+    """Tells whether the dicts and the objects that guards read are as they were. `lookups` is what was found in them."""
+
+    def __init__(self, dicts: list[Any], instances: list[Any], typed: list[Any], lookups: list[Lookup]) -> None:
+        self._empty = [table for table in dicts if not table]
+        self._tables = [table for table in dicts if table]
+        self._instances, self._typed, self._lookups = instances, typed, lookups
+        self._attributes, self._types = list(map(vars, instances)), list(map(type, typed))
+        self._versions = self._read_versions()
+
+    def is_unchanged(self) -> bool:
+        return self._has_same_kinds() and self._read_versions() == self._versions
+
+    def renew(self) -> bool:
+        """Accept the writes since, for which all guards hold, if they have led no lookup elsewhere."""
+        versions = self._read_versions()
+        if versions == self._versions or not self._has_same_kinds():
+            return False
+        has_same_dicts = all(map(operator.is_, map(vars, self._instances), self._attributes))
+        if not has_same_dicts or any(table.get(key, self) is not value for table, key, value in self._lookups):
+            return False
+        self._versions = versions
+        return True
+
+    # A call has pushed all of these out of the CPU's cache. A list's copy fetches them side by side, and an array is
+    # compared without a fetch for each number.
+    def _has_same_kinds(self) -> bool:
+        return not any(self._empty.copy()) and list(map(type, self._typed.copy())) == self._types
+
+    def _read_versions(self) -> array.array[int]:
+        return array.array("Q", map(dict_version, [*self._tables, *map(vars, self._instances)]))  # type: ignore[list-item]
+
+
 class Settler:
     """Writes the quick check, from a call for which all guards hold. `scope` holds the globals of the full check."""
 
@@ -58,6 +101,7 @@ class Settler:
         self._dicts: dict[int, Any] = {}
         self._instances: dict[int, Any] = {}
         self._typed: dict[int, Any] = {}
+        self._lookups: list[Lookup] = []
 
     def check(self, guards: Sequence[tuple[int, GuardExpr]], tests: Sequence[str]) -> QuickCheck:
         """Return the check for `guards`, each a step with its expression, and for the `tests` that follow them."""
@@ -72,9 +116,10 @@ class Settler:
         tests = [re.sub(r"\bv(\d+)\b(?!')", lambda found: self._names[int(found[1])], test) for test in tests]
         tests = self._with_variables([test for test in tests if not _ITSELF.fullmatch(test)])
         last = [f"if not ({test}): return False" for test in [f"tensors({', '.join(tensors)})", *tests]]
-        body = "\n  ".join([*self._about_call, "if stamp() != STAMP: return None", *self._about_model, *last])
-        scope, stamp = self._scope, self._stamp()
-        scope.update(stamp=stamp, STAMP=stamp(), L=None)
+        body = "\n  ".join([*self._about_call, "if not is_unchanged(): return None", *self._about_model, *last])
+        scope, typed = self._scope, list((self._typed | self._instances).values())
+        watch = Watch(list(self._dicts.values()), list(self._instances.values()), typed, self._lookups)
+        scope.update(is_unchanged=watch.is_unchanged, L=None)
         exec(
             compile(
                 f"def check(L):\n try:\n  {body}\n except Exception: return None\n return True", "<guards>", "exec"
@@ -82,7 +127,7 @@ class Settler:
             scope,
         )
         self._values.clear()
-        return scope["check"]
+        return QuickCheck(scope["check"], watch)
 
     def _with_variables(self, tests: Sequence[str]) -> list[str]:
         """Return the tests with a variable for each tensor and its sizes, which a KV cache has hundreds of."""
@@ -99,17 +144,6 @@ class Settler:
             return f"({read[found[0]]} := {found[0]})"
 
         return [_SIZES.sub(variable, _PATH.sub(lambda path: names.get(path[0], path[0]), test)) for test in tests]
-
-    def _stamp(self) -> Callable[[], Any]:
-        empty = [table for table in self._dicts.values() if not table]
-        tables = [table for table in self._dicts.values() if table]
-        instances, typed = list(self._instances.values()), list((self._typed | self._instances).values())
-        return lambda: (
-            any(empty),
-            list(map(dict_version, tables)),
-            list(map(type, typed)),
-            list(map(dict_version, map(vars, instances))),  # type: ignore[arg-type]
-        )
 
     def _read_up_to(self, last: int) -> None:
         for base, template in self._steps[len(self._values) : last + 1]:
@@ -143,15 +177,20 @@ class Settler:
             return self._follows(expressions.TYPE, owner)
         if (item := _ITEM.fullmatch(template)) and type(owner) in _DICTS:
             self._dicts[id(owner)] = owner
-            return ast.literal_eval(item[1]) in owner
+            return self._note_lookup(owner, ast.literal_eval(item[1]), value)
         attribute = _ATTRIBUTE.fullmatch(template)
         if attribute is None or type(owner).__getattribute__ is not object.__getattribute__ or not _has_dict(owner):
             return False
         in_class = inspect.getattr_static(type(owner), attribute[1], None)
         if attribute[1] == "__dict__" or in_class is vars(object)["__class__"]:
             return self._watch_instance(owner)
-        is_plain = not inspect.isdatadescriptor(in_class) and vars(owner).get(attribute[1], self) is value
+        is_plain = not inspect.isdatadescriptor(in_class) and self._note_lookup(vars(owner), attribute[1], value)
         return is_plain and self._watch_instance(owner)
+
+    def _note_lookup(self, table: Mapping[Any, Any], key: Any, value: Any) -> bool:
+        if is_there := table.get(key, self) is value:
+            self._lookups.append((table, key, value))
+        return is_there
 
     def _watch_instance(self, owner: Any) -> bool:
         self._instances[id(owner)] = owner
@@ -195,10 +234,12 @@ class SettlingCheck:
 
     def __call__(self, frame_locals: Mapping[str, Any]) -> bool:
         quick = self._quick
-        if quick is not None and (holds := quick(frame_locals)) is not None:
+        if quick is not None and (holds := quick.check(frame_locals)) is not None:
             return holds
         if not self._full(frame_locals):
             return False
+        if quick is not None and quick.watch.renew():  # As after each `generate`, which sets and deletes attributes.
+            return True
         self._passes += 1
         if self._passes >= self._patience:  # A model that changes itself at each call is settled ever more seldom.
             self._passes, self._patience = 0, self._patience * 4

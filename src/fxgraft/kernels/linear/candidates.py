@@ -32,14 +32,6 @@ def _dense(tensor: Any) -> Any:
     return None if tensor is None else tensor.contiguous()
 
 
-@op("fxgraft::onednn_linear", device="cpu", fake=lambda x, weight, bias, few_rows: _result(x, len(weight)))
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, few_rows: int) -> Tensor:
-    """Run a linear layer by oneDNN, or by our kernel if `x` has at most `few_rows` rows."""
-    if x.numel() <= few_rows * x.shape[-1]:
-        return native.ops_for(x).few_rows.default(x, weight, bias)
-    return onednn.linear(x, weight, bias)
-
-
 @op("fxgraft::onednn_packed_linear", device="cpu", fake=lambda x, handle, bias, outputs: _result(x, outputs))
 def onednn_packed_linear(x: Tensor, handle: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
     """Run a linear layer on what `packed_for_onednn` gave."""
@@ -69,8 +61,8 @@ def _few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, few_rows: int = 0) -> Tensor:
-    _require(onednn.supports(x.dtype) and x.dim() > 1 and native.ops_for(x))
-    return onednn_linear(x.contiguous(), weight, _dense(bias), few_rows)
+    _require(onednn.supports(x.dtype) and x.dim() > 1)
+    return native.ops_for(x).few_rows.default(x.contiguous(), weight, _dense(bias), few_rows)
 
 
 def _few_rows_or_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

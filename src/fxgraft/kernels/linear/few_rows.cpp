@@ -3,12 +3,24 @@
 // Each thread streams its share of the weight from memory once, a tile at a time, and multiplies the tile with
 // every row of x while the next tile is being fetched.
 
+// Only a torch that is built with oneDNN has it.
+extern "C" __attribute__((weak)) AOTITorchError aoti_torch_cpu__linear_pointwise(
+    AtenTensorHandle x, AtenTensorHandle weight, AtenTensorHandle* bias, const char* activation, const double** scalars,
+    int64_t count, const char** algorithm, AtenTensorHandle* result);
+
+// With more than `most_rows`, which is known only in the call if sizes are dynamic, oneDNN does the work.
 const bool has_few_rows = define(
-    "few_rows", "few_rows(Tensor x, Tensor weight, Tensor? bias) -> Tensor", [](uint64_t* stack, uint64_t, uint64_t) {
-      const Tensor x(stack[0]), weight(stack[1]), bias(stack[2], true);
+    "few_rows", "few_rows(Tensor x, Tensor weight, Tensor? bias, int most_rows=-1) -> Tensor",
+    [](uint64_t* stack, uint64_t, uint64_t) {
+      Tensor x(stack[0]), weight(stack[1]), bias(stack[2], true);
       require(weight.is(kDtype, 2) && (weight.strides[0] == 1 || weight.strides[1] == 1),
               "The weight must be a matrix of x's dtype, with a stride of 1");
       const int64_t outputs = weight.sizes[0], depth = weight.sizes[1], rows = rows_of(x, bias, outputs, depth);
+      if (uint64_t(rows) > stack[3] && aoti_torch_cpu__linear_pointwise) {
+        return require(!aoti_torch_cpu__linear_pointwise(x.handle, weight.handle, bias.handle ? &bias.handle : nullptr, "none",
+                                                         nullptr, 0, nullptr, reinterpret_cast<AtenTensorHandle*>(stack)),
+                       "oneDNN could not run a linear layer");
+      }
       const bool depth_first = weight.strides[1] != 1;
       const Problem problem{nullptr, weight.as<Element>(), bias.as<Element>(), result_of(stack, x, outputs),
                             rows,    outputs,              depth,              0,

@@ -10,7 +10,7 @@ struct Packed {
 };
 
 template <int Depths>
-void multiply_packed(const float* x, int64_t x_stride, int64_t rows, const Packed& weight, Element* out) {
+void multiply_packed(const Input<Depths>* x, int64_t x_stride, int64_t rows, const Packed& weight, Element* out) {
   const int64_t steps = weight.depth / Depths, words = steps * kPanel, panels = (weight.outputs + kPanel - 1) / kPanel;
   const int64_t passes = (rows + kMostRows - 1) / kMostRows;
   const int64_t block = passes < 16 || words * 4 > kBlockBytes ? 1 : kBlockBytes / (words * 4);
@@ -51,10 +51,10 @@ void multiply_packed(const float* x, int64_t x_stride, int64_t rows, const Packe
 template <int Depths>
 void run_packed(uint64_t* stack, const Tensor& x, Packed weight, const Tensor& bias) {
   const int64_t rows = rows_of(x, bias, weight.outputs, weight.depth);
-  const Widened wide(x.as<Element>(), rows * weight.depth);
+  const Widened wide(x.as<Element>(), kTakesPairs<Depths> ? 0 : rows * weight.depth);
   weight.bias = bias.as<Element>();
   Element* out = result_of(stack, x, weight.outputs);
-  if (rows) multiply_packed<Depths>(wide.data, weight.depth, rows, weight, out);
+  if (rows) multiply_packed<Depths>(reinterpret_cast<const Input<Depths>*>(wide.data), weight.depth, rows, weight, out);
 }
 
 // What precedes the panels. The weight's tensor shows only this, so that its size is the same in either format.

@@ -3,19 +3,6 @@
 constexpr int kBand = 2 * kLanes;                  // The rows of x that lie in lanes together,
 constexpr int kBandOutputs = kLanes > 8 ? 12 : 6;  // and the outputs whose sums fill the registers beside them.
 
-// A step takes four bytes of each operand: a float, or two bfloat16 where the CPU multiplies those.
-#if defined(BFLOAT16) && defined(__AVX512BF16__)
-constexpr int kDepthsAStep = 2;
-
-inline void add_product(Floats& sum, Floats inputs, Floats weights) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
-}
-#else
-constexpr int kDepthsAStep = 1;
-
-inline void add_product(Floats& sum, Floats inputs, Floats weights) { sum += inputs * weights; }
-#endif
-
 constexpr bool kWidens = kDepthsAStep != kParts<Element>;
 
 struct Steps {

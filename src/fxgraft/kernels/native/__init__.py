@@ -43,7 +43,7 @@ def convolved(x: Tensor, channels: int, axes: Iterable[Sequence[int]]) -> Tensor
 
 _FAKES: dict[str, Callable[..., Tensor]] = {
     "conv": lambda x, packed, bias, addend, relu, *axes: convolved(x, len(bias), [axes[:4], axes[4:]]),
-    "few_rows": lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)),
+    "few_rows": lambda x, weight, *rest: x.new_empty(*x.shape[:-1], len(weight)),
     "packed_linear": lambda x, packed, bias, outputs: x.new_empty(*x.shape[:-1], outputs),
     "int8_linear": lambda x, packed, scales, bias: x.new_empty(*x.shape[:-1], len(scales)),
     "attention": lambda query, key, value, *rest: query.new_empty(*query.transpose(1, 2).shape[:3], value.shape[3]),

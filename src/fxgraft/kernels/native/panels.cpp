@@ -8,10 +8,16 @@ constexpr int kMostRows = kLanes == 16 ? 8 : 6;
 
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 
+// What multiplies a panel: bfloat16 as it is, where the CPU takes a word's two depths at once, and else float32.
+template <int Depths>
+constexpr bool kTakesPairs = Depths == 2 && kDepthsAStep == 2;
+template <int Depths>
+using Input = std::conditional_t<kTakesPairs<Depths>, Element, float>;
+
 template <int Depths>
 inline Floats unpack(const uint32_t* from, int part) {
   const Words words = load<Words>(from);
-  if (Depths == 1) return (Floats)words;
+  if (Depths == 1 || kTakesPairs<Depths>) return (Floats)words;
   if (Depths == 2) return (Floats)(part == 0 ? words << 16 : words & 0xffff0000u);
   return __builtin_convertvector((Ints)(words << (24 - 8 * part)) >> 24, Floats);
 }
@@ -24,24 +30,28 @@ struct Ahead {
 
 // sums[row][column] = x[row] . panel[column], for `Vectors` vectors of columns.
 template <int Depths, int Rows, int Vectors>
-inline void multiply_columns(const float* x, int64_t x_stride, const uint32_t* panel, int64_t steps, float* sums,
-                             int64_t sums_stride, Ahead& next) {
-  constexpr int kChains = Rows == 1 && Vectors * Depths <= 8 ? Depths : 1;  // So that no sum waits for the last.
+inline void multiply_columns(const Input<Depths>* x, int64_t x_stride, const uint32_t* panel, int64_t steps,
+                             float* sums, int64_t sums_stride, Ahead& next) {
+  constexpr int kTurns = kTakesPairs<Depths> ? 1 : Depths;
+  constexpr int kChains = Rows == 1 && Vectors * kTurns <= 8 ? kTurns : 1;  // So that no sum waits for the last.
   Floats totals[Rows * kChains][Vectors] = {};
   uintptr_t ahead = next.at;
   for (int64_t step = 0; step < steps; ++step, panel += kPanel, x += Depths, ahead += next.pace) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
     if (Vectors * kLanes == kPanel) __builtin_prefetch(reinterpret_cast<const void*>(ahead + kCacheLine), 0, 2);
 #pragma GCC unroll 4
-    for (int part = 0; part < Depths; ++part) {
+    for (int part = 0; part < kTurns; ++part) {
       Floats weights[Vectors];
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) weights[v] = unpack<Depths>(panel + v * kLanes, part);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
-        const float input = x[row * x_stride + part];
+        const Floats input = (Floats)(load<uint32_t>(x + row * x_stride + part) + Words{});
 #pragma GCC unroll 8
-        for (int v = 0; v < Vectors; ++v) totals[row + part % kChains][v] += input * weights[v];
+        for (int v = 0; v < Vectors; ++v) {
+          if (kTakesPairs<Depths>) add_product(totals[row][v], input, weights[v]);
+          else totals[row + part % kChains][v] += input * weights[v];
+        }
       }
     }
   }
@@ -59,8 +69,8 @@ template <int Rows>
 constexpr int kVectors = Rows <= 2 && kLanes <= 8 ? 4 : 2;
 
 template <int Depths, int Rows>
-__attribute__((noinline)) void multiply_rows(const float* x, int64_t x_stride, const uint32_t* panel, int64_t steps,
-                                             float* sums, int64_t sums_stride, Ahead& next) {
+__attribute__((noinline)) void multiply_rows(const Input<Depths>* x, int64_t x_stride, const uint32_t* panel,
+                                             int64_t steps, float* sums, int64_t sums_stride, Ahead& next) {
 #pragma GCC unroll 1
   for (int column = 0; column < kPanel; column += kVectors<Rows> * kLanes) {
     multiply_columns<Depths, Rows, kVectors<Rows>>(x, x_stride, panel + column, steps, sums + column, sums_stride, next);
@@ -69,8 +79,8 @@ __attribute__((noinline)) void multiply_rows(const float* x, int64_t x_stride, c
 
 // Up to kMostRows rows of x against one panel.
 template <int Depths>
-void multiply_panel(const float* x, int64_t x_stride, int rows, const uint32_t* panel, int64_t steps, float* sums,
-                    int64_t sums_stride, Ahead& next) {
+void multiply_panel(const Input<Depths>* x, int64_t x_stride, int rows, const uint32_t* panel, int64_t steps,
+                    float* sums, int64_t sums_stride, Ahead& next) {
   for (int done; rows; rows -= done, x += done * x_stride, sums += done * sums_stride) {
     done = rows == kMostRows ? kMostRows : rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
     (done == kMostRows ? multiply_rows<Depths, kMostRows>

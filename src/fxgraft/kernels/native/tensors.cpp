@@ -7,6 +7,7 @@
 
 #include <initializer_list>
 #include <stdexcept>
+#include <type_traits>
 
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 

@@ -61,6 +61,19 @@ constexpr int kParts = sizeof(float) / sizeof(T);
 template <class T>
 constexpr int kStep = kLanes * kParts<T>;
 
+// A step takes four bytes of each operand: a float, or two bfloat16 where the CPU multiplies those.
+#if defined(BFLOAT16) && defined(__AVX512BF16__)
+constexpr int kDepthsAStep = 2;
+
+inline void add_product(Floats& sum, Floats inputs, Floats weights) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
+}
+#else
+constexpr int kDepthsAStep = 1;
+
+inline void add_product(Floats& sum, Floats inputs, Floats weights) { sum += inputs * weights; }
+#endif
+
 struct Problem {
   const float* x;  // Packed, with rows x_stride apart.
   const Element* weight;
