@@ -1,6 +1,7 @@
 // A linear layer on a weight that is packed in panels.
 
 constexpr int64_t kBlockBytes = 128 << 10;  // The panels that stay in a core's own cache while all rows pass.
+constexpr int64_t kBandRows = 32 * kMostRows;  // The rows of one job.
 
 struct Packed {
   const uint32_t* panels;
@@ -9,40 +10,55 @@ struct Packed {
   const Element* bias;
 };
 
+inline void fetch_tile(const Element* tile, int64_t stride, int rows) {
+  for (int row = 0; row < rows; ++row, tile += stride) {
+    for (int at = 0; at < kPanel; at += kCacheLine / sizeof(Element)) __builtin_prefetch(tile + at, 0, 2);
+  }
+}
+
+// Finishes the sums of the panel at `column`. `addend` lies as `to` does. The ReLU keeps NaN.
+template <bool Scales, bool Adds>
+__attribute__((noinline)) void store_tile(const Packed& weight, int64_t column, const float* sums, int rows, Element* to,
+                                          const Element* addend, bool relu) {
+  const int columns = weight.outputs - column < kPanel ? weight.outputs - column : kPanel;
+  const Floats floor = Floats{} + (relu ? 0.0f : -__builtin_inff());
+  for (int first = 0; first < columns; first += kLanes) {
+    const int count = columns - first;
+    const Floats bias = weight.bias ? load_some(weight.bias + column + first, count) : Floats{};
+    const Floats scales = Scales ? load_some(weight.scales + column + first, count) : Floats{};
+    for (int64_t row = 0, at = first; row < rows; ++row, at += weight.outputs) {
+      Floats sum = load<Floats>(sums + row * kPanel + first);
+      sum = (Scales ? sum * scales : sum) + bias;
+      if (Adds) sum = rounded(sum) + load_some(addend + at, count);
+      store_some(sum < floor ? floor : sum, to + at, count);
+    }
+  }
+}
+
 template <int Depths>
 void multiply_packed(const Input<Depths>* x, int64_t x_stride, int64_t rows, const Packed& weight, Element* out) {
   const int64_t steps = weight.depth / Depths, words = steps * kPanel, panels = (weight.outputs + kPanel - 1) / kPanel;
-  const int64_t passes = (rows + kMostRows - 1) / kMostRows;
+  const int64_t passes = ((rows < kBandRows ? rows : kBandRows) + kMostRows - 1) / kMostRows;
   const int64_t block = passes < 16 || words * 4 > kBlockBytes ? 1 : kBlockBytes / (words * 4);
   const int64_t sweeps = passes * (rows <= 2 || kLanes == 16 ? 1 : 2);
-#pragma omp parallel num_threads(threads_for(rows * weight.outputs * weight.depth))
-  {
-    const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    const int64_t end = panels * (thread + 1) / threads;
-    for (int64_t first = panels * thread / threads; first < end; first += block) {
-      const int64_t last = first + block < end ? first + block : end;
-      const uint32_t* wanted = sweeps == 1 ? weight.panels + first * words + 1536 : weight.panels + last * words;
-      Ahead next{reinterpret_cast<uintptr_t>(wanted), (kPanel * 4 + sweeps - 1) / sweeps};
-      for (int64_t row = 0; row < rows; row += kMostRows) {
-        const int count = rows - row < kMostRows ? rows - row : kMostRows;
-        for (int64_t panel = first; panel < last; ++panel) {
-          alignas(kCacheLine) float sums[kMostRows * kPanel];
-          multiply_panel<Depths>(x + row * x_stride, x_stride, count, weight.panels + panel * words, steps, sums,
-                                 kPanel, next);
-          const int64_t column = panel * kPanel;
-          const int columns = weight.outputs - column < kPanel ? weight.outputs - column : kPanel;
-          // A choice inside the loop would become a masked load from a null pointer, which is very slow.
-          static const Element zeros[kPanel] = {};
-          const Element* bias = weight.bias ? weight.bias + column : zeros;
-          for (int at = 0; at < count; ++at) {
-            Element* to = out + (row + at) * weight.outputs + column;
-#pragma omp simd
-            for (int c = 0; c < columns; ++c) {
-              const float sum = sums[at * kPanel + c] * (Depths == 4 ? weight.scales[column + c] : 1.0f);
-              to[c] = narrow(sum + widen(bias[c]));
-            }
-          }
-        }
+  const int threads = threads_for(rows * weight.outputs * weight.depth);
+  const int64_t blocks = (panels + block - 1) / block, bands = (rows + kBandRows - 1) / kBandRows;
+  const Jobs jobs(blocks * bands, threads);
+#pragma omp parallel num_threads(threads)
+  for (int turn = 0; const int64_t taken = jobs.take(turn) + 1;) {
+    const int64_t first = (taken - 1) % blocks * block, last = first + block < panels ? first + block : panels;
+    const int64_t top = (taken - 1) / blocks * kBandRows, bottom = top + kBandRows < rows ? top + kBandRows : rows;
+    const uint32_t* wanted = sweeps == 1 ? weight.panels + first * words + 1536 : weight.panels + last * words;
+    Ahead next{reinterpret_cast<uintptr_t>(wanted), (kPanel * 4 + sweeps - 1) / sweeps};
+    for (int64_t row = top; row < bottom; row += kMostRows) {
+      const int count = bottom - row < kMostRows ? bottom - row : kMostRows;
+      for (int64_t panel = first; panel < last; ++panel) {
+        const int64_t column = panel * kPanel;
+        Element* to = out + row * weight.outputs + column;
+        fetch_tile(to, weight.outputs, count);
+        alignas(kCacheLine) float sums[kMostRows * kPanel];
+        multiply_panel<Depths>(x + row * x_stride, x_stride, count, weight.panels + panel * words, steps, sums, kPanel, next);
+        store_tile<Depths == 4, false>(weight, column, sums, count, to, nullptr, false);
       }
     }
   }

@@ -5,6 +5,8 @@
 #pragma GCC optimize("tree-loop-vectorize,vect-cost-model=very-cheap")  // Inductor's flags turn `omp simd` off.
 #endif
 
+#include <sys/mman.h>
+
 #include <initializer_list>
 #include <stdexcept>
 #include <type_traits>
@@ -61,6 +63,15 @@ struct Tensor {
   }
 };
 
+// A large block is new to the process at each call, and a page fault can cost more than computing the page.
+inline void ask_for_huge_pages(AtenTensorHandle tensor, void* data) {
+#ifdef MADV_HUGEPAGE
+  int64_t bytes;
+  aoti_torch_get_storage_size(tensor, &bytes);
+  if (bytes >= 4 << 20) madvise(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(data) & ~uintptr_t(4095)), bytes, MADV_HUGEPAGE);
+#endif
+}
+
 // Makes a result, and puts it on the stack.
 template <class T>
 T* result(uint64_t* stack, const int64_t* sizes, const int64_t* strides, int rank, int32_t dtype) {
@@ -68,6 +79,7 @@ T* result(uint64_t* stack, const int64_t* sizes, const int64_t* strides, int ran
   void* data;
   require(!aoti_torch_empty_strided(rank, sizes, strides, dtype, aoti_torch_device_type_cpu(), 0, &handle), kNoMemory);
   aoti_torch_get_data_ptr(handle, &data);
+  ask_for_huge_pages(handle, data);
   *stack = reinterpret_cast<uint64_t>(handle);
   return static_cast<T*>(data);
 }

@@ -56,6 +56,42 @@ typedef float Element;
 inline Element narrow(float value) { return value; }
 #endif
 
+// Loads a vector, or `count` elements if that is less.
+inline Floats load_some(const float* from, int count) {
+  if (count >= kLanes) return load<Floats>(from);
+  Floats values = {};
+  memcpy(&values, from, count * sizeof(float));
+  return values;
+}
+
+#ifdef BFLOAT16
+typedef uint16_t Elements __attribute__((vector_size(kLanes * 2)));
+
+inline Floats rounded(Floats values) {
+  const Words bits = (Words)values;
+  return (Floats)((values != values ? 0x7fc00000u + Words{} : bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000u);
+}
+
+inline Floats load_some(const Element* from, int count) {
+  Elements values = {};
+  if (count >= kLanes) values = load<Elements>(from);
+  else for (int at = 0; at < count; ++at) values[at] = from[at];
+  return (Floats)(__builtin_convertvector(values, Words) << 16);
+}
+
+inline Elements narrowed(Floats values) { return __builtin_convertvector((Words)rounded(values) >> 16, Elements); }
+#else
+inline Floats rounded(Floats values) { return values; }
+inline Floats narrowed(Floats values) { return values; }
+#endif
+
+inline void store_some(Floats values, Element* to, int count) {
+  const auto whole = narrowed(values);
+  if (count >= kLanes) return void(memcpy(to, &whole, sizeof whole));
+  const auto part = whole;  // So that only this one has to lie in memory.
+  memcpy(to, &part, count * sizeof(Element));
+}
+
 template <class T>
 constexpr int kParts = sizeof(float) / sizeof(T);
 template <class T>
@@ -128,6 +164,32 @@ struct Scratch {
   }
   Scratch(const Scratch&) = delete;
   ~Scratch() { free(data); }
+};
+
+// Deals out jobs. A thread takes its own run of them in order, and then helps the others, which may have been held up.
+class Jobs {
+  struct alignas(kCacheLine) Run {
+    int64_t next, end;
+  };
+  const Scratch memory;
+  Run* const runs = reinterpret_cast<Run*>(memory.data);
+
+ public:
+  const int threads;
+
+  Jobs(int64_t count, int most) : memory(most * sizeof(Run) / sizeof(float)), threads(most) {
+    for (int at = 0; at < threads; ++at) runs[at] = {count * at / threads, count * (at + 1) / threads};
+  }
+
+  // Returns the next job, or -1. `turn` is the calling thread's own, and starts at 0.
+  int64_t take(int& turn) const {
+    for (; turn < threads; ++turn) {
+      Run& run = runs[(omp_get_thread_num() + turn) % threads];
+      if (__atomic_load_n(&run.next, __ATOMIC_RELAXED) >= run.end) continue;
+      if (const int64_t job = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED); job < run.end) return job;
+    }
+    return -1;
+  }
 };
 
 // Elements as float32: where they lie, or a copy.
