@@ -45,9 +45,9 @@ void multiply_packed(const Input<Depths>* x, int64_t x_stride, int64_t rows, con
   const int64_t blocks = (panels + block - 1) / block, bands = (rows + kBandRows - 1) / kBandRows;
   const Jobs jobs(blocks * bands, threads);
 #pragma omp parallel num_threads(threads)
-  for (int turn = 0; const int64_t taken = jobs.take(turn) + 1;) {
-    const int64_t first = (taken - 1) % blocks * block, last = first + block < panels ? first + block : panels;
-    const int64_t top = (taken - 1) / blocks * kBandRows, bottom = top + kBandRows < rows ? top + kBandRows : rows;
+  for (int64_t helped = 0, job; (job = jobs.take(helped)) >= 0;) {
+    const int64_t first = job % blocks * block, last = first + block < panels ? first + block : panels;
+    const int64_t top = job / blocks * kBandRows, bottom = top + kBandRows < rows ? top + kBandRows : rows;
     const uint32_t* wanted = sweeps == 1 ? weight.panels + first * words + 1536 : weight.panels + last * words;
     Ahead next{reinterpret_cast<uintptr_t>(wanted), (kPanel * 4 + sweeps - 1) / sweeps};
     for (int64_t row = top; row < bottom; row += kMostRows) {
@@ -103,8 +103,8 @@ bool pack_weight(uint64_t* stack, const Tensor& weight) {
 #pragma omp parallel for reduction(| : lost) num_threads(threads_for(header.outputs * header.depth))
   for (int64_t column = 0; column < header.outputs; column += kPanel) {
     if (lost) continue;
-    lost |= pack_panel<Depths>(weight.as<Element>() + column * weight.strides[0], weight.strides[0], weight.strides[1],
-                               header.outputs - column, steps, panels + column * steps);
+    lost |= !pack_panel<Depths>(weight.as<Element>() + column * weight.strides[0], weight.strides[0], weight.strides[1],
+                                header.outputs - column, header.depth, panels + column * steps);
   }
   if (lost) aoti_torch_delete_tensor_object(reinterpret_cast<AtenTensorHandle>(*stack));
   return !lost;

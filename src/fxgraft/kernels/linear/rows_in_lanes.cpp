@@ -5,41 +5,11 @@ constexpr int kBandOutputs = kLanes > 8 ? 12 : 6;  // and the outputs whose sums
 
 constexpr bool kWidens = kDepthsAStep != kParts<Element>;
 
-struct Steps {
-  const void* data;
-  int64_t stride;  // In bytes.
-
-  const char* at(int64_t row, int64_t step) const { return static_cast<const char*>(data) + row * stride + step * 4; }
-};
-
 // Rows as steps: where they lie, or widened into `scratch`.
 Steps as_steps(const Element* from, int64_t stride, int64_t rows, int64_t depth, float* scratch) {
   if (!kWidens) return {from, stride * int64_t(sizeof(Element))};
   for (int64_t row = 0; row < rows; ++row) pack(from + row * stride, scratch + row * depth, depth);
   return {scratch, depth * 4};
-}
-
-void transpose(Steps from, int64_t rows, int64_t steps, float* to, int64_t to_stride) {
-  int64_t row = 0;
-  for (; row + 4 <= rows; row += 4) {
-    int64_t step = 0;
-    for (; step + 4 <= steps; step += 4) {
-      const Quad a = load<Quad>(from.at(row, step)), b = load<Quad>(from.at(row + 1, step));
-      const Quad c = load<Quad>(from.at(row + 2, step)), d = load<Quad>(from.at(row + 3, step));
-      const Quad ab{a[0], b[0], a[1], b[1]}, cd{c[0], d[0], c[1], d[1]};
-      const Quad ba{a[2], b[2], a[3], b[3]}, dc{c[2], d[2], c[3], d[3]};
-      const Quad turned[4] = {{ab[0], ab[1], cd[0], cd[1]}, {ab[2], ab[3], cd[2], cd[3]},
-                              {ba[0], ba[1], dc[0], dc[1]}, {ba[2], ba[3], dc[2], dc[3]}};
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) memcpy(to + (step + i) * to_stride + row, &turned[i], sizeof(Quad));
-    }
-    for (; step < steps; ++step) {
-      for (int i = 0; i < 4; ++i) memcpy(to + step * to_stride + row + i, from.at(row + i, step), 4);
-    }
-  }
-  for (; row < rows; ++row) {
-    for (int64_t step = 0; step < steps; ++step) memcpy(to + step * to_stride + row, from.at(row, step), 4);
-  }
 }
 
 // The band of x that starts at `row` against `count` rows of the weight.

@@ -92,25 +92,68 @@ void multiply_panel(const Input<Depths>* x, int64_t x_stride, int rows, const ui
 
 inline uint32_t bits(float value) { return load<uint32_t>(&value); }
 
-// Packs up to 32 columns as float32 or bfloat16. Returns the bits that a word had no room for.
-template <int Depths>
-uint32_t pack_panel(const Element* from, int64_t column_stride, int64_t depth_stride, int64_t columns, int64_t steps,
-                    uint32_t* panel) {
-  uint32_t lost = 0;
-  if (columns < kPanel) memset(panel, 0, steps * kPanel * 4);
-  const int count = columns < kPanel ? columns : kPanel;
-  for (int64_t step = 0; step < steps; ++step, panel += kPanel, from += Depths * depth_stride) {
-    if (Depths == 1 && column_stride == 1) {
-#pragma omp simd
-      for (int column = 0; column < count; ++column) panel[column] = bits(widen(from[column]));
-      continue;
+struct Steps {
+  const void* data;
+  int64_t stride;  // In bytes.
+
+  const char* at(int64_t row, int64_t step) const { return static_cast<const char*>(data) + row * stride + step * 4; }
+};
+
+void transpose(Steps from, int64_t rows, int64_t steps, float* to, int64_t to_stride) {
+  int64_t row = 0;
+  for (; row + 4 <= rows; row += 4) {
+    int64_t step = 0;
+    for (; step + 4 <= steps; step += 4) {
+      const Quad a = load<Quad>(from.at(row, step)), b = load<Quad>(from.at(row + 1, step));
+      const Quad c = load<Quad>(from.at(row + 2, step)), d = load<Quad>(from.at(row + 3, step));
+      const Quad ab{a[0], b[0], a[1], b[1]}, cd{c[0], d[0], c[1], d[1]};
+      const Quad ba{a[2], b[2], a[3], b[3]}, dc{c[2], d[2], c[3], d[3]};
+      const Quad turned[4] = {{ab[0], ab[1], cd[0], cd[1]}, {ab[2], ab[3], cd[2], cd[3]},
+                              {ba[0], ba[1], dc[0], dc[1]}, {ba[2], ba[3], dc[2], dc[3]}};
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) memcpy(to + (step + i) * to_stride + row, &turned[i], sizeof(Quad));
     }
-    for (int column = 0; column < count; ++column) {
-      const Element* at = from + column * column_stride;
-      const uint32_t first = bits(widen(at[0])), last = bits(widen(at[(Depths - 1) * depth_stride]));
-      panel[column] = Depths == 1 ? first : first >> 16 | (last & 0xffff0000u);
-      if (Depths == 2) lost |= (first | last) & 0xffff;
+    for (; step < steps; ++step) {
+      for (int i = 0; i < 4; ++i) memcpy(to + step * to_stride + row + i, from.at(row + i, step), 4);
     }
   }
-  return lost;
+  for (; row < rows; ++row) {
+    for (int64_t step = 0; step < steps; ++step) memcpy(to + step * to_stride + row, from.at(row, step), 4);
+  }
+}
+
+// Packs up to 32 columns as float32 or bfloat16, with zeros for what is missing of the last word. Returns whether the
+// words had room for all bits.
+template <int Depths>
+bool pack_panel(const Element* from, int64_t column_stride, int64_t depth_stride, int64_t columns, int64_t depth,
+                uint32_t* panel) {
+  const int count = columns < kPanel ? columns : kPanel;
+  if (count < kPanel) memset(panel, 0, (depth + Depths - 1) / Depths * kPanel * 4);
+  if (Depths == kParts<Element> && depth_stride == 1 && depth % Depths == 0) {
+    const Steps rows{from, column_stride * int64_t(sizeof(Element))};
+    return transpose(rows, count, depth / Depths, reinterpret_cast<float*>(panel), kPanel), true;
+  }
+  Words lost = {};
+  for (int64_t k = 0; k < depth; k += Depths, panel += kPanel, from += Depths * depth_stride) {
+    const bool is_whole = k + Depths <= depth;
+    for (int column = 0; column_stride == 1 && column < count; column += kLanes) {
+      const Words first = (Words)load_some(from + column, count - column);
+      const Words last = Depths == 2 && is_whole ? (Words)load_some(from + depth_stride + column, count - column) : Words{};
+      const Words words = Depths == 1 ? first : first >> 16 | (last & 0xffff0000u);
+      memcpy(panel + column, &words, sizeof words);
+      lost |= first | last;
+    }
+    uint32_t seen = 0;
+    for (int column = 0; column_stride != 1 && column < count; ++column) {
+      const Element* at = from + column * column_stride;
+      const uint32_t first = bits(widen(at[0])), last = is_whole ? bits(widen(at[(Depths - 1) * depth_stride])) : 0;
+      panel[column] = Depths == 1 ? first : first >> 16 | (last & 0xffff0000u);
+      seen |= first | last;
+    }
+    lost |= seen;
+  }
+  for (int lane = 0; Depths == 2 && lane < kLanes; ++lane) {
+    if (lost[lane] & 0xffff) return false;
+  }
+  return true;
 }

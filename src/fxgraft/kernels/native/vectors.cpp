@@ -79,17 +79,29 @@ inline Floats load_some(const Element* from, int count) {
   return (Floats)(__builtin_convertvector(values, Words) << 16);
 }
 
-inline Elements narrowed(Floats values) { return __builtin_convertvector((Words)rounded(values) >> 16, Elements); }
+inline Elements narrowed(Floats values) {
+#ifdef __AVX512BF16__
+  Elements result;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(result) : "v"(values));
+  return result;
+#else
+  return __builtin_convertvector((Words)rounded(values) >> 16, Elements);
+#endif
+}
 #else
 inline Floats rounded(Floats values) { return values; }
 inline Floats narrowed(Floats values) { return values; }
 #endif
 
-inline void store_some(Floats values, Element* to, int count) {
-  const auto whole = narrowed(values);
+template <class T>
+inline void store_some(Floats values, T* to, int count) {
+  const auto whole = [&] {
+    if constexpr (sizeof(T) == sizeof(float)) return values;
+    else return narrowed(values);
+  }();
   if (count >= kLanes) return void(memcpy(to, &whole, sizeof whole));
   const auto part = whole;  // So that only this one has to lie in memory.
-  memcpy(to, &part, count * sizeof(Element));
+  memcpy(to, &part, count * sizeof(T));
 }
 
 template <class T>
@@ -181,10 +193,10 @@ class Jobs {
     for (int at = 0; at < threads; ++at) runs[at] = {count * at / threads, count * (at + 1) / threads};
   }
 
-  // Returns the next job, or -1. `turn` is the calling thread's own, and starts at 0.
-  int64_t take(int& turn) const {
-    for (; turn < threads; ++turn) {
-      Run& run = runs[(omp_get_thread_num() + turn) % threads];
+  // Returns the next job, or -1. `helped` is the calling thread's own, and starts at 0.
+  int64_t take(int64_t& helped) const {
+    for (; helped < threads; ++helped) {
+      Run& run = runs[(omp_get_thread_num() + helped) % threads];
       if (__atomic_load_n(&run.next, __ATOMIC_RELAXED) >= run.end) continue;
       if (const int64_t job = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED); job < run.end) return job;
     }
