@@ -44,7 +44,7 @@ from fxgraft.rewrite.before_autograd import graft_before_autograd
 from fxgraft.rewrite.selection import complete_paths
 from fxgraft.runtime import donation
 from fxgraft.runtime.alias_guard import InputAliasGuard
-from fxgraft.runtime.collector import young_collections_only
+from fxgraft.runtime.collector import run_compile
 from fxgraft.runtime.convention import Convention
 from fxgraft.runtime.cuda_graphs import kind_for, with_cuda_graphs
 from fxgraft.runtime.graph_breaks import ending_of, log_break
@@ -170,8 +170,7 @@ class Backend:
 
     def compile_graph(self, captured: fx.GraphModule, inputs: Sequence[Any], to_store: bool = False) -> Compiled:
         """Take a captured graph through the stages. If it is `to_store`, its C++ may still be building on return."""
-        with young_collections_only():
-            return _Stages(self, self.observer.captured(captured), to_store).run(captured, inputs)
+        return run_compile(_Stages(self, self.observer.captured(captured), to_store).run, captured, inputs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Backend:
         """Return the backend itself: it holds no state, and Dynamo would compile again for a copy."""

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from fxgraft.runtime.collector import young_collections_only
+from fxgraft.runtime.collector import forget_pending_collection, run_compile, young_collections_only
 
 
 def test_the_threshold_is_put_back_when_blocks_end_in_any_order_or_raise():
@@ -13,3 +13,16 @@ def test_the_threshold_is_put_back_when_blocks_end_in_any_order_or_raise():
         assert gc.get_threshold()[2] > 1000 * before[2]
         raise KeyError
     assert gc.get_threshold() == before
+
+
+def test_young_collections_are_put_off_in_a_compile_alone():
+    young = gc.get_threshold()[0]
+    with young_collections_only():
+        assert run_compile(gc.get_threshold)[0] > 10 * young
+        assert gc.get_threshold()[0] == young
+
+
+def test_what_the_program_has_frozen_stays_frozen():
+    assert gc.get_freeze_count()  # By conftest.py.
+    forget_pending_collection()
+    assert gc.get_freeze_count()

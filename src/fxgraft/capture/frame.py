@@ -36,6 +36,7 @@ from fxgraft.capture.reuse.layer_reuse import Reuse
 from fxgraft.capture.reuse.subscripts import STAND_INS
 from fxgraft.capture.varying import VaryingSizes
 from fxgraft.observer import GraphBreak
+from fxgraft.runtime.collector import run_compile
 from fxgraft.runtime.graph_breaks import graph_break
 
 __all__ = ["InternalTorchDynamoError"]
@@ -147,7 +148,7 @@ class _LimitWatch:
 
     def __call__(self, frame: Any, *args: Any, skip: int = 0, **kwargs: Any) -> Any:
         try:
-            return self._convert(frame, *args, skip=skip + 1, **kwargs)
+            return run_compile(self._convert, frame, *args, skip=skip + 2, **kwargs)
         except Unsupported as error:
             if re.search("recompile.limit", str(error)):
                 code, limit = frame.f_code, torch._dynamo.config.recompile_limit

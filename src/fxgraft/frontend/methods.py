@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import gc
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +18,7 @@ from torch import nn
 
 from fxgraft.capture import module_calls
 from fxgraft.frontend.starter import IN_CALL, STARTER, Starter, running_method
-from fxgraft.runtime.collector import young_collections_only
+from fxgraft.runtime.collector import forget_pending_collection, young_collections_only
 from fxgraft.runtime.cuda_graphs import for_decoding
 from fxgraft.runtime.required import as_one_call
 
@@ -74,7 +73,7 @@ class Methods:
         self._paths = {id(part): path for path, part in parts.items()}
         self.starters = {key: starter for key, starter in self.starters.items() if key in self._paths}
         is_first = not self._starter.starts and self._starter.options.jobs is None
-        collecting = _collecting_once(self._starter) if is_first else contextlib.nullcontext()
+        collecting = _collecting_later(self._starter) if is_first else contextlib.nullcontext()
         token = running_method.set(self)
         try:
             with module_calls.overridden([model, *parts.values()], _OVERRIDES), as_one_call(required), collecting:
@@ -94,12 +93,12 @@ class _Method:
 
 
 @contextlib.contextmanager
-def _collecting_once(starter: Starter) -> Iterator[None]:
-    """Put off full garbage collections for a block. If it has captured, make one, which else the next request would."""
+def _collecting_later(starter: Starter) -> Iterator[None]:
+    """Put off full garbage collections for a block. If it has captured, spare the next request one too."""
     with young_collections_only():
         yield
-    if gc.isenabled() and not all(start.warm for start in starter.starts):
-        gc.collect()
+        if not all(start.warm for start in starter.starts):
+            forget_pending_collection()
 
 
 def _parts(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
