@@ -30,6 +30,7 @@ gpu:
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 # The tests on other releases of torch, each in an environment of its own. PyPI's builds take gigabytes each.

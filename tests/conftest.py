@@ -10,9 +10,7 @@ if not torch.cuda.is_available():
 
 
 def pytest_collection_finish():
-    """Keep the garbage collector off the millions of objects that are imported by now, and have it run less often."""
-    gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +19,8 @@ def _apart(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FXGRAFT_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "fxgraft-cache"))
     torch.compiler.reset()
     torch.manual_seed(0)
+    gc.collect()
+    gc.freeze()  # No collection walks again the millions of objects that imports and earlier tests have left.
 
 
 @pytest.fixture

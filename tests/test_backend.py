@@ -1,8 +1,6 @@
 import copy
-import os
-import subprocess
-import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -136,11 +134,9 @@ def test_two_backends_in_several_threads():
     assert [set(each.sites) for each in watches] == [{"swiglu"}, {"rms_norm", "attention"}]
 
 
-def test_inductor_with_one_compile_thread(tmp_path):
-    """It is the default on a machine with one core."""
-    script = "import torch, fxgraft as fg\nprint(fg.compile(lambda x: x * 3 + 1)(torch.ones(64)).sum().item())"
-    variables = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True, timeout=240
-    )
-    assert done.stdout.strip() == "256.0", done.stderr
+def test_inductor_with_one_compile_thread():
+    """It is the default on a machine with one core. The number is new, so that no cache has the kernel."""
+    number, x = time.time_ns() % 10**9 / 10**9, torch.ones(64)
+    fast = fg.compile(lambda x: x * 3 + number)
+    with torch._inductor.config.patch(compile_threads=1):
+        torch.testing.assert_close(fast(x), x * 3 + number)

@@ -1,13 +1,11 @@
 """Our passes on stock Inductor."""
 
-import os
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from processes import forked
 from torch._inductor import config
 from torch._inductor.scheduler import Scheduler
 from watching import barrier
@@ -106,5 +104,5 @@ if __name__ == "__main__":
 
 def test_options_reach_a_spawned_worker(tmp_path):
     (script := tmp_path / "spawning.py").write_text(SPAWNING)
-    done = subprocess.run([sys.executable, script], env=os.environ, capture_output=True, text=True)
+    done = forked(script)
     assert done.stdout.strip() == "3.0", done.stderr

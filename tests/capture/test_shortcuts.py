@@ -5,13 +5,11 @@ import functools
 import gc
 import json
 import logging
-import os
-import subprocess
-import sys
 import weakref
 
 import pytest
 import torch
+from processes import forked
 from torch import nn
 from typer.testing import CliRunner
 
@@ -248,7 +246,9 @@ def test_the_check_and_the_command_see_a_stale_capture(tmp_path, monkeypatch):
 
 
 SCRIPT = """
-import pathlib, sys, torch, fxgraft as fg, bystander
+import sys
+sys.dont_write_bytecode = True
+import pathlib, torch, fxgraft as fg, bystander
 if "edit" in sys.argv:
     pathlib.Path(__file__).write_text(pathlib.Path(__file__).read_text() + "# Edited.")
 fast = fg.compile(torch.nn.Tanh(), fg.Backend(compiler="eager"))
@@ -259,9 +259,9 @@ print(*fg.starts(fast))
 
 def test_every_loaded_file_and_installed_package_is_in_the_key(tmp_path):
     def start(*arguments):
-        command = [sys.executable, "-B", tmp_path / "script.py", *arguments]
-        environment = os.environ | {"FXGRAFT_CACHE_DIR": str(tmp_path / "cache")}
-        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+        done = forked(tmp_path / "script.py", *arguments, FXGRAFT_CACHE_DIR=tmp_path / "cache")
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     (tmp_path / "script.py").write_text(SCRIPT)
     (tmp_path / "bystander.py").write_text("LEVEL = 1")

@@ -1,9 +1,11 @@
 import json
 import math
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
+from processes import FORK_SERVER
 from rich.console import Console, Group
 from typer.testing import CliRunner
 
@@ -34,7 +36,8 @@ def shown(result):
     return [" ".join(line.split()) for line in captured.get().splitlines()]
 
 
-def test_each_is_measured_and_each_rule_is_left_out(tmp_path):
+def test_each_is_measured_and_each_rule_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "multiprocessing", SimpleNamespace(get_context=lambda method: FORK_SERVER))
     (tmp_path / "model.py").write_text(MODEL)
     (tmp_path / "rules.py").write_text(RULES)
     options = ["--compiler", "eager", "--starts", "1", "--rounds", "2", "--each-rule", "--json"]

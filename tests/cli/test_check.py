@@ -108,7 +108,7 @@ def test_bad_input_is_one_line(arguments, source, saying):
 
 
 def test_no_cpp_compiler():
-    ended = in_new_process("from fxgraft.cli import app; app(['check'])", CXX="no-such-compiler")
+    ended = in_new_process(f"from fxgraft.cli import app; app(['check', {TINY[0]!r}])", CXX="no-such-compiler")
     assert ended.returncode == 0, ended.stderr
     assert len(re.findall(r"C\+\+ compiler.*run with the eager compiler", ended.stderr)) == 1
 

@@ -1,8 +1,6 @@
 """A cache that was filled at build time, in the process that serves."""
 
-import os
-import subprocess
-import sys
+from processes import forked, fresh
 
 SCRIPT = """
 import sys, torch, fxgraft as fg
@@ -21,19 +19,17 @@ print([start.warm for start in fg.starts(fast)], native.load(torch.float32) is n
 
 
 def test_another_path_and_thread_count_with_no_compiler(tmp_path):
-    def run(home, *arguments, **variables):
-        command = [sys.executable, home / "serve.py", *map(str, arguments)]
-        environment = os.environ | {"FXGRAFT_CACHE_DIR": str(home / "cache"), **variables}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    def run(process, home, *arguments, **variables):
+        done = process(home / "serve.py", *arguments, FXGRAFT_CACHE_DIR=home / "cache", **variables)
         return done.stdout.strip(), done.stderr
 
     (tmp_path / "build").mkdir()
     (tmp_path / "build" / "serve.py").write_text(SCRIPT)
-    printed, errors = run(tmp_path / "build", 2, 64)
+    printed, errors = run(forked, tmp_path / "build", 2, 64)
     assert printed == "[False] True", errors
     home = (tmp_path / "build").rename(tmp_path / "serving")
     for path in home.rglob("*"):
         path.chmod(path.stat().st_mode & 0o555)
-    printed, errors = run(home, 3, 64, 5, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "empty"))
+    printed, errors = run(fresh, home, 3, 64, 5, CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=tmp_path / "empty")
     assert printed == "[True, False] True", errors
     assert errors.count("run with the eager compiler") == 1

@@ -14,4 +14,4 @@ NAMES = [fg.Backend, fg.compile, fg.starts, fg.warm_up, fg.Dim, fg.inductor.opti
 def test_the_example_runs(public):
     test = doctest.DocTestParser().get_doctest(public.__doc__, {"fg": fg, "torch": torch}, public.__name__, None, 0)
     assert test.examples
-    doctest.DebugRunner().run(test)
+    doctest.DebugRunner().run(test, clear_globs=False)  # Dynamo removes its own globals later.

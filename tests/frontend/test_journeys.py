@@ -1,12 +1,10 @@
 """Whole journeys with `fg.compile(model)` and no options."""
 
 import copy
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
+from processes import cold_then_warm
 
 import fxgraft as fg
 
@@ -21,25 +19,15 @@ def build(family="llama", **more):
 
 
 @pytest.mark.parametrize(
-    ("family", "config", "cache", "requests"),
-    [
-        ("llama", {}, "static", [(1, 3), (1, 9), (2, 5)]),
-        ("llama", {}, "dynamic", [(1, 3), (2, 9), (3, 5)]),
-        ("mistral", {"sliding_window": 6}, None, [(1, 7), (2, 9)]),
-    ],
+    ("family", "config", "requests"),
+    [("llama", {}, [(1, 3), (2, 9), (3, 5)]), ("mistral", {"sliding_window": 6}, [(1, 7), (2, 9)])],
 )
-def test_generation_over_several_lengths_and_batches(family, config, cache, requests):
+def test_generation_over_several_lengths_and_batches(family, config, requests):
     model = build(family, **config).eval()
     fast = fg.compile(model)
-    options = {
-        "max_new_tokens": 3,
-        "cache_implementation": cache,
-        "output_logits": True,
-        "return_dict_in_generate": True,
-    }
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     for batch, length in requests:
         ids = torch.randint(1, 64, (batch, length))
-        ids[1:, :2] = 0 if cache == "static" else 1  # A mask takes two more graphs.
         got, want = (side.generate(ids, attention_mask=ids != 0, **options).logits for side in (fast, model))
         torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-3)
 
@@ -74,20 +62,20 @@ def test_a_module_that_is_called_after_a_function_mode():
     assert fg.starts(fast)[0].no_shortcuts is None
 
 
-SCRIPT = """
+SCRIPT = f"""
 import sys, torch, transformers, fxgraft as fg
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
-fast, ids = fg.compile(model), torch.arange(3, 8)[None]
-assert torch.equal(*(side.generate(ids, max_new_tokens=3, cache_implementation="static") for side in (fast, model)))
-print({start.warm for start in fg.starts(fast)})
-print(*fg.starts(fast), file=sys.stderr)
+torch.manual_seed(0)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{SIZES})).eval()
+fast = fg.compile(model)
+options = dict(max_new_tokens=3, cache_implementation="static", output_logits=True, return_dict_in_generate=True)
+for size in (1, 3), (1, 9), (2, 5):
+    ids = torch.randint(1, 64, size)
+    ids[1:, :2] = 0
+    got, want = (side.generate(ids, attention_mask=ids != 0, **options).logits for side in (fast, model))
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-3)
+print(*set(start.outcome.partition(",")[0] for start in fg.starts(fast)))
 """
 
 
-def test_a_second_process_generates_from_the_cache(tiny_llama, tmp_path):
-    environment = os.environ | {"FXGRAFT_CACHE_DIR": str(tmp_path)}
-    for expected in ("{False}", "{True}"):
-        done = subprocess.run(
-            [sys.executable, "-c", SCRIPT, tiny_llama], env=environment, capture_output=True, text=True
-        )
-        assert done.stdout.strip() == expected, done.stderr
+def test_generation_with_a_static_cache_and_padding_also_in_a_second_process(tmp_path):
+    assert cold_then_warm(tmp_path, SCRIPT) == ["captured", "warm start"]

@@ -5,13 +5,11 @@ Each program is imported afresh from its text, so that it shares no object with 
 
 import contextlib
 import importlib
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from processes import cold_then_warm
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fxgraft as fg
@@ -416,11 +414,7 @@ print(fg.starts(fast)[0].warm, "torch._inductor.compile_fx" in sys.modules)
 
 
 def test_a_new_process_runs_inductors_code_without_inductor(tmp_path):
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"FXGRAFT_CACHE_DIR": str(tmp_path), "PYTHONPATH": path}
-    for expected in ("False True", "True False"):
-        done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
-        assert done.stdout.strip() == expected, done.stderr
+    assert cold_then_warm(tmp_path, SCRIPT) == ["False True", "True False"]
 
 
 def test_a_class_attribute_that_was_the_same_object_as_another_classs(tmp_path):

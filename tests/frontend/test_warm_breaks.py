@@ -1,14 +1,12 @@
 """Warm starts for a model with graph breaks: each of its frames is stored apart."""
 
 import gc
-import os
-import subprocess
-import sys
 import types
 import weakref
 
 import pytest
 import torch
+from processes import cold_then_warm
 from torch import nn
 from torch._dynamo.utils import counters
 
@@ -190,8 +188,4 @@ print([start.warm for start in fg.starts(fast)])
 
 
 def test_training_over_a_break_in_a_second_process(tmp_path):
-    (script := tmp_path / "training.py").write_text(SCRIPT)
-    environment = os.environ | {"FXGRAFT_CACHE_DIR": str(tmp_path / "cache")}
-    for expected in ("[False]", "[True]"):
-        done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
-        assert done.stdout.strip() == expected, done.stderr
+    assert cold_then_warm(tmp_path, SCRIPT) == ["[False]", "[True]"]

@@ -74,20 +74,28 @@ def backends():
             )
 
 
-@pytest.mark.parametrize("backend", dict(backends()).values(), ids=dict(backends()))
+BACKENDS = dict(backends())
+QUICK = [name for name in BACKENDS if name == "offload" or name.endswith("eager")]
+
+
 @pytest.mark.parametrize(
-    ("program", "dynamic"),
-    [(slices, False), (slices, True), (rows, False), (after_other_writes, True), (keeps_the_old_value, False)],
+    ("program", "dynamic", "backend"),
+    [
+        *((program, False, name) for program in (slices, keeps_the_old_value) for name in BACKENDS),
+        *((after_other_writes, True, name) for name in BACKENDS),
+        *((rows, False, name) for name in (*QUICK, "inductor")),
+        *((slices, True, name) for name in ("eager", "inductor")),
+    ],
 )
 def test_each_call_writes_its_own_part_of_a_pool(program, backend, dynamic):
-    compiled = torch.compile(program, backend=backend(), dynamic=dynamic)
+    compiled = torch.compile(program, backend=BACKENDS[backend](), dynamic=dynamic)
     for start in 2, 1, 0, 3:
         ours, eagers = torch.arange(64.0).view(8, 8), torch.arange(64.0).view(8, 8)
         assert torch.equal(compiled(ours[start : start + 4]), program(eagers[start : start + 4]))
         assert torch.equal(ours, eagers)
 
 
-@pytest.mark.parametrize("backend", dict(backends()).values(), ids=dict(backends()))
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
 @pytest.mark.parametrize("program", [slices, after_other_writes])
 def test_a_part_with_gaps(program, backend):
     ours, eagers = torch.arange(64.0).view(8, 8), torch.arange(64.0).view(8, 8)

@@ -1,10 +1,9 @@
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from processes import forked
 from watching import agrees, barrier, tensors
 
 import fxgraft as fg
@@ -57,7 +56,7 @@ def test_swiglu(program):
     assert agrees(program, args, passes=[opaque(fg.patterns.swiglu)], tolerance=3e-2).count == 1
 
 
-def test_importing_the_library_traces_nothing():
+def test_importing_the_library_traces_nothing(tmp_path):
     script = """
 import sys
 traced = []
@@ -66,7 +65,9 @@ import fxgraft as fg
 fg.patterns.attention, fg.default_rules()
 assert not traced
 """
-    subprocess.run([sys.executable, "-c", "import torch._dynamo\n" + script], check=True)
+    (tmp_path / "script.py").write_text(script)
+    done = forked(tmp_path / "script.py")
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_default_rule_on_integers():

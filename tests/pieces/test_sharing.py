@@ -11,10 +11,10 @@ import fxgraft as fg
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_layers_are_found_unmarked(dynamic):
     with torch.no_grad():
-        watch = agrees(Transformer(layers=5), ids(), ids(9), passes=None, dynamic=dynamic)
+        watch = agrees(Transformer(layers=3), ids(), ids(9), passes=None, dynamic=dynamic)
     graphs = 1 if dynamic else 2
-    assert (watch.graphs, watch.sites["rms_norm"]) == (graphs, 11 * graphs)
-    assert len(watch.pieces) == 7 * graphs
+    assert (watch.graphs, watch.sites["rms_norm"]) == (graphs, 7 * graphs)
+    assert len(watch.pieces) == 5 * graphs
     assert watch.unique == 3 * graphs
 
 

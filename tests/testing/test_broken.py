@@ -2,13 +2,12 @@
 
 import ctypes
 import runpy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from processes import forked
 from testing.small_model import build, check, innocents, rms_norm
 from torch import Tensor
 
@@ -510,7 +509,7 @@ def test_a_wrong_rule_inside_inductor(tmp_path):
 def test_the_script_runs_in_a_new_process_and_passes_once_the_kernel_is_mended(tmp_path):
     script = between_innocents(norm_rule(only_in_bfloat16), BF16).blame.repro
     (tmp_path / "repro.py").write_text(script, encoding="utf-8")
-    ended = subprocess.run([sys.executable, "repro.py"], cwd=tmp_path, capture_output=True, text=True)
+    ended = forked("repro.py", cwd=tmp_path)
     assert ended.returncode == 1 and "AssertionError" in ended.stderr
     (tmp_path / "mended.py").write_text(script.replace("else 0.1", "else eps"), encoding="utf-8")
     runpy.run_path(str(tmp_path / "mended.py"))

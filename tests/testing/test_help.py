@@ -15,7 +15,7 @@ HOMES |= dict.fromkeys(("assert_same", "assert_same_structure"), fg.testing)
 def test_the_example_runs(name):
     public = getattr(HOMES[name], name)
     test = doctest.DocTestParser().get_doctest(public.__doc__, {"fg": fg, "torch": torch, name: public}, name, None, 0)
-    failed, attempted = doctest.DocTestRunner().run(test)
+    failed, attempted = doctest.DocTestRunner().run(test, clear_globs=False)
     assert attempted and not failed
 
 
