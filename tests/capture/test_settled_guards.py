@@ -40,6 +40,8 @@ CHANGES = {
     "module": lambda model: model.steps.__setitem__(1, nn.ReLU()),
     "module's class": lambda model: setattr(model.steps[1], "__class__", nn.Sigmoid),
     "order": lambda model: model.steps._modules.update({"0": model.steps._modules.pop("0")}),
+    "attributes": lambda model: setattr(model.options, "__dict__", {"gain": 7.0, "table": {"shift": 1.0}}),
+    "equal table": lambda model: setattr(model.options, "table", {"shift": 1.0}),
     "forward": lambda model: setattr(model.steps[1], "forward", torch.cos),
 }
 
@@ -49,11 +51,28 @@ def test_a_change_after_many_calls_is_seen(change, tmp_path):
     model = Model()
     fast = fg.compile(model, fg.Backend(compiler="eager", cache=tmp_path), dynamic=True)
     with torch.no_grad():
-        for call, rows in enumerate([5, 6, 7, 8, 9, 2, 7, 7]):
+        for call, rows in enumerate([5, 6, 7, 8, 9, 2, 7, 7, 7]):
             if call == 7:
                 change(model)
+            elif call == 8:
+                model.options.table["shift"] = 9.0
             args = torch.randn(3, 4), torch.randn(rows, 4)
             torch.testing.assert_close(fast(*args), model(*args))
+
+
+def test_an_attribute_that_comes_and_goes_costs_one_full_check(tmp_path, monkeypatch):
+    model, args, answers = Model(), (torch.randn(3, 4), torch.randn(5, 4)), []
+    fast = fg.compile(model, fg.Backend(compiler="eager", cache=tmp_path))
+    with torch.no_grad():
+        for _ in range(4):
+            fast(*args)
+        is_unchanged = settled.Watch._has_same_kinds
+        monkeypatch.setattr(settled.Watch, "_has_same_kinds", lambda self: answers.append(1) or is_unchanged(self))
+        model.options.passing = 1
+        del model.options.passing
+        for _ in range(3):
+            torch.testing.assert_close(fast(*args), model(*args))
+    assert len(answers) == 3 + 1  # Each quick check asks, and so does the one renewal.
 
 
 class Counts(nn.Module):

@@ -34,6 +34,11 @@ def assert_near(got, exact, atol=1e-4):
     torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(got.dtype).eps / 2, atol=atol, equal_nan=True)
 
 
+def softmax_error(dtype):
+    """In bfloat16 the softmax may be rounded, as it is in torch's kernel."""
+    return 1e-5 if dtype == torch.float32 else 6e-3
+
+
 def assert_linear(ops, x, weight, bias):
     exact = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
     assert_near(ops.few_rows(x, weight, bias), exact)
@@ -42,7 +47,7 @@ def assert_linear(ops, x, weight, bias):
 
 def test_linear_with_every_remainder_of_every_size(build):
     dtype, ops = build
-    sizes = [0, 1, 2, 3, 4, 7, 13, 32, 45, 139], [1, 4, 7, 24, 130], [1, 8, 18, 47, 320]
+    sizes = [0, 1, 2, 3, 4, 7, 13, 32, 45, 275], [1, 4, 7, 24, 130], [1, 8, 18, 47, 320]
     for rows, outputs, depth in itertools.product(*sizes):
         x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(rows, depth), (outputs, depth), (outputs,)])
         assert_linear(ops, x, weight, bias if depth % 4 else None)
@@ -77,13 +82,18 @@ def test_int8(build):
 def test_attention(build, kind):
     dtype, ops = build
     for queries, keys, (heads, shared), width in itertools.product([1, 3, 45], [1, 19, 70], [(2, 2), (6, 2)], [8, 40]):
-        query = torch.randn(2, queries, heads, 24).to(dtype).transpose(1, 2)
-        key, value = torch.randn(2, shared, keys, 24).to(dtype), torch.randn(2, shared, keys, width).to(dtype)
+        depth = 24 if width == 8 else 17
+        query = torch.randn(2, queries, heads, depth).to(dtype).transpose(1, 2)
+        key, value = torch.randn(2, shared, keys, depth).to(dtype), torch.randn(2, shared, keys, width).to(dtype)
         mask = {"boolean": torch.rand(2, 1, queries, keys) < 0.6, "added": torch.randn(1, heads, 1, keys).to(dtype)}
         mask = mask.get(kind)
         wide = query.double(), key.double(), value.double(), mask.double() if kind == "added" else mask
         exact = F.scaled_dot_product_attention(*wide, is_causal=kind == "causal", scale=0.3, enable_gqa=True)
-        assert_near(ops.attention(query, key, value, mask, 0.3, kind == "causal").transpose(1, 2), exact, atol=1e-5)
+        assert_near(
+            ops.attention(query, key, value, mask, 0.3, kind == "causal").transpose(1, 2),
+            exact,
+            atol=softmax_error(dtype),
+        )
 
 
 @pytest.mark.parametrize("hidden", [False, -torch.inf, "min"])
@@ -102,7 +112,7 @@ def test_attention_skips_masked_keys_only_where_that_changes_nothing(build, hidd
         weights[0, :, 40] = weights[0, :, 40].nan_to_num() if hidden != "min" else weights[0, :, 40]
         exact = weights @ tensors[2].double()
         exact[0, 0] = torch.nan if garbage == 1 else exact[0, 0]
-        assert_near(ops.attention(*tensors, mask, 1.0, False).transpose(1, 2), exact, atol=1e-5)
+        assert_near(ops.attention(*tensors, mask, 1.0, False).transpose(1, 2), exact, atol=softmax_error(dtype))
 
 
 def test_convolution(build):

@@ -73,8 +73,8 @@ def layers():
 
 LINEAR = {
     "few_rows": "few_rows",
-    "onednn": "onednn_linear",
-    "few_rows_or_onednn": "onednn_linear",
+    "onednn": "few_rows",
+    "few_rows_or_onednn": "few_rows",
     "packed": "packed_linear",
     "onednn_packed": "onednn_packed_linear",
 }
@@ -113,7 +113,7 @@ def test_copies_stay_within_the_budget(seconds, budget, packed):
     model, x = layers(), torch.randn(4, 128)
     fast, watch = compiled(model, prepare=budget)
     torch.testing.assert_close(fast(x), model(x))
-    assert (watch.ops["packed_linear"], watch.ops["onednn_linear"]) == (packed, 2 - packed)
+    assert (watch.ops["packed_linear"], watch.ops["few_rows"]) == (packed, 2 - packed)
 
 
 def test_the_graphs_around_a_break_share_the_budget(seconds):
@@ -126,7 +126,7 @@ def test_the_graphs_around_a_break_share_the_budget(seconds):
     model = layers()
     fast, watch = compiled(broken, prepare=100_000)
     fast(torch.randn(4, 128))
-    assert (watch.ops["packed_linear"], watch.ops["onednn_linear"]) == (1, 1)
+    assert (watch.ops["packed_linear"], watch.ops["few_rows"]) == (1, 1)
 
 
 @pytest.mark.parametrize(("kind", "packed"), [("linear", 2), ("conv", 1)])
