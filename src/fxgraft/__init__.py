@@ -103,12 +103,15 @@ _ON_ANY_TORCH = ("Op", "Verdict", "check_op", "graph", "op")
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fxgraft' has no attribute {name!r}")
+    module = import_module("fxgraft.runtime.collector").run_compile(_import_home, name)
+    value = globals()[name] = getattr(module, name) if name in _HOMES else module
+    return value
+
+
+def _import_home(name: str) -> Any:
     if name not in _ON_ANY_TORCH:
         import_module("fxgraft._torch.versions").require_recent()
-    if name not in _HOMES:
-        return import_module(f"fxgraft.{name}")
-    value = globals()[name] = getattr(import_module(f"fxgraft.{_HOMES[name]}"), name)
-    return value
+    return import_module(f"fxgraft.{_HOMES.get(name, name)}")
 
 
 def __dir__() -> list[str]:

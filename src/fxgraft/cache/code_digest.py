@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import types
+import weakref
 from typing import Any
+
+_digests: dict[int, tuple[str, weakref.ref[types.CodeType]]] = {}
 
 
 def code_digest(function: Any) -> str:
@@ -25,6 +28,13 @@ def names_in(code: types.CodeType) -> list[str]:
 
 
 def _digest(code: types.CodeType) -> str:
+    """Look the digest up by identity, as hashing a code object takes about as long."""
+    if (known := _digests.get(key := id(code))) is None:
+        known = _digests[key] = _new_digest(code), weakref.ref(code, lambda _, pop=_digests.pop: pop(key, None))  # type: ignore[misc]
+    return known[0]
+
+
+def _new_digest(code: types.CodeType) -> str:
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
     shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     facts = code.co_code, getattr(code, "co_exceptiontable", b""), names, shape, list(map(_constant, code.co_consts))

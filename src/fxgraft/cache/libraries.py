@@ -17,6 +17,7 @@ from fxgraft._torch import custom_ops
 
 _PACKAGES = ("torch", "fxgraft", "numpy", "sympy", "typing_extensions")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_PYTHONS_FOLDERS = os.path.dirname(os.__file__) + os.sep, "<frozen "
 
 _READS_OUTSIDE = frozenset(
     {"environ", "getenv", "eval", "exec", "globals", "__import__", "import_module"}
@@ -51,7 +52,7 @@ def is_library_file(file: str) -> bool:
 
 
 def is_pythons_own(file: str) -> bool:
-    return file.startswith((os.path.dirname(os.__file__) + os.sep, "<frozen ")) and "-packages" not in file
+    return file.startswith(_PYTHONS_FOLDERS) and "-packages" not in file
 
 
 def installed() -> list[str]:
@@ -66,7 +67,7 @@ def patches() -> dict[str, Any]:
     return {
         f"{owner.__name__}.{name}": value
         for owner in owners
-        for name, value in sorted(vars(owner).items(), key=lambda item: item[0])
+        for name, value in list(vars(owner).items())
         if (callable(value) and not _is_at_home(name, value))
         or (type(value) in (bool, int, float, str) and not name.startswith("_"))
     }
@@ -74,6 +75,8 @@ def patches() -> dict[str, Any]:
 
 def _is_at_home(name: str, function: Any) -> bool:
     """Return whether a callable is a library's own, and not a wrapper or another function under this name."""
+    if type(function) is types.BuiltinFunctionType and function.__module__ == "torch" and function.__name__ == name:
+        return True
     if not is_versioned(_home(function)) or isinstance(function, (functools.partial, functools.partialmethod)):
         return False
     is_function = inspect.isfunction(function) or inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)

@@ -21,14 +21,14 @@ SourceFiles = Mapping[str, tuple[str, str]]
 _KEYED_BY_VERSION = ("torch", "fxgraft", "_remote_module_non_scriptable", "__mp_main__")
 """Beside the two packages, modules that torch and multiprocessing make as they run."""
 _INSTALLED_IN = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), f"{Path(__file__).parents[1]}{os.sep}")
-_RECORDED_CODE = re.compile(rb"^(\w[^,\n]*\.(?:py|so|pyd)),(\w+=[^,]+)", re.MULTILINE)
+_RECORDED_CODE = re.compile(r"\n(\w[^,\n]*),(?:(?<=\.py,)|(?<=\.so,)|(?<=\.pyd,))(\w+=[^,]+)")
 
 
 def installed_packages() -> dict[str, list[str]]:
     """Return for each package on `sys.path` a digest of its release, down to the hashes recorded for its files."""
     found: dict[str, list[str]] = {}
-    for record in _record_files():
-        found.setdefault(record.parent.name.partition("-")[0], []).append(_records(record)[1])
+    for release in _releases():
+        found.setdefault(os.path.basename(release).partition("-")[0], []).append(_records(release)[1])
     return dict(sorted(found.items()))
 
 
@@ -39,7 +39,7 @@ def is_owned(path: str) -> bool:
 
 @functools.lru_cache(maxsize=1)
 def _owned(search_path: tuple[str, ...]) -> frozenset[str]:
-    return _union(*(_records(record)[0] for record in _record_files()))
+    return _union(*(_records(release)[0] for release in _releases()))
 
 
 def loaded(traced: Iterable[types.CodeType] = ()) -> SourceFiles:
@@ -52,8 +52,9 @@ def loaded(traced: Iterable[types.CodeType] = ()) -> SourceFiles:
     for name, module in modules.items():
         if _is_edited(files[name], vars(module).get("__cached__"), name == "__main__"):
             raise Unkeyable(f"{files[name]} has been edited since it was loaded")
-    known = {vars(module).get("__file__") for module in _modules().values()}
-    files |= {path: path for path in {code.co_filename for code in traced} - known if _is_users(path)}
+    if paths := {code.co_filename for code in traced}:
+        paths -= {vars(module).get("__file__") for module in _modules().values()}
+        files |= {path: path for path in paths if _is_users(path)}
     return {name: (path, _digest(path)) for name, path in files.items()}
 
 
@@ -89,7 +90,7 @@ def _modules() -> dict[str, types.ModuleType]:
 
 
 def _unowned_modules() -> dict[str, types.ModuleType]:
-    owned = _union(*(_records(record)[0] for record in _record_files()))
+    owned = _union(*(_records(release)[0] for release in _releases()))
     return {
         name: module
         for name, module in _modules().items()
@@ -111,20 +112,28 @@ def _is_edited(path: str, compiled: str | None, is_main: bool) -> bool:
     return changed > os.path.getmtime(compiled) if compiled and os.path.exists(compiled) else is_main
 
 
-def _record_files() -> list[Path]:
-    """Return each release's RECORD, less vendored ones, which setuptools adds to the path as Inductor imports it."""
+def _releases() -> list[str]:
+    """Return each release's `dist-info` folder, less those that setuptools vendors and adds as Inductor imports it."""
     found = {Path(folder).absolute(): None for folder in sys.path}
-    records = {folder: list(folder.glob("*.dist-info/RECORD")) for folder in found}
-    return [record for folder in found if not any(map(records.get, folder.parents)) for record in records[folder]]
+    records = {folder: _releases_in(folder) for folder in found}
+    return [release for folder in found if not any(map(records.get, folder.parents)) for release in records[folder]]
+
+
+def _releases_in(folder: Path) -> list[str]:
+    try:
+        named = [os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(".dist-info")]
+    except OSError:
+        return []
+    return [release for release in named if os.path.exists(os.path.join(release, "RECORD"))]
 
 
 @functools.cache
-def _records(record: Path) -> tuple[frozenset[str], str]:
+def _records(release: str) -> tuple[frozenset[str], str]:
     """Return the code files that a release owns, and a digest of its name and their hashes."""
-    lines = _RECORDED_CODE.findall(record.read_bytes())
-    folder = f"{record.parent.parent.absolute()}{os.sep}"
-    digest = hashlib.sha256(record.parent.name.encode() + b"".join(sorted(map(b"".join, lines))))
-    return frozenset(folder + path.decode() for path, _ in lines), digest.hexdigest()
+    lines = _RECORDED_CODE.findall("\n" + Path(release, "RECORD").read_text(encoding="utf-8", errors="replace"))
+    folder, name = os.path.split(release)
+    digest = hashlib.sha256("".join([name, *sorted(map("".join, lines))]).encode())
+    return frozenset([f"{folder}{os.sep}{path}" for path, _ in lines]), digest.hexdigest()
 
 
 @functools.lru_cache(maxsize=1)

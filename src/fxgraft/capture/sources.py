@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -75,7 +76,7 @@ class Evaluator:
 
     def apply(self, template: str, base: Any) -> Any:
         if template not in self._functions:
-            self._functions[template] = eval(f"lambda base: {template.format('base')}", self._scope)
+            self._functions[template] = types.FunctionType(_code_for(template), self._scope)
         return self._functions[template](base)
 
     def value(self, source: Source) -> Any:
@@ -83,6 +84,11 @@ class Evaluator:
             base, template = step(source)
             self._values[source] = self.apply(template, None if base is None else self.value(base))
         return self._values[source]
+
+
+@functools.lru_cache(maxsize=4096)
+def _code_for(template: str) -> types.CodeType:
+    return eval(f"lambda base: {template.format('base')}").__code__
 
 
 class Move:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from fxgraft import ops
@@ -21,48 +20,51 @@ _COVERED = ("aten::", "fxgraft_backward::")
 """Torch's version stands for its ops, and an `fg.op` for the twin that differentiates its body at each call."""
 
 
-@dataclass(frozen=True)
-class StoredConditions:
-    """Holds a key for each group of conditions, and one for each member, by which a miss is explained."""
-
-    keys: Mapping[str, str]
-    members: Mapping[str, Mapping[str, str]]
+StoredConditions = Mapping[str, Mapping[str, str]]
+"""For each group of conditions, a key for each member."""
+_BACKEND = "the backend"
+_AS_A_WHOLE = "which of its parts are one object"
 
 
 class Conditions:
-    """Holds the conditions as they are now, in named groups. Reading a key may raise `Unkeyable`."""
+    """Holds the conditions as they are now, in named groups. Making it, and each method, may raise `Unkeyable`."""
 
     def __init__(self, backend: Backend, told: Mapping[str, Any]) -> None:
         ignored = "cache", "observer", "spending"
         options = {name: value for name, value in vars(backend).items() if name not in ignored}
         passes = {f"the pass {name}": function for name, function in backend.passes.items()}
-        self._groups: dict[str, Mapping[str, Any]] = {
+        self._backend = passes | options | {"passes": list(passes), **told}
+        self._backend_key = key_of(self._backend)
+        groups: dict[str, Mapping[str, Any]] = {
             "the machine": {"its CPU, or the version of Python or torch": machine(), "its GPU": gpus()},
             "an installed package": source_files.installed_packages(),
-            "the backend": passes | options | {"passes": list(passes), **told},
             "a setting of torch's": global_state.settings(),
             "a patch on torch": libraries.patches(),
         }
-
-    @functools.cached_property
-    def _keys(self) -> dict[str, str]:
-        return {title: key_of(dict(group)) for title, group in self._groups.items()}
+        self._keys = {title: _keys_of(group) for title, group in groups.items()}
 
     def stored(self) -> StoredConditions:
-        return StoredConditions(self._keys, {title: _keys_of(group) for title, group in self._groups.items()})
+        return self._keys | {_BACKEND: _keys_of(self._backend) | {_AS_A_WHOLE: self._backend_key}}
 
     def require(self, stored: StoredConditions) -> None:
         """Raise `Mismatch`, naming what differs, unless all is as it was."""
-        for title, key in self._keys.items():
-            if key != stored.keys[title]:
-                then, now = stored.members[title], _keys_of(self._groups[title])
-                changed = [name for name in {**now, **then} if then.get(name) != now.get(name)]
-                raise Mismatch(f"{title} has changed" + (f" ({', '.join(changed[:3])})" if changed else ""))
+        is_same_backend = stored[_BACKEND][_AS_A_WHOLE] == self._backend_key
+        for title, now in (self._keys if is_same_backend else self.stored()).items():
+            if now != (then := stored[title]):
+                changed = [name for name in {**now, **then} if then.get(name) != now.get(name) and name != _AS_A_WHOLE]
+                raise Mismatch(f"{title} has changed ({', '.join(changed[:3]) or _AS_A_WHOLE})")
 
 
 def _keys_of(group: Mapping[str, Any]) -> dict[str, str]:
-    plain = (bool, int, float, type(None))
-    return {name: repr(value) if type(value) in plain else key_of(value) for name, value in group.items()}
+    return {name: _key(value) for name, value in group.items()}
+
+
+def _key(value: Any) -> str:
+    """Return a number as it is, and a digest of all else, which may be a secret."""
+    if type(value) in (bool, int, float, type(None)):
+        return repr(value)
+    is_text = type(value) is str or (type(value) is list and all(type(item) is str for item in value))
+    return hashlib.sha256(ascii(value).encode()).hexdigest() if is_text else key_of(value)
 
 
 def op_keys(names: Iterable[str], with_gradients: bool) -> dict[str, str]:

@@ -188,9 +188,12 @@ class _Describer:
     def __init__(self, describe: Describe) -> None:
         self._describe = describe
         self._seen: dict[int, tuple[str, Any]] = {}
+        self._digests: dict[str, bytes] = {}
 
     def __call__(self, expr: GuardExpr, value: Any, shape: Any) -> bytes:
-        return hashlib.blake2b(self._text(expr, value, shape).encode(errors="surrogatepass"), digest_size=16).digest()
+        if (text := self._text(expr, value, shape)) not in self._digests:
+            self._digests[text] = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+        return self._digests[text]
 
     def _text(self, expr: GuardExpr, value: Any, shape: Any) -> str:
         if expr == expressions.METADATA:
