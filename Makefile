@@ -10,8 +10,9 @@ DEVICE ?= cuda
 
 .PHONY: demo test lint gpu versions
 
+# Every stage but Inductor, whose first C++ builds on a machine take longer than all the rest.
 demo: .venv/installed
-	$(BIN)/fxgraft check
+	$(BIN)/fxgraft check --compiler eager
 
 test: .venv/installed
 	$(SHARING) $(BIN)/python $(PYTEST)

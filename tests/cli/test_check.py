@@ -46,6 +46,7 @@ def test_one_screen_for_the_built_in_model_without_transformers(monkeypatch):
     for line in ("ok  built-in", "rms_norm +9", "attention +4", r"pieces +\d+ \(\d unique", "first result +[0-9]"):
         assert re.search(f"^{line}", result.stdout, re.M)
     assert re.search(r"largest error .*tolerance(.|\n)*a call .*eager", result.stdout)
+    assert "The pieces ran op by op" in result.stdout
     assert "Capturing" in result.stderr and "Compiling" in result.stderr
 
 

@@ -1,5 +1,7 @@
 """The `fxgraft` command. Nothing here imports torch until a command runs."""
 
+import gc
+
 import typer
 
 from fxgraft.cli import bench, cache, check
@@ -19,4 +21,7 @@ app.command()(cache.cache)
 
 
 def main() -> None:
-    app()
+    try:
+        app()
+    finally:
+        gc.freeze()  # Python would walk all of torch's objects several times as it ends.

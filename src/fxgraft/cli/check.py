@@ -33,6 +33,7 @@ class Runtime(str, enum.Enum):
     onnxruntime = "onnxruntime"
 
 
+_UNFUSED = "The pieces ran op by op. Without --compiler eager, Inductor also fuses them, which takes longer to build."
 _DERIVED = "Default: from eager's own rounding error."
 
 
@@ -68,6 +69,8 @@ def check(
         loaded = load_model(model, options)
         report = _run(loaded, backend, step, dynamic=dynamic or None, grad=grad, rtol=rtol, atol=atol)
         _add_idle_rules(report, backend)
+        if compiler is CompilerName.eager:
+            report.notes.append(_UNFUSED)
         if html is not None:
             _write(html, report.to_html)
         if repro is not None and (blame := report.blame) is not None:

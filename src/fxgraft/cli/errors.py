@@ -7,6 +7,7 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from typer.core import TyperGroup
 
 from fxgraft.cache.store import Cache
 from fxgraft.errors import headline
+from fxgraft.runtime.collector import run_compile
 
 _SETTINGS = ("TORCH", "PYTORCH", "TRITON")
 """How the environment variables begin that torch reads. Its errors quote a bad value, but not the variable."""
@@ -79,8 +81,7 @@ def require_cache_settings() -> None:
 
 
 def require_recent_torch() -> None:
-    from fxgraft._torch import versions
-
+    versions = run_compile(import_module, "fxgraft._torch.versions")
     with as_usage_error(ImportError):
         versions.require_recent()
 
