@@ -180,3 +180,23 @@ def test_by_default_inductors_code_takes_over_and_a_later_compile_starts_warm(tm
         (True, False),
         (False, True),
     ], fg.starts(later)
+
+
+def test_a_compile_begins_after_the_request_or_once_its_head_start_is_over(tmp_path, monkeypatch):
+    class Served(nn.Tanh):
+        def serve(self, x, meanwhile):
+            self(x)
+            meanwhile()
+            return Path(begun).exists()
+
+    def marking(graph):
+        Path(begun).touch()
+
+    begun, options = str(tmp_path / "begun"), fg.Backend([marking], compiler="eager", cache=False)
+    monkeypatch.setattr("fxgraft.frontend.background._HEAD_START_SECONDS", 600)
+    fast = fg.compile(Served(), options, background=True)
+    assert not fast.serve(torch.ones(2), lambda: time.sleep(1.5))
+    fg.wait(fast)
+    Path(begun).unlink()
+    monkeypatch.setattr("fxgraft.frontend.background._HEAD_START_SECONDS", 0)
+    assert fast.serve(torch.ones(2, 2), lambda: fg.wait(fast))

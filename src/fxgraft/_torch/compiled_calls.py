@@ -96,7 +96,7 @@ def breaks_since(mark: tuple[int, Any]) -> list[tuple[str, Stack]]:
     found: list[tuple[str, Stack]] = [(note.reason, note.user_stack) for note in utils.graph_break_reasons[mark[0] :]]
     for frame in itertools.takewhile(lambda frame: frame is not mark[1], reversed(metrics)):
         if frame.fail_reason and "Unsupported" in str(frame.fail_type):
-            own = traceback.FrameSummary(frame.co_filename or "", frame.co_firstlineno, "")
+            own = traceback.FrameSummary(frame.co_filename or "", frame.co_firstlineno, frame.co_name or "")
             inner = traceback.FrameSummary(frame.fail_user_frame_filename or "", frame.fail_user_frame_lineno, "")
             found.append((frame.fail_reason, [own, inner] if inner.filename else [own]))
     return found

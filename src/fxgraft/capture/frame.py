@@ -8,7 +8,6 @@ import functools
 import importlib
 import inspect
 import itertools
-import re
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -37,7 +36,7 @@ from fxgraft.capture.reuse.subscripts import STAND_INS
 from fxgraft.capture.varying import VaryingSizes
 from fxgraft.observer import GraphBreak
 from fxgraft.runtime.collector import run_compile
-from fxgraft.runtime.graph_breaks import graph_break
+from fxgraft.runtime.graph_breaks import OWN_FRAME, graph_break
 
 __all__ = ["InternalTorchDynamoError"]
 
@@ -70,7 +69,7 @@ def frame_function(
     function = dropping if dropped else call_eagerly if begin is None else hooked
     begin = begin or (lambda context: None)
     constants = tuple(dropped if value == ("the names",) else value for value in function.__code__.co_consts)
-    code = function.__code__.replace(co_name=f"compiled_model_{next(_numbers)}", co_consts=constants)
+    code = function.__code__.replace(co_name=f"{OWN_FRAME}{next(_numbers)}", co_consts=constants)
     return types.FunctionType(code, _home(model), closure=function.__closure__)
 
 
@@ -102,20 +101,12 @@ def _home(model: Any) -> dict[str, Any]:
     return {"__name__": __name__, "__builtins__": builtins} if importable or not home else home
 
 
-def under_dynamo(
-    backend: Any,
-    dynamic: bool | None,
-    end: Callable[[Any], None] | None,
-    at_limit: Callable[[str], None],
-) -> Callable[[ModelCall], ModelCall]:
-    """Return what compiles a frame function. `end` is called with the guards of each compiled frame, before it runs.
-
-    `at_limit` is told when Dynamo gives up on a frame that it has compiled too often.
-    """
+def under_dynamo(backend: Any, dynamic: bool | None, end: Callable[[Any], None] | None) -> Callable[..., ModelCall]:
+    """Return what compiles a frame function. `end` is called with the guards of each compiled frame, before it runs."""
     context = torch._dynamo.optimize(backend, dynamic=dynamic, **{"guard_export_fn": end} if end else {})
     converter: Any = getattr(getattr(context, "callback", None), "_torchdynamo_orig_backend", None)
     if hasattr(converter, "_inner_convert"):
-        converter._inner_convert = _LimitWatch(converter._inner_convert, at_limit)
+        converter._inner_convert = _Unhindered(converter._inner_convert)
     return context
 
 
@@ -137,30 +128,17 @@ class NotWhole(RuntimeError):
     """A call cannot run in one graph, and must."""
 
 
-class _LimitWatch:
-    """Stands before the converter of one `torch.compile`, whose error at the recompile limit Dynamo swallows."""
+class _Unhindered:
+    """Stands before the converter of one `torch.compile`, and has it work under `run_compile`."""
 
-    def __init__(self, convert: Any, at_limit: Callable[[str], None]) -> None:
-        self._convert, self._at_limit = convert, at_limit
+    def __init__(self, convert: Any) -> None:
+        self._convert = convert
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._convert, name)
 
     def __call__(self, frame: Any, *args: Any, skip: int = 0, **kwargs: Any) -> Any:
-        try:
-            return run_compile(self._convert, frame, *args, skip=skip + 2, **kwargs)
-        except Unsupported as error:
-            if re.search("recompile.limit", str(error)):
-                code, limit = frame.f_code, torch._dynamo.config.recompile_limit
-                name = (
-                    "the model"
-                    if code.co_name.startswith("compiled_model_")
-                    else f"{code.co_name} in {code.co_filename}"
-                )
-                self._at_limit(
-                    f"{name} has reached the recompile limit (torch._dynamo.config.recompile_limit is {limit})"
-                )
-            raise
+        return run_compile(self._convert, frame, *args, skip=skip + 2, **kwargs)
 
 
 class Capture:

@@ -1,4 +1,4 @@
-"""Taking over the calls of some modules for a block, through the attribute that `nn.Module.compile` sets."""
+"""The module behind a call, and taking its calls over for a block through the attribute that `compile` sets."""
 
 from __future__ import annotations
 
@@ -16,6 +16,17 @@ CALL = "_compiled_call_impl"
 _lock = threading.Lock()
 _blocks: Counter[tuple[int, str]] = Counter()
 """For a module and a name, how many blocks that have set it are open, in any thread."""
+
+
+def owner_of(model: Any) -> Any:
+    """Return the object that a method is bound to, and any other model itself."""
+    return getattr(model, "__self__", model)
+
+
+def module_of(model: Any) -> nn.Module | None:
+    """Return the module that a model is, or is a method of."""
+    owner = model if isinstance(model, nn.Module) else owner_of(model)
+    return owner if isinstance(owner, nn.Module) else None
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from fxgraft.capture.module_calls import module_of
+
 Names = tuple[str | int, ...]
 """Fields or keys, or positions in a sequence."""
 
@@ -44,6 +46,6 @@ def without(output: Any, names: Names) -> Any:
 
 def in_training(model: Any, output: Any, names: Names) -> Any:
     """Drop outputs of a module or of its method, if that is in training mode and gradients are on."""
-    module = model if isinstance(model, torch.nn.Module) else getattr(model, "__self__", None)
-    is_training = isinstance(module, torch.nn.Module) and module.training and torch.is_grad_enabled()
+    module = module_of(model)
+    is_training = module is not None and module.training and torch.is_grad_enabled()
     return without(output, names) if is_training else output

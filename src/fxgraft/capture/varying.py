@@ -27,6 +27,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from fxgraft._torch import fakes, tracing
 from fxgraft.capture import sources
 from fxgraft.capture.call_parts import CallPart, call_parts
+from fxgraft.capture.module_calls import module_of
 from fxgraft.graph import op_name
 from fxgraft.graph.values import value_of
 
@@ -211,8 +212,8 @@ def _pattern(name: str) -> str:
 
 def _not_settings(counters: Sequence[CallPart], model: Any) -> Iterator[CallPart]:
     """Yield the integers that the model or its config does not hold under the same name, as it does a window's size."""
-    owner = getattr(model, "__self__", model)
-    modules = list(owner.modules()) if counters and isinstance(owner, torch.nn.Module) else []
+    owner = module_of(model)
+    modules = list(owner.modules()) if counters and owner is not None else []
     holders = {id(held): held for module in modules for held in (module, *vars(module).values())}.values()
     tables = [vars(holder) for holder in holders if hasattr(holder, "__dict__")]
     for part in counters:

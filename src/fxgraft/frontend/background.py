@@ -5,11 +5,13 @@ The copy never runs the call. What it has stored is loaded like any warm start, 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import tempfile
+import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -20,6 +22,7 @@ from fxgraft.capture import global_state, isolation
 from fxgraft.capture.call_parts import call_parts
 from fxgraft.errors import headline
 from fxgraft.frontend.start import Start
+from fxgraft.frontend.start_log import StartLog
 from fxgraft.ops import prepared_values
 from fxgraft.runtime import forked
 from fxgraft.runtime.forked import Finish, Forked
@@ -30,6 +33,7 @@ Capture = Callable[[Callable[[Start | None], NoReturn]], NoReturn]
 """Runs in a copy, which it ends with the `Start` of its capture, or with None if a stored one serves."""
 
 _MOST_WAITING = 4
+_HEAD_START_SECONDS = 3.0
 _UNCAPTURED = Start(warm=False, not_stored="Dynamo has given up on the call's own frame")
 
 
@@ -39,6 +43,23 @@ class Jobs:
     def __init__(self) -> None:
         self.running: list[Forked] = []
         self.errors: list[BaseException] = []
+        self._requests, self._request_ended = 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def request(self) -> Iterator[None]:
+        """Keep compiles from beginning during a block, if it is short. Whatever its priority, one slows eager calls."""
+        with self._request_ended:
+            self._requests += 1
+        try:
+            yield
+        finally:
+            with self._request_ended:
+                self._requests -= 1
+                self._request_ended.notify_all()
+
+    def let_requests_end(self) -> None:
+        with self._request_ended:
+            self._request_ended.wait_for(lambda: not self._requests, _HEAD_START_SECONDS)
 
     @functools.cached_property
     def folder(self) -> tempfile.TemporaryDirectory[str]:
@@ -54,10 +75,10 @@ class Jobs:
 
 
 class Background:
-    """Decides which calls of one model get a compile of their own. `report` is given the `Start` of each."""
+    """Decides which calls of one model get a compile of their own, and reports the `Start` of each."""
 
-    def __init__(self, name: str, jobs: Jobs, report: Callable[[Start], None]) -> None:
-        self._name, self._jobs, self._report = name, jobs, report
+    def __init__(self, jobs: Jobs, start_log: StartLog) -> None:
+        self.jobs, self._log = jobs, start_log
         self._by_kind: dict[Hashable, Forked] = {}
         self._failed: set[Hashable] = set()
         self._tries: Counter[Hashable] = Counter()
@@ -102,7 +123,7 @@ class Background:
 
     def start(self, kind: Hashable, capture: Capture) -> Forked | None:
         """Have a copy of the process call `capture`, unless this is not the time for it. Then a later call will."""
-        self._jobs.running = [job for job in self._jobs.running if job.is_running]
+        self.jobs.running = [job for job in self.jobs.running if job.is_running]
         self._by_kind = {known: job for known, job in self._by_kind.items() if job.is_running}
         if max(self._stored + len(self._failed), self._tries[kind]) >= global_state.recompile_limit():
             self._at_limit()
@@ -115,13 +136,17 @@ class Background:
             toolchain.wait()
             work, done = functools.partial(self._work, capture), functools.partial(self._done, kind)
             try:
-                job = self._by_kind[kind] = Forked(work, lambda: self._learned, done)
+                job = self._by_kind[kind] = Forked(work, self._when_due, done)
             except OSError as error:
                 self._turn_off(f"the process could not be forked: {error}")
                 return None
         self._tries[kind] += 1
-        self._jobs.running.append(job)
+        self.jobs.running.append(job)
         return job
+
+    def _when_due(self) -> Any:
+        self.jobs.let_requests_end()
+        return self._learned
 
     def _work(self, capture: Capture, learned: Any, finish: Finish) -> NoReturn:
         self._finish = finish
@@ -139,9 +164,9 @@ class Background:
     def _done(self, kind: Hashable, outcome: Any) -> None:
         if isinstance(outcome, BaseException):
             self._failed.add(kind)
-            self._jobs.errors.append(outcome)
+            self.jobs.errors.append(outcome)
             reason = f"its compile in the background raised {headline(outcome)}"
-            self._report(Start(warm=False, not_stored=reason, eager=reason))
+            self._log.report(Start(warm=False, not_stored=reason, eager=reason))
             return
         start, self._learned = outcome
         self._ended += 1
@@ -149,19 +174,18 @@ class Background:
             self._turn_off(f"its capture cannot be handed over, as {start.not_stored}")
         elif start is not None:
             self._stored += 1
-            self._report(replace(start, background=True))
+            self._log.report(replace(start, background=True))
 
     def _at_limit(self) -> None:
         if not self._is_at_limit:
             self._is_at_limit = True
-            reason = f"the model has reached the recompile limit of {global_state.recompile_limit()}"
-            self._report(Start(False, not_stored=reason, eager=f"{reason}, and no compiled version serves this call"))
+            self._log.report_limit()
 
     def _turn_off(self, reason: str) -> None:
         if self._is_on:
             self._is_on = False
             log.warning(
-                "Calls of %s wait for their compiles in spite of background=True, because %s", self._name, reason
+                "Calls of %s wait for their compiles in spite of background=True, because %s", self._log.name, reason
             )
 
 

@@ -13,11 +13,12 @@ from torch import nn
 
 from fxgraft.backend import Backend, shared_default
 from fxgraft.capture.global_state import many_recompiles
+from fxgraft.capture.module_calls import module_of
 from fxgraft.frontend.background import Jobs
-from fxgraft.frontend.captures import Options
 from fxgraft.frontend.compiled_module import compiled_module
 from fxgraft.frontend.dims import Dynamic, NamedDims
 from fxgraft.frontend.dropped import Dropped
+from fxgraft.frontend.options import Options
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.starter import STARTER, Starter
 
@@ -143,8 +144,7 @@ def release_weights(compiled: Any) -> int:
         >>> freed = fg.release_weights(fast)
     """
     starter = _required_starter(compiled, "release_weights")
-    model = getattr(starter.model, "__self__", starter.model)
-    if not isinstance(model, nn.Module):
+    if (model := module_of(starter.model)) is None:
         raise TypeError("fg.release_weights takes a compiled module, since a function does not tell its weights")
     if not starter.starts:
         raise ValueError("Call the compiled model before fg.release_weights, as that is when weights are prepared")

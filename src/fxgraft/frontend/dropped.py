@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxgraft.capture.module_calls import module_of
 from fxgraft.capture.outputs import Names, has, names_of, without
 
 
@@ -24,10 +25,11 @@ class Dropped:
         given = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (None,)
         if not all(type(name) in (str, int) for name in given):
             raise TypeError(f"drop_in_training must be a list of names or positions, such as ['logits'], not {names!r}")
-        module = getattr(model, "__self__", model)
-        if given and not isinstance(module, nn.Module):
+        if not given:
+            return None
+        if (module := module_of(model)) is None:
             raise TypeError("drop_in_training needs a module, as a function has no training mode: return less from it")
-        return Dropped(given, module) if given else None
+        return Dropped(given, module)
 
     def left_of(self, output: Any) -> Any:
         """Drop what a captured frame has not, as when the call ran eagerly. Raise for a name that is no output."""

@@ -16,6 +16,7 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, InputS
 
 from fxgraft._torch import aot, fakes
 from fxgraft.backend import Backend, shared_default
+from fxgraft.capture.module_calls import module_of
 from fxgraft.errors import RequiredRuleError
 from fxgraft.frontend.compile import starter_of
 from fxgraft.graph import edit, symbols
@@ -93,7 +94,7 @@ class _Calling(nn.Module):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+        if (owner := module_of(function)) is not None:
             self.model = owner
 
         def forward(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Watching each call of `fg.compile`: its graph breaks are reported, and it raises without a required rule."""
+"""Watching each call of `fg.compile`: what falls back is reported, and it raises without a required rule."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from fxgraft.backend import Backend
 from fxgraft.frontend.start import Start
+from fxgraft.frontend.start_log import StartLog
 from fxgraft.observer import Observer
 from fxgraft.runtime.graph_breaks import BreakWatch
 from fxgraft.runtime.required import Requirement
@@ -17,8 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Fallbacks:
-    def __init__(self, name: str, starts: list[Start], backend: Backend) -> None:
-        self._name, self._starts = name, starts
+    def __init__(self, start_log: StartLog, backend: Backend) -> None:
+        self._log, self._starts = start_log, start_log.starts
         self._level = logging.WARNING if type(backend.observer) is Observer else logging.INFO  # A check has its report.
         self._requirement = Requirement(backend.required, self._why_eager) if backend.required else None
 
@@ -29,6 +30,8 @@ class Fallbacks:
         try:
             result, has_returned = run(*args, **kwargs), True
         finally:
+            for subject in watch.at_limit():
+                self._log.report_limit(subject)
             self._report(watch, earlier)
             if leave:
                 leave(has_returned)
@@ -42,7 +45,7 @@ class Fallbacks:
         known = {found.where for start in self._starts[:earlier] for found in start.graph_breaks}
         for found in breaks:
             if found.where not in known:
-                log.log(self._level, "%s has a %s", self._name, found)
+                log.log(self._level, "%s has a %s", self._log.name, found)
         if len(self._starts) == earlier:
             self._starts.append(Start(warm=False, not_stored="a frame with a graph break runs eagerly"))
         self._starts[earlier] = replace(self._starts[earlier], graph_breaks=breaks)

@@ -72,11 +72,14 @@ class Methods:
         parts = dict(_parts(model, ""))
         self._paths = {id(part): path for path, part in parts.items()}
         self.starters = {key: starter for key, starter in self.starters.items() if key in self._paths}
-        is_first = not self._starter.starts and self._starter.options.jobs is None
-        collecting = _collecting_later(self._starter) if is_first else contextlib.nullcontext()
+        around: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if (jobs := self._starter.options.jobs) is not None:
+            around = jobs.request()
+        elif not self._starter.starts:
+            around = _collecting_later(self._starter)
         token = running_method.set(self)
         try:
-            with module_calls.overridden([model, *parts.values()], _OVERRIDES), as_one_call(required), collecting:
+            with module_calls.overridden([model, *parts.values()], _OVERRIDES), as_one_call(required), around:
                 return method(*args, **kwargs)
         finally:
             running_method.reset(token)

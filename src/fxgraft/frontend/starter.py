@@ -12,9 +12,12 @@ from fxgraft.capture import frame, global_state
 from fxgraft.capture.dynamic_marks import marked_dynamic
 from fxgraft.errors import headline
 from fxgraft.frontend import warm
-from fxgraft.frontend.captures import Captures, Options, ShortcutFailed
+from fxgraft.frontend.capturer import ShortcutFailed
+from fxgraft.frontend.captures import Captures
 from fxgraft.frontend.fallbacks import Fallbacks
+from fxgraft.frontend.options import Options
 from fxgraft.frontend.start import Start
+from fxgraft.frontend.start_log import StartLog
 
 STARTER = "fxgraft_compiled"
 """The attribute that leads from what `fg.compile` returned to its `Starter`."""
@@ -31,8 +34,9 @@ class Starter:
     def __init__(self, model: Any, options: Options, starts: list[Start]) -> None:
         self.model, self.options, self.starts = model, options, starts
         self._no_shortcuts = None if versions.is_tested() else f"torch {torch.__version__} is newer than those tested"
-        self._versions = [Captures(model, options, starts, self._no_shortcuts)]
-        self._fallbacks = Fallbacks(warm.name_of(model), starts, options.backend)
+        self._log = StartLog(warm.name_of(model), options.part, starts, options.cache())
+        self._versions = [Captures(model, options, self._log, self._no_shortcuts)]
+        self._fallbacks = Fallbacks(self._log, options.backend)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         output, dropped = self._call(args, kwargs), self.options.dropped
@@ -76,7 +80,7 @@ class Starter:
     def _run_the_long_way(self, error: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Capture with no shortcuts. If Dynamo then has the same fault of its own, run eagerly."""
         reason = f"with them the capture raised {error}"
-        plain = Captures(self.model, self.options, self.starts, reason)
+        plain = Captures(self.model, self.options, self._log, reason)
         try:
             result = plain.run(args, kwargs)
         except frame.InternalTorchDynamoError as again:
@@ -86,14 +90,14 @@ class Starter:
             self._no_shortcuts, self._versions = reason, [plain]
             return result
         result = self.model(*args, **kwargs)  # An error here is the model's own.
-        plain.run_eagerly(f"Dynamo raised {error}")
+        plain.capturer.run_eagerly(f"Dynamo raised {error}")
         self._versions = [plain]
         return result
 
     def _current(self) -> Captures:
         for captures in self._versions:
-            if captures.code.holds():
+            if captures.capturer.code.holds():
                 return captures
-        captures = Captures(self.model, self.options, self.starts, self._no_shortcuts)
+        captures = Captures(self.model, self.options, self._log, self._no_shortcuts)
         self._versions = [captures, *self._versions[: _MOST_VERSIONS - 1]]
         return captures

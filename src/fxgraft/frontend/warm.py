@@ -28,6 +28,7 @@ from fxgraft.capture.frame import Capture, CapturedFrame, has_code_for
 from fxgraft.capture.guards.closure_digest import ClosureDigest
 from fxgraft.capture.guards.descriptions import Descriptions
 from fxgraft.capture.guards.serialized import GuardCheck, Mismatch
+from fxgraft.capture.module_calls import module_of, owner_of
 from fxgraft.errors import headline
 from fxgraft.frontend.conditions import Conditions, StoredConditions, op_keys
 from fxgraft.kernels import native
@@ -317,14 +318,13 @@ def _obstacle_to(store: Callable[..., str | None], *args: Any) -> str | None:
 
 
 def name_of(model: Any) -> str:
-    named = model if hasattr(model, "__qualname__") else type(getattr(model, "__self__", model))
+    named = model if hasattr(model, "__qualname__") else type(owner_of(model))
     return f"{named.__module__}.{named.__qualname__}"
 
 
 def _structure(model: Any) -> str:
     """Return the weights' shapes, so that one class at different sizes does not compete for slots."""
-    module = getattr(model, "__self__", model)
-    parameters = module.named_parameters() if isinstance(module, torch.nn.Module) else ()
+    parameters = () if (module := module_of(model)) is None else module.named_parameters()
     return str([(name, tuple(weight.shape)) for name, weight in parameters if not torch.nn.parameter.is_lazy(weight)])
 
 

@@ -16,6 +16,9 @@ from fxgraft.observer import GraphBreak, Where
 
 log = logging.getLogger(__name__)
 
+OWN_FRAME = "compiled_model_"
+"""How the name begins of a frame that `fg.compile` calls a model from."""
+
 _EXPLAINED = re.compile(r"(.*)\n\s*Explanation: (.*)")
 _AT_LIMIT = re.compile("recompile.limit")
 
@@ -35,8 +38,10 @@ class BreakWatch:
                 found[new.where] = replace(first, lines=first.lines | new.lines)
         return list(found.values())
 
-    def reached_limit(self) -> bool:
-        return any(_AT_LIMIT.search(message) for message, _ in compiled_calls.breaks_since(self._mark))
+    def at_limit(self) -> list[str]:
+        """Name each function that Dynamo has given up on for having compiled it too often."""
+        frames = [stack[0] for message, stack in compiled_calls.breaks_since(self._mark) if _AT_LIMIT.search(message)]
+        return ["the model" if own.name.startswith(OWN_FRAME) else f"{own.name} in {own.filename}" for own in frames]
 
 
 def log_break(captured: fx.GraphModule) -> None:

@@ -118,7 +118,7 @@ class Requirement:
         def leave(has_returned: bool) -> None:
             _open.set(calls)
             self._breaks |= {found.where: found for found in watch.breaks()}
-            self._is_at_limit |= watch.reached_limit()
+            self._is_at_limit |= bool(watch.at_limit())
             if has_returned and (self._is_at_limit or not call.graphs or not _is_in_method(self._names)):
                 self.judge(call.graphs)
 

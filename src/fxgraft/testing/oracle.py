@@ -11,7 +11,7 @@ from torch import fx
 from fxgraft.backend import Backend
 from fxgraft.capture import global_state, isolation
 from fxgraft.errors import headline, is_out_of_memory
-from fxgraft.frontend.captures import Options
+from fxgraft.frontend.options import Options
 from fxgraft.frontend.start import Start
 from fxgraft.frontend.starter import Starter
 from fxgraft.graph import op_name

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxgraft.backend import Backend
 from fxgraft.capture import isolation
+from fxgraft.capture.module_calls import module_of
 from fxgraft.errors import headline, is_out_of_memory
 from fxgraft.graph.effects import has_other_ranks
 from fxgraft.observer import Where
@@ -76,8 +77,10 @@ class CheckRun:
     def run(self, expectations: Expectations, offloaded: Expectations, dynamic: bool | None, timed: bool) -> Report:
         self._progress(RUNNING_EAGERLY)
         self._expected = self._workload.eager()
-        with isolation.compiled_apart(self._workload.function, self._watched_backend(), dynamic) as compiled:
+        watched, module = self._watched_backend(), module_of(self._workload.function)
+        with isolation.compiled_apart(self._workload.function, watched, dynamic) as compiled:
             self._progress("Capturing")
+            watched.start_builds(() if module is None else module.parameters())
             watch = BreakWatch()
             self._run_compiled(compiled)
             report = summarise(self._recorder, self._backend)
