@@ -12,7 +12,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from fxgraft._torch import versions
+from fxgraft._torch import fakes, versions
 from fxgraft.observer import Run
 
 versions.require_recent()
@@ -73,6 +73,32 @@ def autograd(
         )(captured, inputs)
 
 
+def without_autograd(lowered: fx.GraphModule, build: Callable[[fx.GraphModule], Run]) -> Callable[..., Any]:
+    """Do for a graph with no write, alias or gradient the little that AOTAutograd would: name and mark its values."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    output: Any = lowered.graph.output_node()
+    output.meta["desc"] = list(map(PlainAOTOutput, range(len(output.args[0]))))
+    for position, node in enumerate(lowered.graph.find_nodes(op="placeholder")):
+        node.meta["desc"] = PlainAOTInput(position)
+    shapes = [getattr(node.meta["val"], "shape", ()) for node in output.args[0]]
+    axes = [{axis for axis, size in enumerate(shape) if fakes.symbols_in(size)} for shape in shapes]
+    marks = [(position, dynamic) for position, dynamic in enumerate(axes) if dynamic]
+    helpers = vars(runtime_wrappers)  # A later frame takes the marked sizes to be dynamic from the start.
+    mark = helpers.get("mark_dynamo_propagated_dynamic_indices") or helpers["maybe_mark_dynamic_helper"]
+    with fakes.running_fake(fakes.mode_of([])):
+        run = build(lowered)
+
+    def call(*inputs: Any) -> Sequence[Any]:
+        with torch.no_grad():
+            results = run(list(inputs))
+        for position, dynamic in marks:
+            mark(results[position], dynamic)
+        return results
+
+    return call
+
+
 def _metadata() -> Any:
     context = TracingContext.try_get()
     return context and context.fw_metadata
@@ -103,11 +129,15 @@ def take_inputs_as_list(graph: fx.Graph) -> None:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Return whether a tensor that AOTAutograd is tracing stands for a `torch.Tensor`, and no subclass."""
-    return type(tensor) is FunctionalTensor and not torch._C._are_functorch_transforms_active()
+    return type(tensor) is FunctionalTensor and not transforms_are_on()
 
 
 def needs_gradient(tensors: Sequence[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def transforms_are_on() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def autocast_is_on() -> bool:

@@ -55,9 +55,12 @@ class Wrapping:
 def wrapping(lowered: fx.Graph) -> Wrapping | str:
     """Describe the calls of an inference or a forward graph."""
     metadata: Any = TracingContext.get().fw_metadata
+    paths: list[Any] = [_path(node.meta.get("desc")) for node in lowered.find_nodes(op="placeholder")]
+    if metadata is None:  # From `aot.without_autograd`.
+        names = [repr(name) for _, name in _results(lowered)]
+        return Wrapping(paths, (), [Output(None, False, False, False)] * len(names), False, names, 0, 0, 0, None)
     if metadata.tokens or metadata.is_rng_op_functionalized:
         return "the graph calls an op with ordered effects"
-    paths = [_path(node.meta.get("desc")) for node in lowered.find_nodes(op="placeholder")]
     if metadata.num_mutated_inp_runtime_indices or metadata.indices_of_inputs_that_requires_grad_with_mutations_in_bw:
         return "the graph reshapes an input in place, or writes to one that needs a gradient"
     if None in paths:
@@ -76,7 +79,7 @@ def wrapping(lowered: fx.Graph) -> Wrapping | str:
     returned = count + metadata.num_intermediate_bases
     tensors = sum(isinstance(node.meta.get("val"), torch.Tensor) for node, _ in results[returned:])
     return Wrapping(
-        inputs=paths,  # type: ignore[arg-type]
+        inputs=paths,
         written=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
         outputs=outputs,
         has_aliases=any(output.base is not None for output in outputs),

@@ -10,6 +10,7 @@ from torch import fx
 EXPORT_GUARDS = "_guards_fn"
 """The child module through which an exported program checks its inputs."""
 
+LOG_USAGE = torch._C._log_api_usage_once
 SET_GRAD_MODE = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp._enter_autocast
 CONTEXTS: dict[Any, Any] = {

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxgraft._torch import fakes, operators
+from fxgraft._torch import fakes, graph_modules, operators
 from fxgraft._torch.operators import OpOverload, OpOverloadPacket
 
 _SAME = ("add", "sub", "mul", "pow", "matmul", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
@@ -78,7 +78,7 @@ def is_plain_op(node: Node) -> bool:
     target = node.target
     if node.op not in ("call_function", "call_method") or changes_metadata(node):
         return False
-    if isinstance(target, (OpOverload, OpOverloadPacket)) or target is getattr:
+    if isinstance(target, (OpOverload, OpOverloadPacket)) or target is getattr or target is graph_modules.LOG_USAGE:
         return True
     if isinstance(target, str):
         return target in _CONVERSIONS or target in _DUNDERS or _gives_values(_aten(target))

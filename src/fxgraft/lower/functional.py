@@ -16,7 +16,7 @@ from fxgraft.graph.meta import BACKWARD, HANDED_ON, OPEN_FLOAT, RECOMPUTES, WEIG
 from fxgraft.graph.source import member_path
 from fxgraft.graph.subgraphs import all_nodes, graph_modules_in
 from fxgraft.graph.values import attribute, nodes_in, tensors_in, value_of
-from fxgraft.lower import rng
+from fxgraft.lower import direct, rng
 from fxgraft.lower.layers import lower_layers_once
 from fxgraft.lower.stand_ins import StandIns
 from fxgraft.lower.tidy import drop_copies_back
@@ -45,7 +45,9 @@ def lower(
     names = {position: member_path(paths[position]) for position in weights}
     floats = _open_floats(captured.graph)
     rng.keep_unused_draws(captured)
-    _preserve_ops(captured, dialect, stand_ins, lower_layers_once(captured, dialect, stand_ins) if layers_once else ())
+    layers = lower_layers_once(captured, dialect, stand_ins) if layers_once else {}
+    is_direct = bool(layers) and direct.may_be_pure(captured, inputs, layers)
+    _preserve_ops(captured, dialect, stand_ins, [layer.captured for layer in layers.values()])
     write_data_dependent_slices_as_copies(captured)
 
     def rewrite(module: fx.GraphModule, forward_outputs: int | None) -> None:
@@ -88,6 +90,8 @@ def lower(
         weights.clear()
         return later.build(module, role, found)
 
+    if is_direct and (stitched := direct.stitch(captured, layers, stand_ins)) is not None:
+        return aot.without_autograd(stitched, lambda module: build(module, "inference"))
     return aot.autograd(
         captured,
         inputs,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,11 +27,11 @@ log = logging.getLogger(__name__)
 _SHORTEST_PART = 6
 
 
-def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns) -> list[fx.GraphModule]:
-    """Hide each repeated layer that is a pure function of its inputs behind a stand-in. Return the layers' graphs."""
+def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: StandIns) -> dict[fx.Node, Layer]:
+    """Put one call in the place of each repeated layer that is a pure function of its inputs. Return those calls."""
     calls = [node for node in captured.graph.nodes if node.op not in ("placeholder", "output")]
     bodies: dict[Hashable, fx.GraphModule | None] = {}
-    hidden = []
+    hidden = {}
 
     def hide(nodes: Sequence[fx.Node]) -> bool:
         inputs, outputs = edit.boundary(nodes)
@@ -42,8 +42,8 @@ def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: Sta
         if key not in bodies:
             bodies[key] = _lowered(layer, dialect)
         if (body := bodies[key]) is not None:
-            _replace(nodes, inputs, outputs, _Layer(layer, body, stand_ins))
-            hidden.append(layer)
+            lowered = Layer(layer, body, stand_ins)
+            hidden[_replace(nodes, inputs, outputs, lowered)] = lowered
         return body is not None
 
     for stack in find_layers(calls, len(calls), skip=lambda node: False):
@@ -82,32 +82,58 @@ def _lowered(layer: fx.GraphModule, dialect: Dialect) -> fx.GraphModule | None:
     """Return the layer in functional ATen; None if AOTAutograd must see it, for its writes, effects or aliasing."""
     mode = fakes.mode_of([])
     args = [fakes.fresh(value_of(node), mode) for node in layer.graph.find_nodes(op="placeholder")]
-    for position, node in enumerate(layer.graph.nodes):  # So that each traced node tells which it came from.
+    body = trace_if_pure(layer, args, dialect)
+    return body if body is not None and has_own_results(body.graph) else None
+
+
+def trace_if_pure(part: fx.GraphModule, args: Sequence[Any], dialect: Dialect) -> fx.GraphModule | None:
+    """Return a part of a captured graph in functional ATen, unless it has an effect or can tell its inputs' offsets."""
+    for position, node in enumerate(part.graph.nodes):  # So that each traced node tells which it came from.
         meta.set_custom(node, meta.POSITION, position)
     try:
         with fx.traceback.preserve_node_meta():
-            traced = trace(fx.Interpreter(layer).run, args, mode, replace(dialect, finish=None))
+            traced = trace(fx.Interpreter(part).run, args, fakes.mode_of([]), replace(dialect, finish=None))
     except Exception as error:
-        log.info("Each copy of a repeated layer is lowered, as lowering it alone raised %s", headline(error))
+        log.info("A part of the graph is left to AOTAutograd, as lowering it alone raised %s", headline(error))
         return None
-    roots = [effects.root(node) for node in traced.outputs]
-    own_storage = len(set(roots)) == len(roots) and all(root.op == "call_function" for root in roots)
     pure = not traced.written and not any(map(effects.has_effect, traced.module.graph.nodes))
-    return traced.module if pure and own_storage and not reads_offsets(traced.module) else None
+    return traced.module if pure and not reads_offsets(traced.module) else None
 
 
-class _Layer:
+def has_own_results(graph: fx.Graph) -> bool:
+    """Return whether each result is made by a call, and shares its storage with no other."""
+    results: Any = graph.output_node().args[0]
+    if not all(isinstance(result, fx.Node) for result in results):
+        return False
+    roots = list(map(effects.root, results))
+    return len(set(roots)) == len(roots) and all(root.op == "call_function" for root in roots)
+
+
+class Layer:
     """This stands for one occurrence of a layer, as a call in the captured graph."""
 
     def __init__(self, captured: fx.GraphModule, body: fx.GraphModule, stand_ins: StandIns) -> None:
-        self._captured, self._body, self._stand_ins = captured, body, stand_ins
+        self.captured, self._body, self._stand_ins = captured, body, stand_ins
         self._inputs = [value_of(node) for node in body.graph.find_nodes(op="placeholder")]
+
+    def was_lowered_for(self, args: Sequence[Any]) -> bool:
+        return signature(args) == signature(self._inputs)
+
+    def inline(self, graph: fx.Graph, inputs: Sequence[Any], more: Mapping[str, Any] | None = None) -> list[Any]:
+        """Add the lowered nodes, each with the provenance of its captured call and `more`. Return the results."""
+        outputs, copies = edit.inline(graph, self._body, inputs, more)
+        sources = list(self.captured.graph.nodes)
+        for copy in copies.values():
+            copy.meta["custom"] = custom = dict(copy.meta.get("custom", {}))
+            if meta.POSITION in custom:
+                copy.meta.update(edit.provenance(sources[custom.pop(meta.POSITION)]))
+        return outputs
 
     def call(self, *args: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        as_lowered = signature(args) == signature(self._inputs) and all(map(aot.is_plain, tensors))
+        as_lowered = self.was_lowered_for(args) and all(map(aot.is_plain, tensors))
         if not as_lowered or aot.autocast_is_on() or aot.needs_gradient(tensors) or self._stand_ins.chosen_backends():
-            return fx.Interpreter(self._captured).run(*args)
+            return fx.Interpreter(self.captured).run(*args)
         sizes = [arg for arg in args if not isinstance(arg, torch.Tensor)]
         return self._stand_ins.call(Hidden(self._results, self._emit), tensors, sizes)
 
@@ -117,18 +143,11 @@ class _Layer:
 
     def _emit(self, stand_in: fx.Node, tensors: list[Any], sizes: list[Any]) -> list[fx.Node]:
         inputs = [(tensors if isinstance(value, torch.Tensor) else sizes).pop(0) for value in self._inputs]
-        outputs, copies = edit.inline(stand_in.graph, self._body, inputs)
-        sources = list(self._captured.graph.nodes)
-        for copy in copies.values():
-            copy.meta["custom"] = custom = dict(copy.meta.get("custom", {}))
-            if meta.POSITION in custom:
-                copy.meta.update(edit.provenance(sources[custom.pop(meta.POSITION)]))
-            if "partitioner_tag" in stand_in.meta:
-                copy.meta["partitioner_tag"] = stand_in.meta["partitioner_tag"]
-        return outputs
+        tag = {key: value for key, value in stand_in.meta.items() if key == "partitioner_tag"}
+        return self.inline(stand_in.graph, inputs, tag)
 
 
-def _replace(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], layer: _Layer) -> None:
+def _replace(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], layer: Layer) -> fx.Node:
     def repeated_layer(*args: Any) -> Any:
         return layer.call(*args)
 
@@ -139,3 +158,4 @@ def _replace(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Seque
     for node, item in zip(outputs, items, strict=True):
         node.replace_all_uses_with(item, lambda user: user not in inside)
     edit.erase_unused(nodes)
+    return call
