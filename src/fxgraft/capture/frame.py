@@ -8,6 +8,7 @@ import functools
 import importlib
 import inspect
 import itertools
+import logging
 import re
 import sys
 import types
@@ -163,6 +164,13 @@ class _LimitWatch:
             raise
 
 
+def _skip_unread_messages(effects: Any) -> None:
+    """Dynamo formats a stack for each object that is mutated, as each layer's cache is, even if no log takes it."""
+    is_logged = logging.getLogger("torch._dynamo.side_effects.__side_effects").isEnabledFor(logging.DEBUG)
+    if not (is_logged or logging.getLogger("torch.__trace").handlers):
+        effects._format_side_effect_message = lambda variable: ""
+
+
 class Capture:
     """Follows one attempt of Dynamo's at the frame."""
 
@@ -174,6 +182,7 @@ class Capture:
         self._class_attributes: list[tuple[int, str]] = []
         self.reuse = Reuse(tx, no_reuse)
         avoid_breaks(context)
+        _skip_unread_messages(self._output.side_effects)
         self.varying: VaryingSizes | None = None
 
     def vary_sizes(self, with_ones: bool) -> None:

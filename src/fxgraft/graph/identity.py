@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import sys
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ def tensor_digest(tensor: torch.Tensor) -> str:
 class _Writer:
     def __init__(self) -> None:
         self.text: list[str] = []
-        self.symbols: dict[sympy.Symbol, sympy.Symbol] = {}
+        self.symbols: dict[sympy.Symbol, int] = {}
         self._expressions: dict[Any, str] = {}
 
     def module(self, module: fx.GraphModule) -> None:
@@ -97,14 +98,20 @@ class _Writer:
             self.text.append(constant_name(value))
 
     def _number(self, number: Any) -> str:
+        if type(number) is int:
+            return str(number)
         expression = fakes.to_sympy(number)
         if not isinstance(expression, sympy.Basic):
             return str(expression)
         if expression not in self._expressions:
-            for symbol in fakes.symbols_in(number):
-                self.symbols.setdefault(symbol, sympy.Symbol(f"n{len(self.symbols)}", **symbol.assumptions0))
-            self._expressions[expression] = str(expression.xreplace(self.symbols))
+            places = {symbol: self.symbols.setdefault(symbol, len(self.symbols)) for symbol in fakes.symbols_in(number)}
+            self._expressions[expression] = _renamed(expression, tuple(places.items()))
         return self._expressions[expression]
+
+
+@functools.lru_cache(1024)
+def _renamed(expression: sympy.Basic, places: tuple[tuple[sympy.Symbol, int], ...]) -> str:
+    return str(expression.xreplace({old: sympy.Symbol(f"n{at}", **old.assumptions0) for old, at in places}))
 
 
 def _parts(value: Any) -> Any:

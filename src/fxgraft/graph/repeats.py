@@ -7,6 +7,7 @@ time and never a wrong result.
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
@@ -115,7 +116,7 @@ class _Finder:
         changes = np.zeros(len(positions) + 2)
         for node, position in last.items():
             value = value_of(node)
-            size = fakes.hint(value.numel()) if isinstance(value, torch.Tensor) else 1 if value is not None else 0
+            size = math.prod(fakes.hint(n) or 0 for n in value.shape) if isinstance(value, torch.Tensor) else 1
             weight = 1e12 if isinstance(value, (list, tuple)) else size or 1
             changes[positions[node] + 1] += weight
             changes[position + 1] -= weight
