@@ -323,6 +323,7 @@ class _Stages:
         autotuner = None if self._compiler.has_later_passes(self._settings) else self._autotuner
         if autotuner is not None:
             progress.info("choosing kernels")
+            self._compiler.load()
             with observer.stage("tune"):
                 hoisted += tune_graph(module, autotuner, allowed)
         with observer.stage("share"):

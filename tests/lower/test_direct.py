@@ -7,6 +7,7 @@ from torch._dynamo.utils import counters
 
 import fxgraft as fg
 from fxgraft.graph.listing import Listing, input_names
+from fxgraft.lower import direct
 from fxgraft.observer import Observer
 
 
@@ -84,3 +85,19 @@ def test_a_size_that_varies_does_so_after_a_graph_break_too():
     later(first(x))
     later(torch.randn(7, 5, 4))
     assert len(graphs) == 1
+
+
+@torch.no_grad()
+def test_arithmetic_on_sizes_does_not_set_the_first_layer_apart(monkeypatch):
+    class Padded(nn.Linear):
+        def forward(self, x):
+            longer = torch.cat([super().forward(x), x[:1]]).tanh()
+            return longer.view(longer.shape[0], 2, 2).flatten(1)[1:] + x
+
+    counts, stitch = [], direct.stitch
+    monkeypatch.setattr(direct, "stitch", lambda *args: counts.append(len(args[1])) or stitch(*args))
+    model = nn.Sequential(*(Padded(4, 4) for _ in range(12)))
+    fast = fg.compile(model, fg.Backend(compiler="eager", tune=False, cache=False), dynamic=True)
+    for rows in (3, 5):
+        torch.testing.assert_close(fast(x := torch.randn(rows, 4)), model(x))
+    assert counts == [12]

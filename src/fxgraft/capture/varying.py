@@ -54,6 +54,7 @@ class VaryingSizes:
         self._symbols: dict[Hashable, sympy.Expr] = {}
         self._open: set[sympy.Expr] = set()
         """The symbols that may be 1."""
+        self._known: dict[Hashable, Any] = {}
         parts = list(call_parts(tx.f_locals))
         tensors = [part for part in parts if type(part.value) is torch.Tensor and part.value.layout == torch.strided]
         leading = [part.value for part in tensors if part.is_nested or _holds_indices(part.value)]
@@ -197,7 +198,11 @@ class VaryingSizes:
 
     def _at(self, expr: sympy.Basic, size: sympy.Integer) -> Any:
         """Return the value in this call, but with `size` for each symbol that may be 1."""
-        return expr.xreplace(dict.fromkeys(self._open, size)).xreplace(self._env.backed_var_to_val)
+        if (value := self._known.get((expr, size))) is None:
+            value = expr.xreplace(dict.fromkeys(self._open, size)).xreplace(self._env.backed_var_to_val)
+            if all(symbol.is_integer and symbol in self._env.backed_var_to_val for symbol in expr.free_symbols):
+                self._known[expr, size] = value
+        return value
 
 
 def _holds_indices(tensor: torch.Tensor) -> bool:

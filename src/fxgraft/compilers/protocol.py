@@ -41,6 +41,10 @@ class Compiler(Protocol):
         """Begin, in the background, any work that needs no graph."""
         return None
 
+    def load(self) -> None:
+        """Import what a compile needs, at a time when the caller would only wait for C++ builds."""
+        return None
+
     def check(self, settings: Settings) -> None:
         """Raise for a setting that it would not honour."""
         return None

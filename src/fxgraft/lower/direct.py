@@ -31,6 +31,7 @@ def may_be_pure(captured: fx.GraphModule, inputs: Sequence[Any], layers: Mapping
     return (
         not (aot.autocast_is_on() or aot.transforms_are_on() or aot.needs_gradient(tensors_in(given)))
         and env is not None
+        and env is fakes.mode_of(given).shape_env  # As it is only inside Dynamo's call of the backend.
         and all(symbol.is_integer for symbol in env.backed_var_to_val)  # AOTAutograd decides what becomes of a float.
         and all(type(value) in (torch.Tensor, nn.Parameter, torch.SymInt) for value in inputs)
         and all(map(_can_cross, given))

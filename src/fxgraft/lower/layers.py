@@ -46,13 +46,22 @@ def lower_layers_once(captured: fx.GraphModule, dialect: Dialect, stand_ins: Sta
             hidden[_replace(nodes, inputs, outputs, lowered)] = lowered
         return body is not None
 
-    for stack in find_layers(calls, len(calls), skip=lambda node: False):
+    for stack in find_layers(calls, len(calls), skip=_size_arithmetic(captured.graph).__contains__):
         for nodes in stack:
             if not hide(nodes) and all(map(is_plain_op, nodes)):
                 for part in _between_writes(nodes):
                     hide(part)
     captured.recompile()
     return hidden
+
+
+def _size_arithmetic(graph: fx.Graph) -> set[fx.Node]:
+    """Return the sizes that come from no tensor. Dynamo computes each once, which sets the first layer apart."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if isinstance(value_of(node), torch.SymInt) and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
 
 
 def _between_writes(nodes: Sequence[fx.Node]) -> list[list[fx.Node]]:
@@ -92,7 +101,7 @@ def trace_if_pure(part: fx.GraphModule, args: Sequence[Any], dialect: Dialect) -
         meta.set_custom(node, meta.POSITION, position)
     try:
         with fx.traceback.preserve_node_meta():
-            traced = trace(fx.Interpreter(part).run, args, fakes.mode_of([]), replace(dialect, finish=None))
+            traced = trace(fx.Interpreter(part).run, args, fakes.mode_of(args), replace(dialect, finish=None))
     except Exception as error:
         log.info("A part of the graph is left to AOTAutograd, as lowering it alone raised %s", headline(error))
         return None

@@ -30,6 +30,12 @@ class Inductor(Compiler):
     def start(self) -> None:
         toolchain.prepare()
 
+    def load(self) -> None:
+        from torch._inductor import codecache, compile_fx, graph  # noqa: F401
+        from torch._inductor.codegen import cpp  # noqa: F401
+
+        codecache.torch_key()
+
     def check(self, settings: Settings) -> None:
         config.refuse_global_freezing(settings.inductor_config)
 
