@@ -27,6 +27,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from fxgraft._torch import fakes, tracing
 from fxgraft.capture import sources
 from fxgraft.capture.call_parts import CallPart, call_parts
+from fxgraft.capture.module_calls import module_of
 from fxgraft.graph import op_name
 from fxgraft.graph.values import value_of
 
@@ -54,6 +55,7 @@ class VaryingSizes:
         self._symbols: dict[Hashable, sympy.Expr] = {}
         self._open: set[sympy.Expr] = set()
         """The symbols that may be 1."""
+        self._known: dict[Hashable, Any] = {}
         parts = list(call_parts(tx.f_locals))
         tensors = [part for part in parts if type(part.value) is torch.Tensor and part.value.layout == torch.strided]
         leading = [part.value for part in tensors if part.is_nested or _holds_indices(part.value)]
@@ -197,7 +199,11 @@ class VaryingSizes:
 
     def _at(self, expr: sympy.Basic, size: sympy.Integer) -> Any:
         """Return the value in this call, but with `size` for each symbol that may be 1."""
-        return expr.xreplace(dict.fromkeys(self._open, size)).xreplace(self._env.backed_var_to_val)
+        if (value := self._known.get((expr, size))) is None:
+            value = expr.xreplace(dict.fromkeys(self._open, size)).xreplace(self._env.backed_var_to_val)
+            if all(symbol.is_integer and symbol in self._env.backed_var_to_val for symbol in expr.free_symbols):
+                self._known[expr, size] = value
+        return value
 
 
 def _holds_indices(tensor: torch.Tensor) -> bool:
@@ -211,8 +217,8 @@ def _pattern(name: str) -> str:
 
 def _not_settings(counters: Sequence[CallPart], model: Any) -> Iterator[CallPart]:
     """Yield the integers that the model or its config does not hold under the same name, as it does a window's size."""
-    owner = getattr(model, "__self__", model)
-    modules = list(owner.modules()) if counters and isinstance(owner, torch.nn.Module) else []
+    owner = module_of(model)
+    modules = list(owner.modules()) if counters and owner is not None else []
     holders = {id(held): held for module in modules for held in (module, *vars(module).values())}.values()
     tables = [vars(holder) for holder in holders if hasattr(holder, "__dict__")]
     for part in counters:
