@@ -99,10 +99,12 @@ def test_a_python_op_between_plans_keeps_its_own_errors(affine):
 
 
 def test_a_cpp_op_that_fails_or_has_other_strides_than_its_fake_raises(affine):
-    with pytest.raises(RuntimeError, match=r"the gain is negative|as torch has logged"):
-        fg.compile(lambda x: affine(x, -1.0, 0))(torch.randn(3, 5))
-    with pytest.raises(AssertionError, match=r"lean\.affine.* strides"):
-        fg.compile(lambda x: affine(x, 1.0, 0, True)[1].sin())(torch.randn(3, 5))
+    failing, turning = fg.compile(lambda x: affine(x, -1.0, 0)), fg.compile(lambda x: affine(x, 1.0, 0, True)[1].sin())
+    for _ in range(2):  # Torch makes the first call under a dispatch mode, and so in Python.
+        with pytest.raises(RuntimeError, match=r"the gain is negative|as torch has logged"):
+            failing(torch.randn(3, 5))
+        with pytest.raises(AssertionError, match=r"(?s)stride.*lean\.affine|lean\.affine.* strides"):
+            turning(torch.randn(3, 5))
 
 
 @torch.library.custom_op("lean::turned", mutates_args=())

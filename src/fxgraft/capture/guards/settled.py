@@ -53,7 +53,7 @@ class QuickCheck:
 
 
 class Watch:
-    """Tells whether the dicts and the objects that guards read are as they were. `lookups` is what was found in them."""
+    """Tells whether the dicts and the objects that guards read are as they were. `lookups` were found in them."""
 
     def __init__(self, dicts: list[Any], instances: list[Any], typed: list[Any], lookups: list[Lookup]) -> None:
         self._empty = [table for table in dicts if not table]
@@ -82,7 +82,7 @@ class Watch:
         return not any(self._empty.copy()) and list(map(type, self._typed.copy())) == self._types
 
     def _read_versions(self) -> array.array[int]:
-        return array.array("Q", map(dict_version, [*self._tables, *map(vars, self._instances)]))  # type: ignore[list-item]
+        return array.array("Q", map(dict_version, [*self._tables, *map(vars, self._instances)]))  # type: ignore[arg-type]
 
 
 class Settler:

@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
 from fxgraft._torch import native, versions
 from fxgraft.compilers.inductor import plans
 from fxgraft.compilers.inductor.config import custom_pass
@@ -164,7 +166,8 @@ class BuiltPiece:
         return lean_call(self._scope, self.source, build.named, build.runner, self._trusts_inputs)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
-        return self._call([*self._held, *args])
+        # What a dispatch mode raised, a Ctrl-C too, would not pass through torch's C ABI.
+        return (self._scope["call"] if torch._C._len_torch_dispatch_stack() else self._call)([*self._held, *args])
 
     def finish(self) -> None:
         self._scope["fxgraft_build"].finish()

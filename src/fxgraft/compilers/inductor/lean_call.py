@@ -105,7 +105,7 @@ class _Writer:
         return self._lines
 
     def _may_come_first(self, statement: ast.stmt) -> bool:
-        """Return whether a statement is arithmetic on sizes, or a check of an input, that the open plan leaves alone."""
+        """Return whether a statement is arithmetic on sizes, or a check of an input, apart from the open plan."""
         match statement:
             case ast.Assign([ast.Name(name)], value) if re.fullmatch(r"s\d+", name):
                 is_pure = not any(isinstance(node, ast.Call) for node in ast.walk(value))
@@ -125,7 +125,8 @@ class _Writer:
             for statement in self._statements:
                 self._keep(statement)
             return self._begin()
-        targets, results = [], []
+        targets: list[str] = []
+        results: list[Slot] = []
         for name in live:
             value = self._values[name]
             items = value if isinstance(value, list) else [value]

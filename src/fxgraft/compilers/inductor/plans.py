@@ -99,9 +99,9 @@ def _numbered(values: Iterable[Any]) -> dict[Any, int]:
 def _bits(word: int | float | str | Given) -> int:
     if isinstance(word, str):
         return ctypes.addressof(_c_string(word))
-    return (
-        0 if isinstance(word, Given) else struct.unpack("q", struct.pack("d", word))[0] if type(word) is float else word
-    )
+    if isinstance(word, float):
+        return struct.unpack("q", struct.pack("d", word))[0]
+    return 0 if isinstance(word, Given) else word
 
 
 @functools.cache
