@@ -13,6 +13,7 @@ from fxgraft.graph.meta import WEIGHT
 from fxgraft.graph.values import value_of
 from fxgraft.kernels.conv.epilogue import fold_epilogues
 from fxgraft.kernels.conv.memory_order import keep_channels_last
+from fxgraft.kernels.linear.side_by_side import merge_linears
 from fxgraft.kernels.offers import FOR_GRAPHS, FOR_PIECES, with_sites
 from fxgraft.observer import Piece
 from fxgraft.passes.hoist import Hoisted, add_input, hoist_preparations
@@ -67,5 +68,6 @@ def _tune(
         node.meta[WEIGHT] = is_weight
     autotuner.choose_for_sites(module.graph, with_sites(FOR_PIECES, module.graph), allowance)
     hoisted = hoist_preparations(module, is_tuned=True)
+    merge_linears(module.graph)
     autotuner.choose_at_first_call(module.graph)
     return piece_of(module, piece.call), hoisted

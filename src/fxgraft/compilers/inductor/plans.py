@@ -21,6 +21,7 @@ from typing import Any
 
 from fxgraft._torch import native
 from fxgraft.cache.machine import machine
+from fxgraft.kernels.native import source_of
 
 Step = enum.IntEnum("Step", "END EMPTY VIEW KERNEL OP CHECK FREE", start=0)
 Pass = enum.IntEnum("Pass", "NUMBER READ WRITTEN TENSOR OPTIONAL_TENSOR", start=0)
@@ -123,7 +124,7 @@ def as_function(kernel: Kernel, runner: Any) -> Callable[..., Any]:
 
 def build_runner() -> Callable[[], bytes]:
     """Start to build the runner, and return what waits for it."""
-    source = (files(__package__) / "runner.cpp").read_text(encoding="utf-8")
+    source = source_of("native/abi") + (files(__package__) / "runner.cpp").read_text(encoding="utf-8")
     return native.build(source, machine(), ("-O1",))
 
 

@@ -1,33 +1,25 @@
 // Runs a plan of steps without Python: allocations, views, Inductor's kernels and C++ ops. plans.py gives the format.
-//
-// It uses torch's stable C ABI, whose header builds in a fraction of the time that the C++ ones take.
+// It follows the kernels' abi.cpp.
 
 #include <Python.h>
-
-#include <exception>
-
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 namespace at {
 class TensorBase;
 }
 PyObject* THPVariable_Wrap(const at::TensorBase&);
-extern "C" AOTITorchError torch_get_const_data_ptr(AtenTensorHandle, const void**);
-extern "C" __attribute__((weak)) const char* torch_exception_get_what_without_backtrace();  // Since torch 2.13.
 
 namespace {
 
 enum Step { kEnd, kEmpty, kView, kKernel, kOp, kCheck, kFree };
 enum Argument { kNumber, kRead, kWritten, kTensor, kOptionalTensor };
 
-struct Failure {
-  PyObject* kind;
+struct WrongLayout {
   const char* message;
 };
 
 void check(AOTITorchError error) {
   const auto what = torch_exception_get_what_without_backtrace;
-  if (error) throw Failure{PyExc_RuntimeError, what ? what() : "A step of a compiled piece failed, as torch has logged"};
+  if (error) throw Error(what ? what() : "A step of a compiled piece failed, as torch has logged");
 }
 
 // An at::Tensor is one pointer, and a handle is its address. So an input is borrowed by pointing at `borrowed`.
@@ -85,7 +77,7 @@ const int64_t* execute(const int64_t* at, Slot* slots, uint64_t* stack) {
     if (step == kEnd) return at;
     if (step == kEmpty) {
       const int64_t rank = own[2], *sizes = own + 3;
-      check(aoti_torch_empty_strided(rank, sizes, sizes + rank, own[1], aoti_torch_device_type_cpu(), 0, &slots[own[0]].handle));
+      slots[own[0]].handle = empty_strided(rank, sizes, sizes + rank, own[1]);
       at = sizes + 2 * rank;
     } else if (step == kView) {
       const int64_t rank = own[3], *sizes = own + 4;
@@ -99,7 +91,7 @@ const int64_t* execute(const int64_t* at, Slot* slots, uint64_t* stack) {
       check(aoti_torch_call_dispatcher(reinterpret_cast<const char*>(own[0]), reinterpret_cast<const char*>(own[1]), stack));
       for (int64_t count = *at++, n = 0; n < count; ++n) slots[*at++].handle = reinterpret_cast<AtenTensorHandle>(stack[n]);
     } else if (step == kCheck) {
-      if (!slots[own[0]].has_layout(own[2], own + 3)) throw Failure{PyExc_AssertionError, reinterpret_cast<const char*>(own[1])};
+      if (!slots[own[0]].has_layout(own[2], own + 3)) throw WrongLayout{reinterpret_cast<const char*>(own[1])};
       at = own + 3 + 2 * own[2];
     } else {
       slots[*at++].free();
@@ -166,8 +158,8 @@ PyObject* run(PyObject*, PyObject* const* args, Py_ssize_t) {
   try {
     Frame frame(reinterpret_cast<const int64_t*>(PyBytes_AS_STRING(args[0])), PyBytes_GET_SIZE(args[0]) / 8);
     return run_frame(frame, args + 1);
-  } catch (const Failure& failure) {
-    PyErr_SetString(failure.kind, failure.message);
+  } catch (const WrongLayout& wrong) {
+    PyErr_SetString(PyExc_AssertionError, wrong.message);
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }

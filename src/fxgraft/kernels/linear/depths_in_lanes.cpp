@@ -93,17 +93,15 @@ void multiply_tile(const Problem& p, int64_t output, float* scratch) {
   multiply_all_rows(p, Tile<float>{scratch, p.x_stride, output, count});
 }
 
-int with_depths_in_lanes(const Element* x, Problem p, int64_t threads) {
+void with_depths_in_lanes(const Element* x, Problem p, int64_t threads) {
   const int64_t line = kCacheLine / sizeof(float);
   p.x_stride = (p.depth / line + 1) * line;
-  float* packed = allocate((p.rows + threads * kOutputs) * p.x_stride);
-  if (!packed) return 1;
+  const Scratch scratch((p.rows + threads * kOutputs) * p.x_stride);
+  float* packed = scratch.data;
   for (int64_t row = 0; row < p.rows; ++row) pack(x + row * p.depth, packed + row * p.x_stride, p.depth);
   p.x = packed;
 #pragma omp parallel for schedule(static) num_threads(threads)
   for (int64_t output = 0; output < p.outputs; output += kOutputs) {
     multiply_tile(p, output, packed + (p.rows + omp_get_thread_num() * kOutputs) * p.x_stride);
   }
-  free(packed);
-  return 0;
 }

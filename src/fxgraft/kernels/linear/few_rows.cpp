@@ -3,11 +3,6 @@
 // Each thread streams its share of the weight from memory once, a tile at a time, and multiplies the tile with
 // every row of x while the next tile is being fetched.
 
-// Only a torch that is built with oneDNN has it.
-extern "C" __attribute__((weak)) AOTITorchError aoti_torch_cpu__linear_pointwise(
-    AtenTensorHandle x, AtenTensorHandle weight, AtenTensorHandle* bias, const char* activation, const double** scalars,
-    int64_t count, const char** algorithm, AtenTensorHandle* result);
-
 // With more than `most_rows`, which is known only in the call if sizes are dynamic, oneDNN does the work.
 const bool has_few_rows = define(
     "few_rows", "few_rows(Tensor x, Tensor weight, Tensor? bias, int most_rows=-1) -> Tensor",
@@ -27,5 +22,5 @@ const bool has_few_rows = define(
                             weight.strides[depth_first]};
       const auto run = depth_first ? with_outputs_in_lanes
                                    : fills_lanes(rows, depth) ? with_rows_in_lanes : with_depths_in_lanes;
-      require(!rows || !run(x.as<Element>(), problem, threads_for(rows * outputs * depth)), kNoMemory);
+      if (rows) run(x.as<Element>(), problem, threads_for(rows * outputs * depth));
     });

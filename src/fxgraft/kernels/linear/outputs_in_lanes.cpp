@@ -42,11 +42,11 @@ inline int64_t packed_place(int64_t index, int64_t count) {
   return start + within % kParts<Element> * kLanes + within / kParts<Element>;
 }
 
-int with_outputs_in_lanes(const Element* x, Problem p, int64_t threads) {
+void with_outputs_in_lanes(const Element* x, Problem p, int64_t threads) {
   const int64_t line = kCacheLine / sizeof(float);
   const int64_t sums_stride = (p.outputs / line + 1) * line, share = p.rows * sums_stride;
-  float* sums = allocate(threads * share + p.rows * p.depth);
-  if (!sums) return 1;
+  const Scratch scratch(threads * share + p.rows * p.depth);
+  float* sums = scratch.data;
   float* wide = sums + threads * share;
   for (int64_t at = 0; at < p.rows * p.depth; ++at) wide[at] = widen(x[at]);
   p.x = wide;
@@ -73,6 +73,4 @@ int with_outputs_in_lanes(const Element* x, Problem p, int64_t threads) {
       p.out[row * p.outputs + output] = narrow(own[packed_place(output, p.outputs)]);
     }
   }
-  free(sums);
-  return 0;
 }

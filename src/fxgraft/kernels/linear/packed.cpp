@@ -5,7 +5,7 @@ constexpr int64_t kBandRows = 32 * kMostRows;  // The rows of one job.
 
 struct Packed {
   const uint32_t* panels;
-  int64_t outputs, depth;
+  int64_t depths, outputs, depth;
   const float* scales;
   const Element* bias;
 };
@@ -35,42 +35,63 @@ __attribute__((noinline)) void store_tile(const Packed& weight, int64_t column, 
   }
 }
 
+// How a layer is cut into jobs: blocks of panels, by bands of rows.
+struct Cut {
+  int64_t panels, words, sweeps, block, blocks, jobs;
+
+  Cut() = default;
+  Cut(const Packed& weight, int64_t rows) {
+    const int64_t passes = ((rows < kBandRows ? rows : kBandRows) + kMostRows - 1) / kMostRows;
+    panels = (weight.outputs + kPanel - 1) / kPanel, words = weight.depth / weight.depths * kPanel;
+    sweeps = passes * (rows <= 2 || kLanes == 16 ? 1 : 2);
+    block = passes < 16 || words * 4 > kBlockBytes || !words ? 1 : kBlockBytes / (words * 4);
+    blocks = (panels + block - 1) / block, jobs = blocks * ((rows + kBandRows - 1) / kBandRows);
+  }
+};
+
 template <int Depths>
-void multiply_packed(const Input<Depths>* x, int64_t x_stride, int64_t rows, const Packed& weight, Element* out) {
-  const int64_t steps = weight.depth / Depths, words = steps * kPanel, panels = (weight.outputs + kPanel - 1) / kPanel;
-  const int64_t passes = ((rows < kBandRows ? rows : kBandRows) + kMostRows - 1) / kMostRows;
-  const int64_t block = passes < 16 || words * 4 > kBlockBytes ? 1 : kBlockBytes / (words * 4);
-  const int64_t sweeps = passes * (rows <= 2 || kLanes == 16 ? 1 : 2);
-  const int threads = threads_for(rows * weight.outputs * weight.depth);
-  const int64_t blocks = (panels + block - 1) / block, bands = (rows + kBandRows - 1) / kBandRows;
-  const Jobs jobs(blocks * bands, threads);
-#pragma omp parallel num_threads(threads)
-  for (int64_t helped = 0, job; (job = jobs.take(helped)) >= 0;) {
-    const int64_t first = job % blocks * block, last = first + block < panels ? first + block : panels;
-    const int64_t top = job / blocks * kBandRows, bottom = top + kBandRows < rows ? top + kBandRows : rows;
-    const uint32_t* wanted = sweeps == 1 ? weight.panels + first * words + 1536 : weight.panels + last * words;
-    Ahead next{reinterpret_cast<uintptr_t>(wanted), (kPanel * 4 + sweeps - 1) / sweeps};
-    for (int64_t row = top; row < bottom; row += kMostRows) {
-      const int count = bottom - row < kMostRows ? bottom - row : kMostRows;
-      for (int64_t panel = first; panel < last; ++panel) {
-        const int64_t column = panel * kPanel;
-        Element* to = out + row * weight.outputs + column;
-        fetch_tile(to, weight.outputs, count);
-        alignas(kCacheLine) float sums[kMostRows * kPanel];
-        multiply_panel<Depths>(x + row * x_stride, x_stride, count, weight.panels + panel * words, steps, sums, kPanel, next);
-        store_tile<Depths == 4, false>(weight, column, sums, count, to, nullptr, false);
-      }
+void multiply_job(const void* input, int64_t rows, const Packed& weight, const Cut& cut, int64_t job, Element* out) {
+  const auto* x = static_cast<const Input<Depths>*>(input);
+  const int64_t first = job % cut.blocks * cut.block, last = first + cut.block < cut.panels ? first + cut.block : cut.panels;
+  const int64_t top = job / cut.blocks * kBandRows, bottom = top + kBandRows < rows ? top + kBandRows : rows;
+  const uint32_t* wanted = weight.panels + (cut.sweeps == 1 ? first * cut.words + 1536 : last * cut.words);
+  Ahead next{reinterpret_cast<uintptr_t>(wanted), (kPanel * 4 + cut.sweeps - 1) / cut.sweeps};
+  for (int64_t row = top; row < bottom; row += kMostRows) {
+    const int count = bottom - row < kMostRows ? bottom - row : kMostRows;
+    for (int64_t panel = first; panel < last; ++panel) {
+      Element* to = out + row * weight.outputs + panel * kPanel;
+      fetch_tile(to, weight.outputs, count);
+      if (Depths == 4) __builtin_prefetch(weight.scales + panel * kPanel), __builtin_prefetch(weight.scales + panel * kPanel + 16);
+      alignas(kCacheLine) float sums[kMostRows * kPanel];
+      multiply_panel<Depths>(x + row * weight.depth, weight.depth, count, weight.panels + panel * cut.words,
+                             cut.words / kPanel, sums, kPanel, next);
+      store_tile<Depths == 4, false>(weight, panel * kPanel, sums, count, to, nullptr, false);
     }
   }
 }
 
-template <int Depths>
-void run_packed(uint64_t* stack, const Tensor& x, Packed weight, const Tensor& bias) {
+// Up to three layers of one depth, whose results follow each other in `out`.
+void multiply_packed(const Tensor& x, int64_t rows, const Packed* layers, int count, Element* out) {
+  Cut cuts[3];
+  int64_t total = 0, work = 0;
+  for (int at = 0; at < count; ++at) {
+    total += (cuts[at] = Cut(layers[at], rows)).jobs, work += rows * layers[at].outputs * layers[at].depth;
+  }
+  const Widened wide(x.as<Element>(), kTakesPairs<2> && layers->depths == 2 ? 0 : rows * layers->depth);
+  const Jobs jobs(total, threads_for(work));
+#pragma omp parallel num_threads(jobs.threads)
+  for (int64_t helped = 0, job; (job = jobs.take(helped)) >= 0;) {
+    int at = 0;
+    Element* to = out;
+    for (; job >= cuts[at].jobs; ++at) job -= cuts[at].jobs, to += rows * layers[at].outputs;
+    const int depths = layers[at].depths;
+    (depths == 1 ? multiply_job<1> : depths == 2 ? multiply_job<2> : multiply_job<4>)(wide.data, rows, layers[at], cuts[at], job, to);
+  }
+}
+
+void run_packed(uint64_t* stack, const Tensor& x, const Packed& weight, const Tensor& bias) {
   const int64_t rows = rows_of(x, bias, weight.outputs, weight.depth);
-  const Widened wide(x.as<Element>(), kTakesPairs<Depths> ? 0 : rows * weight.depth);
-  weight.bias = bias.as<Element>();
-  Element* out = result_of(stack, x, weight.outputs);
-  if (rows) multiply_packed<Depths>(reinterpret_cast<const Input<Depths>*>(wide.data), weight.depth, rows, weight, out);
+  multiply_packed(x, rows, &weight, 1, result_of(stack, x, weight.outputs));
 }
 
 // What precedes the panels. The weight's tensor shows only this, so that its size is the same in either format.
@@ -82,14 +103,14 @@ inline int64_t packed_bytes(const Header& header) {
   return sizeof header + (header.outputs + kPanel - 1) / kPanel * kPanel * (header.depth / header.depths) * 4;
 }
 
-inline const Header& header_of(const Tensor& packed, int64_t outputs) {
+inline Packed packed_in(const Tensor& packed, int64_t outputs, const Tensor& bias) {
   int64_t bytes, offset;
   aoti_torch_get_storage_size(packed.handle, &bytes), aoti_torch_get_storage_offset(packed.handle, &offset);
   const Header* header = packed.as<Header>();
   require(!offset && bytes >= int64_t(sizeof(Header)) && header->depths > 0 && bytes == packed_bytes(*header) &&
               header->outputs == outputs,
           "The weight is not what pack gave");
-  return *header;
+  return {reinterpret_cast<const uint32_t*>(header + 1), header->depths, outputs, header->depth, {}, bias.as<Element>()};
 }
 
 template <int Depths>
@@ -121,7 +142,5 @@ const bool has_packed_linear = define(
     "packed_linear", "packed_linear(Tensor x, Tensor packed, Tensor? bias, int outputs) -> Tensor",
     [](uint64_t* stack, uint64_t, uint64_t) {
       const Tensor x(stack[0]), packed(stack[1]), bias(stack[2], true);
-      const Header* header = &header_of(packed, stack[3]);
-      const Packed weight{reinterpret_cast<const uint32_t*>(header + 1), header->outputs, header->depth, {}, {}};
-      (header->depths == 1 ? run_packed<1> : run_packed<2>)(stack, x, weight, bias);
+      run_packed(stack, x, packed_in(packed, stack[3], bias), bias);
     });

@@ -58,10 +58,10 @@ bool fills_lanes(int64_t rows, int64_t depth) {
   return depth % kDepthsAStep == 0 && rows * kDepthsAStep * 8 >= lanes * 5;
 }
 
-int with_rows_in_lanes(const Element* x, Problem p, int64_t threads) {
+void with_rows_in_lanes(const Element* x, Problem p, int64_t threads) {
   const int64_t steps = p.depth / kDepthsAStep, bands = (p.rows + kBand - 1) / kBand, own = kWidens * kBand * p.depth;
-  float* packed = allocate(bands * kBand * steps + threads * own);
-  if (!packed) return 1;
+  const Scratch memory(bands * kBand * steps + threads * own);
+  float* packed = memory.data;
   if (p.rows % kBand) memset(packed + (bands - 1) * kBand * steps, 0, kBand * steps * 4);
   p.x = packed;
   const int pace = (kBandOutputs * kDepthsAStep * sizeof(Element) + bands - 1) / bands;
@@ -85,6 +85,4 @@ int with_rows_in_lanes(const Element* x, Problem p, int64_t threads) {
       }
     }
   }
-  free(packed);
-  return 0;
 }

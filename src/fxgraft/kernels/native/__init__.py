@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from importlib.resources import files
@@ -21,8 +22,9 @@ from fxgraft.graph.values import dtype_name
 log = logging.getLogger(__name__)
 
 _SOURCES = (
-    *("native/tensors", "native/vectors", "native/panels", "linear/depths_in_lanes", "linear/rows_in_lanes"),
-    *("linear/outputs_in_lanes", "linear/few_rows", "linear/packed", "int8/int8", "attention/attention", "conv/conv"),
+    *("native/abi", "native/tensors", "native/vectors", "native/panels", "linear/depths_in_lanes"),
+    *("linear/rows_in_lanes", "linear/outputs_in_lanes", "linear/few_rows", "linear/packed", "int8/int8"),
+    *("linear/side_by_side", "attention/attention", "conv/conv"),
 )
 _FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
 
@@ -46,6 +48,7 @@ _FAKES: dict[str, Callable[..., Tensor]] = {
     "few_rows": lambda x, weight, *rest: x.new_empty(*x.shape[:-1], len(weight)),
     "packed_linear": lambda x, packed, bias, outputs: x.new_empty(*x.shape[:-1], outputs),
     "int8_linear": lambda x, packed, scales, bias: x.new_empty(*x.shape[:-1], len(scales)),
+    "side_by_side": lambda x, *layers: x.new_empty(math.prod(x.shape[:-1]) * sum(layers[3::4])),
     "attention": lambda query, key, value, *rest: query.new_empty(*query.transpose(1, 2).shape[:3], value.shape[3]),
 }
 _loaded: dict[torch.dtype, Any] = {}
@@ -101,9 +104,13 @@ def namespace_of(dtype: torch.dtype) -> str:
 NAMESPACES = tuple(map(namespace_of, _FLAGS))
 
 
+def source_of(name: str) -> str:
+    return (files("fxgraft.kernels") / f"{name}.cpp").read_text(encoding="utf-8")
+
+
 @functools.cache
 def _source() -> str:
-    return "\n".join((files("fxgraft.kernels") / f"{name}.cpp").read_text(encoding="utf-8") for name in _SOURCES)
+    return "\n".join(map(source_of, _SOURCES))
 
 
 def _key(dtype: torch.dtype) -> str:

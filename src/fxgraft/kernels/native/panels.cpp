@@ -19,7 +19,7 @@ inline Floats unpack(const uint32_t* from, int part) {
   const Words words = load<Words>(from);
   if (Depths == 1 || kTakesPairs<Depths>) return (Floats)words;
   if (Depths == 2) return (Floats)(part == 0 ? words << 16 : words & 0xffff0000u);
-  return __builtin_convertvector((Ints)(words << (24 - 8 * part)) >> 24, Floats);
+  return __builtin_convertvector((Ints)(part == 3 ? words : words << (24 - 8 * part)) >> 24, Floats);
 }
 
 // The memory that a product asks for as it runs: `pace` bytes more at each step.

@@ -1,30 +1,18 @@
-// Ops in torch's stable C ABI. Its C header builds in a fraction of the time that the C++ ones take.
+// Ops in torch's stable C ABI.
 // Build with -DNAMESPACE=... for the ops' namespace.
 
 #ifndef __clang__
 #pragma GCC optimize("tree-loop-vectorize,vect-cost-model=very-cheap")  // Inductor's flags turn `omp simd` off.
 #endif
 
-#include <sys/mman.h>
-
 #include <initializer_list>
-#include <stdexcept>
 #include <type_traits>
-
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
-
-extern "C" AOTITorchError torch_get_const_data_ptr(AtenTensorHandle, const void**);
-extern "C" AOTITorchError torch_get_num_threads(uint32_t*);
 
 #define TEXT_OF(name) #name
 #define TEXT(name) TEXT_OF(name)
 
 constexpr int kMostRank = 64;
 constexpr const char* kNoMemory = "DefaultCPUAllocator: can't allocate memory for a kernel";
-
-inline void require(bool holds, const char* message) {
-  if (!holds) throw std::runtime_error(message);
-}
 
 // An argument, which the kernel owns. It is read through a const pointer, so that no write is noted for a weight.
 struct Tensor {
@@ -63,23 +51,12 @@ struct Tensor {
   }
 };
 
-// A large block is new to the process at each call, and a page fault can cost more than computing the page.
-inline void ask_for_huge_pages(AtenTensorHandle tensor, void* data) {
-#ifdef MADV_HUGEPAGE
-  int64_t bytes;
-  aoti_torch_get_storage_size(tensor, &bytes);
-  if (bytes >= 4 << 20) madvise(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(data) & ~uintptr_t(4095)), bytes, MADV_HUGEPAGE);
-#endif
-}
-
 // Makes a result, and puts it on the stack.
 template <class T>
 T* result(uint64_t* stack, const int64_t* sizes, const int64_t* strides, int rank, int32_t dtype) {
-  AtenTensorHandle handle;
+  const AtenTensorHandle handle = empty_strided(rank, sizes, strides, dtype);
   void* data;
-  require(!aoti_torch_empty_strided(rank, sizes, strides, dtype, aoti_torch_device_type_cpu(), 0, &handle), kNoMemory);
   aoti_torch_get_data_ptr(handle, &data);
-  ask_for_huge_pages(handle, data);
   *stack = reinterpret_cast<uint64_t>(handle);
   return static_cast<T*>(data);
 }
@@ -97,8 +74,6 @@ inline int threads_for(int64_t work) {
   torch_get_num_threads(&threads);
   return work < (1 << 15) ? 1 : threads;
 }
-
-using Kernel = void (*)(uint64_t* stack, uint64_t arguments, uint64_t results);
 
 // Registers an op for as long as the process lives.
 inline bool define(const char* name, const char* schema, Kernel kernel) {

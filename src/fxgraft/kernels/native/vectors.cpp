@@ -168,14 +168,19 @@ const int32_t kDtype = aoti_torch_dtype_bfloat16();
 const int32_t kDtype = aoti_torch_dtype_float32();
 #endif
 
-struct Scratch {
+// Memory for one call. A little comes from the stack, as the allocator is slow once a matmul has emptied the cache.
+class Scratch {
+  static constexpr int64_t kLittle = 4096;
+  alignas(kCacheLine) float little[kLittle];
+
+ public:
   float* const data;
 
-  explicit Scratch(int64_t floats) : data(floats ? allocate(floats) : nullptr) {
-    require(data || !floats, kNoMemory);
-  }
+  explicit Scratch(int64_t floats) : data(floats <= kLittle ? little : allocate(floats)) { require(data, kNoMemory); }
   Scratch(const Scratch&) = delete;
-  ~Scratch() { free(data); }
+  ~Scratch() {
+    if (data != little) free(data);
+  }
 };
 
 // Deals out jobs. A thread takes its own run of them in order, and then helps the others, which may have been held up.
@@ -210,8 +215,9 @@ struct Widened {
   const float* const data;
 
   Widened(const Element* from, int64_t count)
-      : copy((kParts<Element> - 1) * count), data(copy.data ? copy.data : reinterpret_cast<const float*>(from)) {
-    if (!copy.data) return;
+      : copy((kParts<Element> - 1) * count),
+        data(kParts<Element> > 1 && count ? copy.data : reinterpret_cast<const float*>(from)) {
+    if (data != copy.data) return;
 #pragma omp parallel for simd num_threads(threads_for(count))
     for (int64_t at = 0; at < count; ++at) copy.data[at] = widen(from[at]);
   }
