@@ -5,6 +5,8 @@ the model is loaded. All caches are empty, but for `second`, which has those tha
 """
 
 import argparse
+import compileall
+import importlib.util
 import os
 import subprocess
 import sys
@@ -47,6 +49,8 @@ def main():
     options = parser.parse_args()
     if options.measure:
         return measure(options.measure, options.model, options.tokens)
+    # An installed package has its bytecode. A checkout may not, and Python would then compile it on the clock.
+    compileall.compile_dir(os.path.dirname(importlib.util.find_spec("fxgraft").origin), quiet=2)
     print(f"{'':12}{'first text':>12}{'second prompt':>16}")
     with tempfile.TemporaryDirectory() as root:
         for way in options.ways:
