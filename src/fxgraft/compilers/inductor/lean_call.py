@@ -60,6 +60,8 @@ def _needed(body: Sequence[ast.stmt], trusts_inputs: bool) -> Iterator[ast.stmt]
         match statement:
             case ast.Assign([ast.Name(name)], ast.Name()) if name not in read and re.fullmatch(r"s\d+", name):
                 pass
+            case ast.Delete([ast.Name(name)]) if name.startswith("arg"):  # The caller holds it anyway.
+                pass
             case ast.Expr(ast.Call(ast.Name("assert_alignment"))):  # Only Triton's kernels rely on it.
                 pass
             case ast.Expr(ast.Call(ast.Name("assert_size_stride"), [ast.Name(name), _, _, *rest])) if (
@@ -90,7 +92,6 @@ class _Writer:
         self._statements: list[ast.stmt] = []
         self._values: dict[str, _View | list[_View]] = {}
         self._inputs: dict[str, Slot] = {}
-        self._deleted: list[str] = []
 
     def lines(self, body: Sequence[ast.stmt]) -> list[str]:
         last_read = {name: at for at, statement in enumerate(body) for name in _reads(statement)}
@@ -138,7 +139,6 @@ class _Writer:
             if isinstance(value := self._values[name], list):
                 parts = ", ".join(f"{name}_{at}" for at in range(len(value)))
                 self._lines += [f"{name} = [{parts}]", f"del {parts}"]
-        self._lines += [f"del {name}" for name in self._deleted if name not in live]
         self._unset |= self._values.keys() - set(live)
         self._begin()
 
@@ -149,8 +149,6 @@ class _Writer:
                 self._values[name] = self._value(value)
             case ast.Delete([ast.Name(name)]) if name in self._values:
                 del self._values[name]
-            case ast.Delete([ast.Name(name)]) if name.startswith("arg") and self._statements:
-                self._deleted.append(name)  # The caller holds it anyway.
             case ast.Expr(ast.Call(ast.Name(name), args, [])) if name in self._kernels:
                 self._kernel(self._kernels[name], args)
             case ast.Expr(ast.Call(ast.Name("assert_size_stride"), [ast.Name(name) as tensor, sizes, strides, *about])):

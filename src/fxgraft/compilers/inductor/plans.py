@@ -23,7 +23,7 @@ from fxgraft._torch import native
 from fxgraft.cache.machine import machine
 from fxgraft.kernels.native import source_of
 
-Step = enum.IntEnum("Step", "END EMPTY VIEW KERNEL OP CHECK FREE", start=0)
+Step = enum.IntEnum("Step", "END EMPTY SCRATCH VIEW KERNEL OP CHECK FREE", start=0)
 Pass = enum.IntEnum("Pass", "NUMBER READ WRITTEN TENSOR OPTIONAL_TENSOR", start=0)
 
 
@@ -79,6 +79,9 @@ class Plan:
         """Return the words, and an expression for each argument. A tensor is freed after the last step that uses it."""
         last = {word: at for at, step in enumerate(self._steps) for word in step if isinstance(word, Slot)}
         steps = list(map(list, self._steps))
+        as_tensors = {*results, *(word for step in steps if step[0] not in (Step.EMPTY, Step.KERNEL) for word in step)}
+        for step in [step for step in steps if step[0] is Step.EMPTY and step[1] not in as_tensors]:
+            step[0] = Step.SCRATCH
         for slot in [slot for slot in last if slot.name is None and slot not in results]:
             steps[last[slot]] += [Step.FREE, slot]
         body: list[Word] = [*itertools.chain(*steps), Step.END, len(results), *results]

@@ -10,7 +10,7 @@ PyObject* THPVariable_Wrap(const at::TensorBase&);
 
 namespace {
 
-enum Step { kEnd, kEmpty, kView, kKernel, kOp, kCheck, kFree };
+enum Step { kEnd, kEmpty, kScratch, kView, kKernel, kOp, kCheck, kFree };
 enum Argument { kNumber, kRead, kWritten, kTensor, kOptionalTensor };
 
 struct WrongLayout {
@@ -26,6 +26,7 @@ void check(AOTITorchError error) {
 struct Slot {
   AtenTensorHandle handle;
   void* borrowed;
+  uint64_t scratch, item_size;  // Where there is no tensor.
 
   void free() {
     if (handle && !borrowed) aoti_torch_delete_tensor_object(handle);
@@ -34,6 +35,7 @@ struct Slot {
 
   // A pointer that is only read through leaves the copy-on-write flag up, by which a prepared weight counts as unchanged.
   uint64_t address(bool is_written, int64_t offset) const {
+    if (scratch) return scratch + offset * item_size;
     void* data;
     check(is_written ? aoti_torch_get_data_ptr(handle, &data) : torch_get_const_data_ptr(handle, (const void**)&data));
     int32_t dtype;
@@ -72,12 +74,22 @@ const int64_t* push(const int64_t* at, const Slot* slots, uint64_t* stack) {
 
 // Returns what follows the steps.
 const int64_t* execute(const int64_t* at, Slot* slots, uint64_t* stack) {
-  for (;;) {
+  // Small buffers that only kernels see lie here, as the allocator is slow once a matmul has emptied the cache.
+  alignas(64) char memory[16 << 10];
+  for (uint64_t used = 0;;) {
     const int64_t step = *at++, *own = at;
     if (step == kEnd) return at;
-    if (step == kEmpty) {
+    if (step == kEmpty || step == kScratch) {
       const int64_t rank = own[2], *sizes = own + 3;
-      slots[own[0]].handle = empty_strided(rank, sizes, sizes + rank, own[1]);
+      const uint64_t item_size = aoti_torch_dtype_element_size(own[1]);
+      uint64_t span = 1;
+      for (int n = 0; n < rank; ++n) span += sizes[n] ? (sizes[n] - 1) * sizes[rank + n] : 0;
+      if (step == kScratch && span <= (sizeof memory - used) / item_size) {
+        slots[own[0]] = {nullptr, nullptr, reinterpret_cast<uint64_t>(memory + used), item_size};
+        used += (span * item_size + 63) / 64 * 64;
+      } else {
+        slots[own[0]].handle = empty_strided(rank, sizes, sizes + rank, own[1]);
+      }
       at = sizes + 2 * rank;
     } else if (step == kView) {
       const int64_t rank = own[3], *sizes = own + 4;
@@ -112,7 +124,7 @@ struct Frame {
   uint64_t* const stack = reinterpret_cast<uint64_t*>(slots + count);
 
   Frame(const int64_t* plan, int64_t length)
-      : length(length), count(plan[0]), words(new int64_t[length + 2 * count + plan[1]]()) {
+      : length(length), count(plan[0]), words(new int64_t[length + count * sizeof(Slot) / 8 + plan[1]]()) {
     memcpy(words, plan, length * 8);
   }
   ~Frame() {
