@@ -1,41 +1,64 @@
-"""Inductor's first look at the C++ compiler, taken in the background while Dynamo captures.
+"""Inductor's first look at the C++ compiler, taken in the background.
 
-Inductor builds a probe for each vector instruction set and precompiles its header, once a process, and waits for both.
+Once a process, Inductor builds a probe for each vector instruction set and precompiles its header. The probes run while
+Dynamo captures. The header takes seconds if it is not cached, so it waits until kernels have been timed.
 """
 
 import logging
 import threading
+from collections.abc import Callable
 
 import torch
 
 log = logging.getLogger(__name__)
 
-_started: list[threading.Thread] = []
+_started: dict[Callable[[], object], threading.Thread] = {}
 
 
 def prepare() -> None:
-    """Start to probe the compiler in the background. Only the first call counts."""
-    if _started or torch.cuda.is_initialized():
-        return
-    from torch._inductor import codecache, config, cpu_vec_isa
+    """Start to probe the compiler."""
+    if not torch.cuda.is_initialized():
+        _once(_probe)
+
+
+def precompile_header() -> None:
+    """Wait for the probes, as is needed before Inductor is used, and start to build the header."""
+    if _probe in _started:
+        _started[_probe].join()
+        _once(_precompile)
+
+
+def wait() -> None:
+    """Wait for all that has been started."""
+    for thread in list(_started.values()):
+        thread.join()
+
+
+def _probe() -> None:
+    from torch._inductor import config, cpu_vec_isa
 
     # With AVX-512, several sets share the slowest probe, which no compiler that can build torch's headers fails.
     # Each set still runs the probe of its own extension.
     trusted = config.cpp.vec_isa_ok is None and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    with config.patch({"cpp.vec_isa_ok": True} if trusted else {}):
+        cpu_vec_isa.pick_vec_isa()
 
-    def probe() -> None:
+
+def _precompile() -> None:
+    from torch._inductor import codecache
+
+    codecache.CppPythonBindingsCodeCache.load_async("")
+
+
+def _once(work: Callable[[], object]) -> None:
+    from torch._inductor import codecache  # noqa: F401  Two threads that import Inductor can deadlock.
+
+    def run() -> None:
         try:
-            with config.patch({"cpp.vec_isa_ok": True} if trusted else {}):
-                cpu_vec_isa.pick_vec_isa()
-            codecache.CppPythonBindingsCodeCache.load_async("")  # Builds the header alone.
+            work()
         except Exception:
             log.debug("The C++ compiler could not be prepared; the first build will say why", exc_info=True)
 
-    _started.append(threading.Thread(target=probe, name="fxgraft toolchain"))
-    _started[0].start()
-
-
-def wait() -> None:
-    """Wait for the probe and the header, as is needed before Inductor is used or a kernel is timed."""
-    for thread in _started:
-        thread.join()
+    if work not in _started:
+        (thread := threading.Thread(target=run, name="fxgraft toolchain")).start()
+        _started[work] = thread

@@ -6,6 +6,7 @@ it looks at the next piece.
 
 from __future__ import annotations
 
+import contextvars
 import ctypes
 import functools
 import re
@@ -17,7 +18,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fxgraft._torch import native, versions
+from fxgraft._torch import native, toolchain, versions
 from fxgraft.compilers.inductor import plans
 from fxgraft.compilers.inductor.config import custom_pass
 from fxgraft.compilers.inductor.lean_call import lean_call
@@ -130,9 +131,16 @@ def _start(kernels: Sequence[CppKernel], submit: Callable[..., Any]) -> Callable
         parts.append(f"namespace scope_{index} {{\n#define kernel kernel_{index}\n{source}{entry}\n#undef kernel\n}}\n")
     text = "".join(parts)
     includes = "\n".join(dict.fromkeys(line.strip() for line in _INCLUDE.findall(text)))
-    # With one thread, `submit` would run the build at once, and that waits for a lock which its caller holds.
-    in_background = submit if get_compile_threads() > 1 else None
-    return _code_cache().load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=in_background)
+
+    def loader(submit: Callable[..., Any] | None = None) -> Callable[[], bytes]:
+        toolchain.wait()
+        return _code_cache().load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=submit)
+
+    if get_compile_threads() <= 1:  # `submit` would run the build at once, and wait for a lock that its caller holds.
+        return loader()
+    if not versions.at_least(2, 13):  # Inductor's settings cannot go along to another thread.
+        return loader(submit)
+    return submit(functools.partial(contextvars.copy_context().run, lambda: loader()())).result
 
 
 @functools.cache

@@ -43,7 +43,7 @@ class Inductor(Compiler):
         return bool(config.post_grad_hooks(settings.inductor_config) or settings.post_grad_passes)
 
     def compile(self, module: fx.GraphModule, settings: Settings) -> Code:
-        toolchain.wait()
+        toolchain.precompile_header()
         try:
             if any(tensor.is_cpu for tensor in _tensors_of(module)):
                 with config.configured(settings.inductor_config):
