@@ -18,7 +18,8 @@ class LastStart:
 
 
 def note(cache: Cache, model: str, outcome: str) -> None:
-    cache.put(KIND, model, json.dumps([model, outcome]).encode())
+    if cache.get(KIND, model) != (data := json.dumps([model, outcome]).encode()):  # Reading it renews its time.
+        cache.put(KIND, model, data)
 
 
 def noted(cache: Cache) -> list[LastStart]:

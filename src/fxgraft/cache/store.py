@@ -7,9 +7,9 @@ import functools
 import hashlib
 import logging
 import os
-import stat
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -120,23 +120,36 @@ class Cache:
             unfinished.unlink(missing_ok=True)
 
     def _make_room(self) -> None:
-        total = 0
-        for entry in self.entries():
-            total += entry.size
-            if total > self.max_bytes:
-                entry.path.unlink(missing_ok=True)
-        for entry in self._files(_UNFINISHED):
-            if time.time() - entry.last_used > _ABANDONED_AFTER:
-                entry.path.unlink(missing_ok=True)
+        found = list(self._statuses())
+        if sum(status.st_size for _, _, status in found) > self.max_bytes:
+            total = 0
+            for entry in self.entries():
+                total += entry.size
+                if total > self.max_bytes:
+                    entry.path.unlink(missing_ok=True)
+        for _, path, status in found:
+            if path.endswith(_UNFINISHED) and time.time() - status.st_mtime > _ABANDONED_AFTER:
+                Path(path).unlink(missing_ok=True)
 
     def _files(self, suffix: str) -> list[Entry]:
-        found = []
-        for path in self.folder.glob(f"*/*{suffix}"):
-            with contextlib.suppress(OSError):  # Another process removed it.
-                status = path.stat()
-                if stat.S_ISREG(status.st_mode):
-                    found.append(Entry(path.parent.name, path, status.st_size, status.st_mtime))
-        return sorted(found, key=lambda entry: -entry.last_used)
+        found = [(kind, path, status) for kind, path, status in self._statuses() if path.endswith(suffix)]
+        entries = [Entry(kind, Path(path), status.st_size, status.st_mtime) for kind, path, status in found]
+        return sorted(entries, key=lambda entry: -entry.last_used)
+
+    def _statuses(self) -> Iterator[tuple[str, str, os.stat_result]]:
+        """Yield the kind, path and status of each of our files. Every write does this, so it makes no `Path`."""
+        for kind in _listing(self.folder):
+            for file in _listing(kind.path):
+                with contextlib.suppress(OSError):  # Another process removed it.
+                    if file.name.endswith((_SUFFIX, _UNFINISHED)) and file.is_file():
+                        yield kind.name, file.path, file.stat()
+
+
+def _listing(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []
 
 
 def _default_folder() -> Path:
