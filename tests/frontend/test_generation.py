@@ -159,8 +159,8 @@ def test_transformers_compiles_the_decode_step_with_the_backend(model):
 
 def test_transformers_does_not_put_another_backend_around_a_compiled_model(model):
     (watch, backend), (other_watch, other) = watched(), watched()
-    inputs = prompt(4)
-    assert generate(fg.compile(model, backend), inputs, **compile_config(other)) == generate(model, inputs)
+    inputs, fast = prompt(4), fg.compile(model, backend, dynamic=False)
+    assert generate(fast, inputs, **compile_config(other)) == generate(model, inputs)
     assert (watch.graphs, other_watch.graphs) == (2, 0)
 
 

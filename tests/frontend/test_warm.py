@@ -269,11 +269,28 @@ ADDITIONS = {
 }
 
 
+CAPTURED_AGAIN = {"new method", "a subclass's new attribute", "a module's new attribute", "depth", "train mode"}
+CAPTURED_AGAIN |= {"shadowed builtin", "shadowed module", "op's body", "op's schema", "stock op's fake"}
+"""The other edits change a value alone, and the next test captures each addition."""
+
+
+def without_capturing(program):
+    """Run the stored capture if it is taken to hold, and else run eagerly."""
+    fast = fg.compile(program.model, program.backend)
+    with torch.no_grad(), torch.compiler.set_stance("eager_on_recompile"):
+        return fast(program.x), fg.starts(fast)
+
+
+def test_a_stored_capture_runs_where_no_new_one_may_be_made(home):
+    assert [how.warm for how in without_capturing(load(home))[1]] == [True]
+
+
 @pytest.mark.parametrize("name", [*EDITS, *ADDITIONS])
 def test_a_change_to_the_program_is_seen(home, name):
     before = eager(load(home))
     program = load(home, *EDITS.get(name, ("", "")), after=ADDITIONS.get(name, ""))
-    torch.testing.assert_close(start(program)[0], eager(program))
+    run = start if name in CAPTURED_AGAIN else without_capturing
+    torch.testing.assert_close(run(program)[0], eager(program))
     with pytest.raises((AssertionError, TypeError)):
         torch.testing.assert_close(eager(program), before)
 

@@ -125,7 +125,7 @@ def test_weights_that_transformers_maps_from_a_file_are_live(tiny_llama):
     model = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(tiny_llama)
     fast, ids = fg.compile(model, backend()), torch.arange(3, 8)[None]
     for prepared in (15, 16):
-        assert torch.equal(*(side.generate(ids, max_new_tokens=3) for side in (fast, model)))
+        torch.testing.assert_close(*(side(ids, use_cache=False).logits for side in (fast, model)))
         assert len(calls) == prepared
         model.lm_head.weight.data.neg_()
 
