@@ -371,7 +371,8 @@ class _Stages:
 
         with observer.stage("compile"):
             each_apart = self._backend.post_grad_passes
-            codes = list(map(compile_piece, pieces)) if each_apart else share.compile_once(compile_piece, pieces)
+            with self._compiler.compiling():
+                codes = list(map(compile_piece, pieces)) if each_apart else share.compile_once(compile_piece, pieces)
             for code in codes if not self._to_store else ():
                 self._compiler.wait(code)
         return codes

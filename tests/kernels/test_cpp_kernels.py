@@ -78,6 +78,22 @@ def test_int8(build):
         assert_near(ops.int8_linear(x, packed, scales, bias), exact)
 
 
+def test_layers_side_by_side_give_what_each_gives(build):
+    dtype, ops = build
+    weights = [torch.randn(70, 12).to(dtype), torch.randn(5, 12).bfloat16().to(dtype), torch.randn(32, 12).to(dtype)]
+    biases = [None, torch.randn(5).to(dtype), torch.randn(32).to(dtype)]
+    for rows, count, is_int8 in itertools.product([0, 1, 300], [2, 3], [False, True]):
+        x, layers, alone = torch.randn(rows, 12).to(dtype), [], []
+        for weight, bias in zip(weights[:count], biases, strict=False):
+            packed, scales = quantise(weight) if is_int8 else (ops.pack(weight), None)
+            layers += [packed, scales, bias, len(weight)]
+            alone += [
+                ops.int8_linear(x, packed, scales, bias) if is_int8 else ops.packed_linear(x, packed, *layers[-2:])
+            ]
+        flat = ops.side_by_side(x, *[*layers, None, None, None, 0][:12])
+        assert flat.equal(torch.cat([result.flatten() for result in alone]))
+
+
 @pytest.mark.parametrize("kind", ["plain", "causal", "boolean", "added"])
 def test_attention(build, kind):
     dtype, ops = build

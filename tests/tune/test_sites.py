@@ -92,6 +92,30 @@ def test_each_linear_kernel_is_right_at_any_size_and_after_a_write(seconds, name
     assert (watch.chosen, watch.ops[op], watch.graphs) == ({name}, 2, 1)
 
 
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(128, 128 + 8 * at, bias=at != 1) for at in range(5))
+
+    def forward(self, x):
+        first, second, third, returned, read_by_offset = (layer(x) for layer in self.layers)
+        mixed = first.view(-1, 64).sum() + second.transpose(0, 1).sum() + third[..., 3:].sum()
+        return mixed + read_by_offset.as_strided((4,), (1,), 2), returned
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_packed_layers_on_one_value_run_in_one_call_unless_their_storage_shows(seconds, compiler):
+    seconds.update(packed=0.1)
+    model = Projections()
+    fast, watch = compiled(model, dynamic=True, compiler=compiler)
+    for batch, rows in [(2, 5), (3, 40)]:
+        x = torch.randn(batch, rows, 128)
+        torch.testing.assert_close(result := fast(x), model(x), atol=1e-2, rtol=1e-4)
+        assert result[1].storage_offset() == 0
+        model.layers[1].weight.data.mul_(-1.5)
+    assert (watch.ops["side_by_side"], watch.ops["packed_linear"], watch.graphs) == (1, 2, 1)
+
+
 @pytest.mark.parametrize(
     ("times", "winner"),
     [

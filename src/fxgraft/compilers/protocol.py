@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -44,6 +45,10 @@ class Compiler(Protocol):
     def load(self) -> None:
         """Import what a compile needs, at a time when the caller would only wait for C++ builds."""
         return None
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """Return what stands around the compiles of one graph's pieces."""
+        return nullcontext()
 
     def check(self, settings: Settings) -> None:
         """Raise for a setting that it would not honour."""

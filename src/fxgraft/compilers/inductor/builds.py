@@ -1,39 +1,29 @@
-"""The C++ of a piece as one build that runs in the background, and a built piece that loads without Inductor.
-
-Left alone, Inductor starts a compiler for each kernel, most of whose time goes into headers, and waits for them before
-it looks at the next piece.
-"""
+"""A piece whose C++ is built in the background, and which, once it is built, loads without Inductor."""
 
 from __future__ import annotations
 
-import contextvars
-import ctypes
 import functools
 import re
 import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
-from fxgraft._torch import native, toolchain, versions
-from fxgraft.compilers.inductor import plans
+from fxgraft._torch import versions
+from fxgraft.compilers.inductor import batches, plans
 from fxgraft.compilers.inductor.config import custom_pass
 from fxgraft.compilers.inductor.lean_call import lean_call
 
 SCHEDULER_HOOK = "_pre_fusion_custom_pass"
 
-_INCLUDE = re.compile(r"^\s*#include .*$", re.MULTILINE)
 _THREAD_COUNT = re.compile(r"(#pragma omp parallel) num_threads\((\d+)\)")
 _HEADER = f"from {__name__} import Build; async_compile = fxgraft_build = Build(async_compile)"
 _INDUCTOR_IMPORT = re.compile(r"^from torch\._inductor\S* import (?:\w+ as )?(\w+)$", re.MULTILINE)
-_MOST_KERNELS = 12
-"""In one compiler run. A large piece gets several, side by side."""
 
-CppKernel = tuple[Sequence[str], str]
-"""The types of its arguments, and its source."""
+Binaries = tuple[bytes, list[batches.Built]]
+"""The runner, through which every kernel is called, and the kernels."""
 
 
 def scheduler_hook(any_threads: bool) -> Any:
@@ -52,18 +42,14 @@ def scheduler_hook(any_threads: bool) -> Any:
 
 
 class Build:
-    """Takes the place of `async_compile` in a module of Inductor's. With `binaries`, nothing is left to compile.
-
-    The first of those is the runner, through which every kernel is called.
-    """
+    """Takes the place of `async_compile` in a module of Inductor's. With `binaries`, nothing is left to compile."""
 
     any_threads = False
     """Whether the kernels are to run on as many threads as torch has at each call."""
 
-    def __init__(self, stock: Any, binaries: Sequence[bytes] | None = None) -> None:
+    def __init__(self, stock: Any, binaries: Binaries | None = None) -> None:
         self._stock, self.binaries = stock, binaries
-        self._kernels: list[CppKernel] = []
-        self._started: list[Callable[[], bytes]] = []
+        self._kernels: list[batches.CppKernel] = []
         self._functions: list[Callable[..., Any]] | None = None
         self.named: dict[str, plans.Kernel] = {}
         self._lock = threading.Lock()
@@ -72,14 +58,15 @@ class Build:
         return getattr(self._stock, name)
 
     def cpp_pybinding(self, argtypes: Sequence[str], source: str) -> Callable[..., Any]:
-        self._kernels.append((argtypes, _for_any_threads(source) if self.any_threads else source))
+        self._kernels.append((tuple(argtypes), _for_any_threads(source) if self.any_threads else source))
         return functools.partial(self._first_call, len(self._kernels) - 1)
 
     def wait(self, scope: dict[str, Any]) -> None:
         self._scope = scope
-        self._batches = [self._kernels[at : at + _MOST_KERNELS] for at in range(0, len(self._kernels), _MOST_KERNELS)]
         if self.binaries is None:
-            self._started = [plans.build_runner(), *(_start(batch, self._stock.submit) for batch in self._batches)]
+            with batches.together():
+                self._started = [batches.add(kernel, self._stock.submit) for kernel in self._kernels]
+            self._runner_build = plans.build_runner()
             self._stock.wait(scope)
 
     def finish(self) -> list[Callable[..., Any]]:
@@ -87,13 +74,10 @@ class Build:
         with self._lock:
             if self._functions is None:
                 if self.binaries is None:
-                    self.binaries = [wait() for wait in self._started]
-                self.runner, kernels = plans.load_runner(self.binaries[0]), []
-                for binary, batch in zip(self.binaries[1:], self._batches, strict=True):
-                    library = native.load(binary, ctypes.CDLL)
-                    for index, (argtypes, _) in enumerate(batch):
-                        address: Any = ctypes.cast(library[f"boxed_{index}"], ctypes.c_void_p).value
-                        kernels.append(plans.Kernel(address, argtypes))
+                    self.binaries = self._runner_build(), [wait() for wait in self._started]
+                self.runner = plans.load_runner(self.binaries[0])
+                pairs = zip(self.binaries[1], self._kernels, strict=True)
+                kernels = [plans.Kernel(batches.address_of(built), argtypes) for built, (argtypes, _) in pairs]
                 functions = [plans.as_function(kernel, self.runner) for kernel in kernels]
                 for name, value in list(self._scope.items()):
                     if isinstance(value, functools.partial) and value.func == self._first_call:
@@ -115,47 +99,6 @@ def _for_any_threads(source: str) -> str:
     if uses - {"[tid]"}:
         return source
     return _THREAD_COUNT.sub(r"\1 num_threads(std::min(\2, omp_get_max_threads()))" if uses else r"\1", source)
-
-
-def _start(kernels: Sequence[CppKernel], submit: Callable[..., Any]) -> Callable[[], bytes]:
-    """Start one build, in which each kernel gets a namespace of its own, and an entry that takes an array of words."""
-    from torch._inductor.async_compile import get_compile_threads
-
-    parts = []
-    for index, (argtypes, source) in enumerate(kernels):
-        arguments = ", ".join(
-            f"*(const double*)(words + {at})" if kind in ("float", "const float") else f"({kind})words[{at}]"
-            for at, kind in enumerate(argtypes)
-        )
-        entry = f'extern "C" void boxed_{index}(const uint64_t* words) {{ kernel({arguments}); }}'
-        parts.append(f"namespace scope_{index} {{\n#define kernel kernel_{index}\n{source}{entry}\n#undef kernel\n}}\n")
-    text = "".join(parts)
-    includes = "\n".join(dict.fromkeys(line.strip() for line in _INCLUDE.findall(text)))
-
-    def loader(submit: Callable[..., Any] | None = None) -> Callable[[], bytes]:
-        toolchain.wait()
-        return _code_cache().load_async(f"{includes}\n{_INCLUDE.sub('', text)}", submit_fn=submit)
-
-    if get_compile_threads() <= 1:  # `submit` would run the build at once, and wait for a lock that its caller holds.
-        return loader()
-    if not versions.at_least(2, 13):  # Inductor's settings cannot go along to another thread.
-        return loader(submit)
-    return submit(functools.partial(contextvars.copy_context().run, lambda: loader()())).result
-
-
-@functools.cache
-def _code_cache() -> Any:
-    """Return Inductor's code cache, made to give a built library's bytes, and not to open it in the temp folder."""
-    from torch._inductor.codecache import CppPythonBindingsCodeCache
-
-    class GivingBytes(CppPythonBindingsCodeCache):
-        cache: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
-
-        @classmethod
-        def _load_library(cls, path: str, key: str) -> Any:
-            return Path(path).read_bytes()
-
-    return GivingBytes
 
 
 class BuiltPiece:
@@ -184,7 +127,7 @@ class BuiltPiece:
         self.finish()
         names = set(re.findall(r"\bextern_kernels\.(\w+)", self.source))
         externs = {name: getattr(self._scope["extern_kernels"], name) for name in sorted(names)}
-        binaries = list(self._scope["fxgraft_build"].binaries)
+        binaries = self._scope["fxgraft_build"].binaries
         return _load, (self.source, binaries, externs, dict(self._constants), self._held, self._trusts_inputs)
 
 
@@ -194,7 +137,7 @@ def is_self_contained(source: str) -> bool:
 
 
 def _load(
-    source: str, binaries: list[bytes], externs: dict[str, Any], constants: dict[str, Any], *rest: Any
+    source: str, binaries: Binaries, externs: dict[str, Any], constants: dict[str, Any], *rest: Any
 ) -> BuiltPiece:
     """Rebuild a pickled piece without the imports that it does not need: Inductor's would take most of a warm start."""
     build = Build(None, binaries)

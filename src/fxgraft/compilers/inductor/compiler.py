@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from fxgraft._torch import fakes, toolchain
 from fxgraft._torch.aot import input_position, lifted_constants, needs_no_wrapper
 from fxgraft.cache.machine import machine
 from fxgraft.compilers.eager import EagerInstead
-from fxgraft.compilers.inductor import builds, config, graph_trees, hooks
+from fxgraft.compilers.inductor import batches, builds, config, graph_trees, hooks
 from fxgraft.compilers.inductor.cached_piece import CachedPiece
 from fxgraft.compilers.inductor.old_values import note_overlaps
 from fxgraft.compilers.protocol import Compiler, Settings, example_inputs
@@ -35,6 +35,9 @@ class Inductor(Compiler):
         from torch._inductor.codegen import cpp  # noqa: F401
 
         codecache.torch_key()
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return batches.across_pieces()
 
     def check(self, settings: Settings) -> None:
         config.refuse_global_freezing(settings.inductor_config)
