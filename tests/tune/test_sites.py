@@ -99,8 +99,10 @@ class Projections(nn.Module):
 
     def forward(self, x):
         first, second, third, returned, read_by_offset = (layer(x) for layer in self.layers)
-        mixed = first.view(-1, 64).sum() + second.transpose(0, 1).sum() + third[..., 3:].sum()
-        return mixed + read_by_offset.as_strided((4,), (1,), 2), returned
+        mixed = (
+            first.view(-1, 128)[:, 1] + second.transpose(0, 1)[..., 2].T.flatten() + third[..., 3:].sum(-1).flatten()
+        )
+        return mixed + read_by_offset.as_strided((1,), (1,), 2), returned
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
@@ -110,7 +112,7 @@ def test_packed_layers_on_one_value_run_in_one_call_unless_their_storage_shows(s
     fast, watch = compiled(model, dynamic=True, compiler=compiler)
     for batch, rows in [(2, 5), (3, 40)]:
         x = torch.randn(batch, rows, 128)
-        torch.testing.assert_close(result := fast(x), model(x), atol=1e-2, rtol=1e-4)
+        torch.testing.assert_close(result := fast(x), model(x), atol=1e-4, rtol=1e-4)
         assert result[1].storage_offset() == 0
         model.layers[1].weight.data.mul_(-1.5)
     assert (watch.ops["side_by_side"], watch.ops["packed_linear"], watch.graphs) == (1, 2, 1)
