@@ -1,5 +1,7 @@
 """A pure inference graph of repeated layers is lowered without AOTAutograd, and no other graph is."""
 
+import operator
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch._dynamo.utils import counters
 
 import fxgraft as fg
 from fxgraft.graph.listing import Listing, input_names
-from fxgraft.lower import direct
+from fxgraft.lower import direct, functional
 from fxgraft.observer import Observer
 
 
@@ -38,7 +40,8 @@ def with_gradient(model, x, y):
 ENDINGS = {
     "a strided slice": (True, lambda model, x, y: (model.head(y[:, :2]),)),
     "a write of its own": (True, lambda model, x, y: (y.cos().mul_(torch.tensor([1.0, 2, 3, 4])), y)),
-    "a size": (True, lambda model, x, y: (y.flatten(0, 1), x.shape[0] * 2)),
+    "a size": (True, lambda model, x, y: (y.flatten(0, 1), x.shape[0] * 2, y.shape[0] * 2)),
+    "an input": (True, lambda model, x, y: (y, x.to(x.device))),
     "a view of an input": (False, lambda model, x, y: (y, x[0])),
     "two views of a result": (False, lambda model, x, y: (y[0], y[:1])),
     "a write to an input": (False, lambda model, x, y: (y + x.mul_(2),)),
@@ -101,3 +104,29 @@ def test_arithmetic_on_sizes_does_not_set_the_first_layer_apart(monkeypatch):
     for rows in (3, 5):
         torch.testing.assert_close(fast(x := torch.randn(rows, 4)), model(x))
     assert counts == [12]
+
+
+class Handing(nn.Linear):
+    def forward(self, x, state):
+        return super().forward(x).tanh() * state.sum(), state.to(x.device)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@torch.no_grad()
+def test_a_layer_that_hands_an_input_on_is_lowered_once_and_it_stays_the_input(writes, monkeypatch, tmp_path):
+    def model(x, states):
+        handed = []
+        for layer, state in zip(layers, states, strict=True):
+            x, state = layer(x, state)
+            handed.append(state)
+        return x, handed, handed[2].add_(1) if writes else None
+
+    layers, counts, lower = [Handing(4, 4) for _ in range(6)], [], functional.lower_layers_once
+    monkeypatch.setattr(functional, "lower_layers_once", lambda *args: counts.append(found := lower(*args)) or found)
+    for is_warm in (False, True):
+        fast = fg.compile(model, fg.Backend(compiler="eager", tune=False, cache=tmp_path))
+        x, states = torch.randn(2, 4), [torch.rand(3) for _ in layers]
+        expected = model(x, [state.clone() for state in states])
+        torch.testing.assert_close(got := fast(x, states), expected)
+        assert all(map(operator.is_, got[1], states)) and fg.starts(fast)[0].warm == is_warm
+    assert len(counts[0]) >= 4

@@ -74,7 +74,7 @@ def autograd(
 
 
 def without_autograd(lowered: fx.GraphModule, build: Callable[[fx.GraphModule], Run]) -> Callable[..., Any]:
-    """Do for a graph with no write, alias or gradient the little that AOTAutograd would: name and mark its values."""
+    """Do for a graph with no write, view of an input or gradient the little that AOTAutograd would."""
     from torch._functorch._aot_autograd import runtime_wrappers
 
     output: Any = lowered.graph.output_node()
@@ -84,6 +84,7 @@ def without_autograd(lowered: fx.GraphModule, build: Callable[[fx.GraphModule], 
     shapes = [getattr(node.meta["val"], "shape", ()) for node in output.args[0]]
     axes = [{axis for axis, size in enumerate(shape) if fakes.symbols_in(size)} for shape in shapes]
     marks = [(position, dynamic) for position, dynamic in enumerate(axes) if dynamic]
+    passed = [(at, given) for at, node in enumerate(output.args[0]) if (given := input_position(node)) is not None]
     helpers = vars(runtime_wrappers)  # A later frame takes the marked sizes to be dynamic from the start.
     mark = helpers.get("mark_dynamo_propagated_dynamic_indices") or helpers["maybe_mark_dynamic_helper"]
     with fakes.running_fake(fakes.mode_of([])):
@@ -91,7 +92,9 @@ def without_autograd(lowered: fx.GraphModule, build: Callable[[fx.GraphModule], 
 
     def call(*inputs: Any) -> Sequence[Any]:
         with torch.no_grad():
-            results = run(list(inputs))
+            results = list(run(list(inputs)))
+        for position, given in passed:
+            results[position] = inputs[given]
         for position, dynamic in marks:
             mark(results[position], dynamic)
         return results

@@ -16,6 +16,8 @@ from torch._functorch._aot_autograd import descriptors as named
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 
+from fxgraft._torch.aot import input_position
+
 Path = tuple[Any, ...]
 """The position of a captured graph's input, or the name of a tensor that it holds; then functions to apply in turn."""
 
@@ -57,8 +59,8 @@ def wrapping(lowered: fx.Graph) -> Wrapping | str:
     metadata: Any = TracingContext.get().fw_metadata
     paths: list[Any] = [_path(node.meta.get("desc")) for node in lowered.find_nodes(op="placeholder")]
     if metadata is None:  # From `aot.without_autograd`.
-        names = [repr(name) for _, name in _results(lowered)]
-        return Wrapping(paths, (), [Output(None, False, False, False)] * len(names), False, names, 0, 0, 0, None)
+        outputs = [Output(input_position(node), False, False, False) for node, _ in _results(lowered)]
+        return Wrapping(paths, (), outputs, _has_aliases(outputs), [], 0, 0, 0, None)
     if metadata.tokens or metadata.is_rng_op_functionalized:
         return "the graph calls an op with ordered effects"
     if metadata.num_mutated_inp_runtime_indices or metadata.indices_of_inputs_that_requires_grad_with_mutations_in_bw:
@@ -82,13 +84,17 @@ def wrapping(lowered: fx.Graph) -> Wrapping | str:
         inputs=paths,
         written=tuple(metadata.mutated_graph_handled_indices_seen_by_autograd),
         outputs=outputs,
-        has_aliases=any(output.base is not None for output in outputs),
+        has_aliases=_has_aliases(outputs),
         names=[repr(name) for _, name in results[:returned]],
         saved_numbers=len(results) - returned - tensors,
         saved_tensors=tensors,
         saved_unchecked=getattr(metadata, "num_tensors_saved_with_no_vc_check", None) or 0,
         grad_mode=metadata.grad_enabled_mutation,
     )
+
+
+def _has_aliases(outputs: list[Output]) -> bool:
+    return any(output.base is not None for output in outputs)
 
 
 def backward_wrapping(lowered: fx.Graph, forward: Wrapping) -> tuple[dict[fx.Node, int], list[int | None]] | str:

@@ -18,7 +18,7 @@ from fxgraft.graph.captured import is_plain_op
 from fxgraft.graph.identity import identify, reads_offsets
 from fxgraft.graph.repeats import find_layers
 from fxgraft.graph.split_marks import is_outside
-from fxgraft.graph.values import signature, value_of
+from fxgraft.graph.values import is_number, signature, value_of
 from fxgraft.lower.stand_ins import Hidden, StandIns
 from fxgraft.lower.tracing import Dialect, trace
 
@@ -110,11 +110,11 @@ def trace_if_pure(part: fx.GraphModule, args: Sequence[Any], dialect: Dialect) -
 
 
 def has_own_results(graph: fx.Graph) -> bool:
-    """Return whether each result is made by a call, and shares its storage with no other."""
+    """Return whether each tensor returned is an input as it stands, or is new and shares storage with no other."""
     results: Any = graph.output_node().args[0]
     if not all(isinstance(result, fx.Node) for result in results):
         return False
-    roots = list(map(effects.root, results))
+    roots = [effects.root(result) for result in results if result.op != "placeholder" and not is_number(result)]
     return len(set(roots)) == len(roots) and all(root.op == "call_function" for root in roots)
 
 
@@ -123,7 +123,9 @@ class Layer:
 
     def __init__(self, captured: fx.GraphModule, body: fx.GraphModule, stand_ins: StandIns) -> None:
         self.captured, self._body, self._stand_ins = captured, body, stand_ins
-        self._inputs = [value_of(node) for node in body.graph.find_nodes(op="placeholder")]
+        self._placeholders: list[fx.Node] = list(body.graph.find_nodes(op="placeholder"))
+        self._inputs = list(map(value_of, self._placeholders))
+        self._outputs: Any = body.graph.output_node().args[0]
 
     def was_lowered_for(self, args: Sequence[Any]) -> bool:
         return signature(args) == signature(self._inputs)
@@ -144,16 +146,19 @@ class Layer:
         if not as_lowered or aot.autocast_is_on() or aot.needs_gradient(tensors) or self._stand_ins.chosen_backends():
             return fx.Interpreter(self.captured).run(*args)
         sizes = [arg for arg in args if not isinstance(arg, torch.Tensor)]
-        return self._stand_ins.call(Hidden(self._results, self._emit), tensors, sizes)
+        made = iter(self._stand_ins.call(Hidden(self._results, self._emit), tensors, sizes))
+        given = dict(zip(self._placeholders, args, strict=True))  # Such as `x.to(x.device)` hands on.
+        return [given[node] if node in given else next(made) for node in self._outputs]
 
     def _results(self, tensors: list[torch.Tensor], sizes: list[Any]) -> list[torch.Tensor]:
-        outputs: Any = self._body.graph.output_node().args[0]
-        return [fakes.fresh(value_of(node), fakes.mode_of(tensors), offset=True) for node in outputs]
+        made = [node for node in self._outputs if node.op != "placeholder"]
+        return [fakes.fresh(value_of(node), fakes.mode_of(tensors), offset=True) for node in made]
 
     def _emit(self, stand_in: fx.Node, tensors: list[Any], sizes: list[Any]) -> list[fx.Node]:
         inputs = [(tensors if isinstance(value, torch.Tensor) else sizes).pop(0) for value in self._inputs]
         tag = {key: value for key, value in stand_in.meta.items() if key == "partitioner_tag"}
-        return self.inline(stand_in.graph, inputs, tag)
+        results = zip(self._outputs, self.inline(stand_in.graph, inputs, tag), strict=True)
+        return [result for node, result in results if node.op != "placeholder"]
 
 
 def _replace(nodes: Sequence[fx.Node], inputs: Sequence[fx.Node], outputs: Sequence[fx.Node], layer: Layer) -> fx.Node:
