@@ -56,10 +56,71 @@ typedef float Element;
 inline Element narrow(float value) { return value; }
 #endif
 
+// Loads a vector, or `count` elements if that is less.
+inline Floats load_some(const float* from, int count) {
+  if (count >= kLanes) return load<Floats>(from);
+  Floats values = {};
+  memcpy(&values, from, count * sizeof(float));
+  return values;
+}
+
+#ifdef BFLOAT16
+typedef uint16_t Elements __attribute__((vector_size(kLanes * 2)));
+
+inline Floats rounded(Floats values) {
+  const Words bits = (Words)values;
+  return (Floats)((values != values ? 0x7fc00000u + Words{} : bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000u);
+}
+
+inline Floats load_some(const Element* from, int count) {
+  Elements values = {};
+  if (count >= kLanes) values = load<Elements>(from);
+  else for (int at = 0; at < count; ++at) values[at] = from[at];
+  return (Floats)(__builtin_convertvector(values, Words) << 16);
+}
+
+inline Elements narrowed(Floats values) {
+#ifdef __AVX512BF16__
+  Elements result;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(result) : "v"(values));
+  return result;
+#else
+  return __builtin_convertvector((Words)rounded(values) >> 16, Elements);
+#endif
+}
+#else
+inline Floats rounded(Floats values) { return values; }
+inline Floats narrowed(Floats values) { return values; }
+#endif
+
+template <class T>
+inline void store_some(Floats values, T* to, int count) {
+  const auto whole = [&] {
+    if constexpr (sizeof(T) == sizeof(float)) return values;
+    else return narrowed(values);
+  }();
+  if (count >= kLanes) return void(memcpy(to, &whole, sizeof whole));
+  const auto part = whole;  // So that only this one has to lie in memory.
+  memcpy(to, &part, count * sizeof(T));
+}
+
 template <class T>
 constexpr int kParts = sizeof(float) / sizeof(T);
 template <class T>
 constexpr int kStep = kLanes * kParts<T>;
+
+// A step takes four bytes of each operand: a float, or two bfloat16 where the CPU multiplies those.
+#if defined(BFLOAT16) && defined(__AVX512BF16__)
+constexpr int kDepthsAStep = 2;
+
+inline void add_product(Floats& sum, Floats inputs, Floats weights) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
+}
+#else
+constexpr int kDepthsAStep = 1;
+
+inline void add_product(Floats& sum, Floats inputs, Floats weights) { sum += inputs * weights; }
+#endif
 
 struct Problem {
   const float* x;  // Packed, with rows x_stride apart.
@@ -107,14 +168,45 @@ const int32_t kDtype = aoti_torch_dtype_bfloat16();
 const int32_t kDtype = aoti_torch_dtype_float32();
 #endif
 
-struct Scratch {
+// Memory for one call. A little comes from the stack, as the allocator is slow once a matmul has emptied the cache.
+class Scratch {
+  static constexpr int64_t kLittle = 4096;
+  alignas(kCacheLine) float little[kLittle];
+
+ public:
   float* const data;
 
-  explicit Scratch(int64_t floats) : data(floats ? allocate(floats) : nullptr) {
-    require(data || !floats, kNoMemory);
-  }
+  explicit Scratch(int64_t floats) : data(floats <= kLittle ? little : allocate(floats)) { require(data, kNoMemory); }
   Scratch(const Scratch&) = delete;
-  ~Scratch() { free(data); }
+  ~Scratch() {
+    if (data != little) free(data);
+  }
+};
+
+// Deals out jobs. A thread takes its own run of them in order, and then helps the others, which may have been held up.
+class Jobs {
+  struct alignas(kCacheLine) Run {
+    int64_t next, end;
+  };
+  const Scratch memory;
+  Run* const runs = reinterpret_cast<Run*>(memory.data);
+
+ public:
+  const int threads;
+
+  Jobs(int64_t count, int most) : memory(most * sizeof(Run) / sizeof(float)), threads(most) {
+    for (int at = 0; at < threads; ++at) runs[at] = {count * at / threads, count * (at + 1) / threads};
+  }
+
+  // Returns the next job, or -1. `helped` is the calling thread's own, and starts at 0.
+  int64_t take(int64_t& helped) const {
+    for (; helped < threads; ++helped) {
+      Run& run = runs[(omp_get_thread_num() + helped) % threads];
+      if (__atomic_load_n(&run.next, __ATOMIC_RELAXED) >= run.end) continue;
+      if (const int64_t job = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED); job < run.end) return job;
+    }
+    return -1;
+  }
 };
 
 // Elements as float32: where they lie, or a copy.
@@ -123,8 +215,9 @@ struct Widened {
   const float* const data;
 
   Widened(const Element* from, int64_t count)
-      : copy((kParts<Element> - 1) * count), data(copy.data ? copy.data : reinterpret_cast<const float*>(from)) {
-    if (!copy.data) return;
+      : copy((kParts<Element> - 1) * count),
+        data(kParts<Element> > 1 && count ? copy.data : reinterpret_cast<const float*>(from)) {
+    if (data != copy.data) return;
 #pragma omp parallel for simd num_threads(threads_for(count))
     for (int64_t at = 0; at < count; ++at) copy.data[at] = widen(from[at]);
   }
