@@ -1,14 +1,13 @@
 """Choosing among the candidates of a `Fastest`. The test says how long each takes, so none depends on the machine."""
 
 import copy
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from processes import cold_then_warm
 from torch import nn
 from watching import Watch
 
@@ -306,9 +305,6 @@ print(fg.starts(fast)[0].warm, *sorted({event.name for event in profile.events()
 """
 
 
-def test_a_second_process_runs_the_chosen_kernels_on_its_own_weights(seconds, tmp_path):
-    (script := tmp_path / "script.py").write_text(SCRIPT)
-    for warm in (False, True):
-        done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-        kernels = "fxgraft::onednn_packed_linear fxgraft::packed_conv fxgraft_float32::attention"
-        assert done.stdout.strip() == f"{warm} {kernels}", done.stderr
+def test_a_second_process_runs_the_chosen_kernels_on_its_own_weights(tmp_path):
+    kernels = "fxgraft::onednn_packed_linear fxgraft::packed_conv fxgraft_float32::attention"
+    assert cold_then_warm(tmp_path, SCRIPT) == [f"{warm} {kernels}" for warm in (False, True)]

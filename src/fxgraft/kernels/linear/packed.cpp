@@ -1,7 +1,7 @@
 // A linear layer on a weight that is packed in panels.
 
 constexpr int64_t kBlockBytes = 128 << 10;  // The panels that stay in a core's own cache while all rows pass.
-constexpr int64_t kBandRows = 32 * kMostRows;  // The rows of one job.
+constexpr int64_t kBandPasses = 32;         // A job has about this many times kMostRows rows.
 
 struct Packed {
   const uint32_t* panels;
@@ -37,15 +37,17 @@ __attribute__((noinline)) void store_tile(const Packed& weight, int64_t column, 
 
 // How a layer is cut into jobs: blocks of panels, by bands of rows.
 struct Cut {
-  int64_t panels, words, sweeps, block, blocks, jobs;
+  int64_t panels, words, sweeps, band, block, blocks, jobs;
 
   Cut() = default;
   Cut(const Packed& weight, int64_t rows) {
-    const int64_t passes = ((rows < kBandRows ? rows : kBandRows) + kMostRows - 1) / kMostRows;
+    const int64_t all = (rows + kMostRows - 1) / kMostRows, bands = all < kBandPasses ? 1 : all / kBandPasses;
+    const int64_t passes = (all + bands - 1) / bands;
+    band = passes * kMostRows;
     panels = (weight.outputs + kPanel - 1) / kPanel, words = weight.depth / weight.depths * kPanel;
     sweeps = passes * (rows <= 2 || kLanes == 16 ? 1 : 2);
     block = passes < 16 || words * 4 > kBlockBytes || !words ? 1 : kBlockBytes / (words * 4);
-    blocks = (panels + block - 1) / block, jobs = blocks * ((rows + kBandRows - 1) / kBandRows);
+    blocks = (panels + block - 1) / block, jobs = rows ? blocks * ((rows + band - 1) / band) : 0;
   }
 };
 
@@ -53,7 +55,7 @@ template <int Depths>
 void multiply_job(const void* input, int64_t rows, const Packed& weight, const Cut& cut, int64_t job, Element* out) {
   const auto* x = static_cast<const Input<Depths>*>(input);
   const int64_t first = job % cut.blocks * cut.block, last = first + cut.block < cut.panels ? first + cut.block : cut.panels;
-  const int64_t top = job / cut.blocks * kBandRows, bottom = top + kBandRows < rows ? top + kBandRows : rows;
+  const int64_t top = job / cut.blocks * cut.band, bottom = top + cut.band < rows ? top + cut.band : rows;
   const uint32_t* wanted = weight.panels + (cut.sweeps == 1 ? first * cut.words + 1536 : last * cut.words);
   Ahead next{reinterpret_cast<uintptr_t>(wanted), (kPanel * 4 + cut.sweeps - 1) / cut.sweeps};
   for (int64_t row = top; row < bottom; row += kMostRows) {
