@@ -11,7 +11,7 @@ from torch import fx
 from fxgraft.graph import edit
 from fxgraft.graph.meta import WEIGHT
 from fxgraft.graph.values import value_of
-from fxgraft.kernels.conv.epilogue import fold_epilogues
+from fxgraft.kernels.conv.epilogue import fold_epilogues, overwrite_addends
 from fxgraft.kernels.conv.memory_order import keep_channels_last
 from fxgraft.kernels.linear.side_by_side import merge_linears
 from fxgraft.kernels.offers import FOR_GRAPHS, FOR_PIECES, with_sites
@@ -34,6 +34,7 @@ def tune_graph(module: fx.GraphModule, autotuner: Autotuner, allowance: Allowanc
     keep_channels_last(graph)
     fold_epilogues(graph)
     hoisted = hoist_preparations(module, is_tuned=True)
+    overwrite_addends(graph)
     for node in weights:
         node.meta[WEIGHT] = True
     return hoisted

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import fx
 
 from fxgraft.graph import effects
 from fxgraft.graph.split_marks import is_outside
 from fxgraft.graph.traits import aten
 from fxgraft.graph.values import signature, value_of
+from fxgraft.kernels import native
 from fxgraft.kernels.conv.candidates import is_our_conv
 
 _ADDEND, _RELU = 3, 4
@@ -32,6 +35,19 @@ def fold_epilogues(graph: fx.Graph) -> None:
                 break
             user.replace_all_uses_with(conv)
             graph.erase_node(user)
+
+
+def overwrite_addends(graph: fx.Graph) -> None:
+    """Put each sum in the place of an addend that only earlier convolutions read, which spares a large allocation."""
+    convolutions = {node for node in graph.nodes if is_our_conv(node) and not is_outside(node)}
+    written = effects.written_roots(graph)
+    for conv in sorted(convolutions):
+        addend: Any = conv.args[_ADDEND]
+        if addend not in convolutions or addend in written or addend is conv.args[0]:
+            continue
+        if all(user in convolutions and user <= conv for user in addend.users):
+            conv.replace_all_uses_with(addend)
+            conv.target, conv.meta["val"] = native.ops_for(value_of(addend)).conv_onto.default, None
 
 
 def _addend(node: fx.Node, conv: fx.Node) -> fx.Node | None:

@@ -43,8 +43,9 @@ def convolved(x: Tensor, channels: int, axes: Iterable[Sequence[int]]) -> Tensor
     return x.new_empty_strided(shape, channels_last(shape))
 
 
-_FAKES: dict[str, Callable[..., Tensor]] = {
+_FAKES: dict[str, Callable[..., Tensor | None]] = {
     "conv": lambda x, packed, bias, addend, relu, *axes: convolved(x, len(bias), [axes[:4], axes[4:]]),
+    "conv_onto": lambda *args: None,
     "few_rows": lambda x, weight, *rest: x.new_empty(*x.shape[:-1], len(weight)),
     "packed_linear": lambda x, packed, bias, outputs: x.new_empty(*x.shape[:-1], outputs),
     "int8_linear": lambda x, packed, scales, bias: x.new_empty(*x.shape[:-1], len(scales)),
