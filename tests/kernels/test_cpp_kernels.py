@@ -145,6 +145,8 @@ def test_convolution(build):
         addend = torch.randn_like(plain)
         folded = ops.conv(*given, addend, True, *down, *across)
         torch.testing.assert_close(folded, (plain + addend).relu(), rtol=0, atol=0, equal_nan=True)
+        ops.conv_onto(*given, addend, True, *down, *across)
+        torch.testing.assert_close(addend, folded, rtol=0, atol=0, equal_nan=True)
 
 
 def test_what_does_not_fit_raises():

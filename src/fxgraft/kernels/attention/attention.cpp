@@ -176,11 +176,11 @@ struct Attention {
     const int64_t stride = in_panels(keys) + kLanes, sums_stride = in_panels(width);
     float *sums = scores + kQueryBlock * stride, *own = sums + kQueryBlock * sums_stride, shares[kQueryBlock], tops[kQueryBlock];
     const auto multiply = [&](const float* x, int64_t x_stride, const uint32_t* panel, int64_t length, float* to, int64_t to_stride) {
+      const Inputs<kDepthsAStep> inputs{reinterpret_cast<const Factor*>(x), x_stride * kDepthsAStep};
       Ahead none{reinterpret_cast<uintptr_t>(panel), 0};
       for (int64_t row = 0; row < rows; row += kMostRows) {
         const int count = rows - row < kMostRows ? rows - row : kMostRows;
-        multiply_panel<kDepthsAStep>(reinterpret_cast<const Factor*>(x + row * x_stride), x_stride * kDepthsAStep, count,
-                                     panel, in_steps(length), to + row * to_stride, to_stride, none);
+        multiply_panel<kDepthsAStep>(inputs, row, count, panel, in_steps(length), to + row * to_stride, to_stride, none);
       }
     };
     for (int64_t row = 0; row < rows; ++row) {

@@ -53,7 +53,7 @@ struct Cut {
 
 template <int Depths>
 void multiply_job(const void* input, int64_t rows, const Packed& weight, const Cut& cut, int64_t job, Element* out) {
-  const auto* x = static_cast<const Input<Depths>*>(input);
+  const Inputs<Depths> x{static_cast<const Input<Depths>*>(input), weight.depth};
   const int64_t first = job % cut.blocks * cut.block, last = first + cut.block < cut.panels ? first + cut.block : cut.panels;
   const int64_t top = job / cut.blocks * cut.band, bottom = top + cut.band < rows ? top + cut.band : rows;
   const uint32_t* wanted = weight.panels + (cut.sweeps == 1 ? first * cut.words + 1536 : last * cut.words);
@@ -65,7 +65,7 @@ void multiply_job(const void* input, int64_t rows, const Packed& weight, const C
       fetch_tile(to, weight.outputs, count);
       if (Depths == 4) __builtin_prefetch(weight.scales + panel * kPanel), __builtin_prefetch(weight.scales + panel * kPanel + 16);
       alignas(kCacheLine) float sums[kMostRows * kPanel];
-      multiply_panel<Depths>(x + row * weight.depth, weight.depth, count, weight.panels + panel * cut.words,
+      multiply_panel<Depths>(x, row, count, weight.panels + panel * cut.words,
                              cut.words / kPanel, sums, kPanel, next);
       store_tile<Depths == 4, false>(weight, panel * kPanel, sums, count, to, nullptr, false);
     }

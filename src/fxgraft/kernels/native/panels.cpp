@@ -28,29 +28,46 @@ struct Ahead {
   int64_t pace;
 };
 
-// sums[row][column] = x[row] . panel[column], for `Vectors` vectors of columns.
+// Rows that lie `stride` apart, or else in `runs` pieces of equal length, of which `starts` has those of each row in turn.
+// It is passed by reference, as loading a copy would wait for the last tile's stores.
+template <int Depths>
+struct Inputs {
+  const Input<Depths>* first;
+  int64_t stride;
+  const Input<Depths>* const* starts = nullptr;
+  int64_t runs = 1;
+
+  const Input<Depths>* start(int64_t row, int64_t run) const { return starts ? starts[row * runs + run] : first + row * stride; }
+};
+
+// sums[row][column] = x[row] . panel[column], for `Vectors` vectors of columns. Each run of x has `steps` steps.
 template <int Depths, int Rows, int Vectors>
-inline void multiply_columns(const Input<Depths>* x, int64_t x_stride, const uint32_t* panel, int64_t steps,
-                             float* sums, int64_t sums_stride, Ahead& next) {
+inline void multiply_columns(const Inputs<Depths>& inputs, int64_t first, const uint32_t* panel, int64_t steps, float* sums,
+                             int64_t sums_stride, Ahead& next) {
   constexpr int kTurns = kTakesPairs<Depths> ? 1 : Depths;
   constexpr int kChains = Rows == 1 && Vectors * kTurns <= 8 ? kTurns : 1;  // So that no sum waits for the last.
   Floats totals[Rows * kChains][Vectors] = {};
   uintptr_t ahead = next.at;
-  for (int64_t step = 0; step < steps; ++step, panel += kPanel, x += Depths, ahead += next.pace) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    if (Vectors * kLanes == kPanel) __builtin_prefetch(reinterpret_cast<const void*>(ahead + kCacheLine), 0, 2);
+  for (int64_t run = 0; run < inputs.runs; ++run) {
+    const Input<Depths>* x[Rows];
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) x[row] = inputs.start(first + row, run);
+    for (int64_t step = 0; step < steps; ++step, panel += kPanel, ahead += next.pace) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      if (Vectors * kLanes == kPanel) __builtin_prefetch(reinterpret_cast<const void*>(ahead + kCacheLine), 0, 2);
 #pragma GCC unroll 4
-    for (int part = 0; part < kTurns; ++part) {
-      Floats weights[Vectors];
+      for (int part = 0; part < kTurns; ++part) {
+        Floats weights[Vectors];
 #pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) weights[v] = unpack<Depths>(panel + v * kLanes, part);
+        for (int v = 0; v < Vectors; ++v) weights[v] = unpack<Depths>(panel + v * kLanes, part);
 #pragma GCC unroll 8
-      for (int row = 0; row < Rows; ++row) {
-        const Floats input = (Floats)(load<uint32_t>(x + row * x_stride + part) + Words{});
+        for (int row = 0; row < Rows; ++row) {
+          const Floats input = (Floats)(load<uint32_t>(x[row] + step * Depths + part) + Words{});
 #pragma GCC unroll 8
-        for (int v = 0; v < Vectors; ++v) {
-          if (kTakesPairs<Depths>) add_product(totals[row][v], input, weights[v]);
-          else totals[row + part % kChains][v] += input * weights[v];
+          for (int v = 0; v < Vectors; ++v) {
+            if (kTakesPairs<Depths>) add_product(totals[row][v], input, weights[v]);
+            else totals[row + part % kChains][v] += input * weights[v];
+          }
         }
       }
     }
@@ -69,24 +86,24 @@ template <int Rows>
 constexpr int kVectors = Rows <= 2 && kLanes <= 8 ? 4 : 2;
 
 template <int Depths, int Rows>
-__attribute__((noinline)) void multiply_rows(const Input<Depths>* x, int64_t x_stride, const uint32_t* panel,
-                                             int64_t steps, float* sums, int64_t sums_stride, Ahead& next) {
+__attribute__((noinline)) void multiply_rows(const Inputs<Depths>& x, int64_t first, const uint32_t* panel, int64_t steps,
+                                             float* sums, int64_t sums_stride, Ahead& next) {
 #pragma GCC unroll 1
   for (int column = 0; column < kPanel; column += kVectors<Rows> * kLanes) {
-    multiply_columns<Depths, Rows, kVectors<Rows>>(x, x_stride, panel + column, steps, sums + column, sums_stride, next);
+    multiply_columns<Depths, Rows, kVectors<Rows>>(x, first, panel + column, steps, sums + column, sums_stride, next);
   }
 }
 
-// Up to kMostRows rows of x against one panel.
+// Up to kMostRows rows of x, from `first` on, against one panel.
 template <int Depths>
-void multiply_panel(const Input<Depths>* x, int64_t x_stride, int rows, const uint32_t* panel, int64_t steps,
-                    float* sums, int64_t sums_stride, Ahead& next) {
-  for (int done; rows; rows -= done, x += done * x_stride, sums += done * sums_stride) {
+void multiply_panel(const Inputs<Depths>& x, int64_t first, int rows, const uint32_t* panel, int64_t steps, float* sums,
+                    int64_t sums_stride, Ahead& next) {
+  for (int done; rows; rows -= done, first += done, sums += done * sums_stride) {
     done = rows == kMostRows ? kMostRows : rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
     (done == kMostRows ? multiply_rows<Depths, kMostRows>
      : done == 4       ? multiply_rows<Depths, 4>
      : done == 2       ? multiply_rows<Depths, 2>
-                       : multiply_rows<Depths, 1>)(x, x_stride, panel, steps, sums, sums_stride, next);
+                       : multiply_rows<Depths, 1>)(x, first, panel, steps, sums, sums_stride, next);
   }
 }
 
