@@ -30,9 +30,11 @@ CASES = {
     "dinov2": ("facebook/dinov2-small", "", torch.float32, (1, 3, 224, 224), {}, EXPORTED),
     "t5": ("google-t5/t5-small", "ForTextEncoding", torch.float32, (16, 128), {}, EXPORTED),
     "whisper": ("openai/whisper-tiny", "", torch.float32, (1, 80, 3000), {}, EXPORTED),
+    "minilm-dynamic": (MINILM, "", torch.float32, (3, 77), {}, ("openvino", "onnxruntime")),
     "smollm2-2048": (SMOLLM2, "ForCausalLM", torch.float32, (1, 2048), LAST_TOKEN, ("openvino",)),
 }
-"""The model, its kind, its dtype, the input's shape, other arguments, and the peers."""
+"""The model, its kind, its dtype, the input's shape, other arguments, and the peers. In a dynamic case only our
+sizes are dynamic, and we compile at others."""
 TURNS, TURN_SECONDS = 5, 0.25
 
 
@@ -45,7 +47,7 @@ class FirstOutput(torch.nn.Module):
         return self.model(x, **self.options)[0]
 
 
-def call_of(peer, model, x, folder):
+def call_of(peer, model, x, folder, is_dynamic):
     if peer in EXPORTED:
         return getattr(runtimes, f"{peer}_call")(types.SimpleNamespace(model=model, args=(x,), kwargs={}), folder)
     if peer == "zentorch":
@@ -54,6 +56,9 @@ def call_of(peer, model, x, folder):
         compiled = torch.compile(model, backend="zentorch", dynamic=False)
         with torch._inductor.config.patch(freezing=True):
             compiled(x)
+    elif peer == "fxgraft" and is_dynamic:
+        compiled = fg.compile(model, dynamic=True)
+        compiled(x.repeat(2, 2))
     else:
         compiled = fg.compile(model) if peer == "fxgraft" else model
     return lambda: [compiled(x)]
@@ -69,7 +74,7 @@ def compare(name, folder):
     torch.manual_seed(0)
     x = torch.randint(9999, shape) if len(shape) == 2 else torch.randn(shape)
     expected = [load(torch.float32)(x)]
-    calls = {peer: call_of(peer, load(dtype), x, folder) for peer in ("fxgraft", "eager", *peers)}
+    calls = {peer: call_of(peer, load(dtype), x, folder, "dynamic" in name) for peer in ("fxgraft", "eager", *peers)}
     errors = {peer: results.error(call(), expected) for peer, call in calls.items()}
     times = {peer: [] for peer in calls}
     for _ in range(TURNS):

@@ -54,7 +54,7 @@ from fxgraft.runtime.sizes import RunBySize, checked, dynamic_size, graphs_by_si
 from fxgraft.runtime.training import BackwardConvention
 from fxgraft.tune import allowance
 from fxgraft.tune.allowance import Allowance
-from fxgraft.tune.autotuner import Autotuner
+from fxgraft.tune.autotuner import Autotuner, start_kernels
 from fxgraft.tune.pieces import tune_graph, tune_pieces
 
 progress = logging.getLogger("fxgraft.progress")
@@ -166,7 +166,7 @@ class Backend:
         """Begin, in the background, the work that needs no graph."""
         self.piece_compiler.start()
         if self.tunes:
-            Autotuner(Cache.of(self.cache)).start(weights)
+            start_kernels(weights, Cache.of(self.cache))
 
     def compile_graph(self, captured: fx.GraphModule, inputs: Sequence[Any], to_store: bool = False) -> Compiled:
         """Take a captured graph through the stages. If it is `to_store`, its C++ may still be building on return."""

@@ -56,14 +56,9 @@ class Autotuner:
         self._widened = False
 
     def start(self, inputs: Iterable[object]) -> None:
-        """Start to build the kernels that these inputs could use, beside the earlier stages."""
-        weights = [value for value in inputs if isinstance(value, torch.nn.Parameter) and value.is_cpu]
-        large = [
-            weight for weight in weights if type(weight) is torch.nn.Parameter and weight.numel() >= SMALLEST_WEIGHT
-        ]
-        self._dtypes, self._widened = {weight.dtype for weight in large}, are_widened(large)
-        for dtype in () if torch.are_deterministic_algorithms_enabled() else self._dtypes:
-            native.start(dtype, self.cache)
+        """Note what the trials must know of a graph's inputs."""
+        weights = start_kernels(inputs, self.cache)
+        self._dtypes, self._widened = {weight.dtype for weight in weights}, are_widened(weights)
 
     def choose_for_sites(
         self, graph: fx.Graph, offers: Sequence[Fastest], allowance: Allowance | None = None, post_grad: bool = False
@@ -114,6 +109,15 @@ class Autotuner:
             self._reported.add(site)
             observer.tuned(choice)
         return choice
+
+
+def start_kernels(inputs: Iterable[object], cache: Cache | None) -> list[torch.Tensor]:
+    """Start to build the kernels that these inputs could use, and return the weights that they are for."""
+    weights = [value for value in inputs if type(value) is torch.nn.Parameter]
+    large: list[torch.Tensor] = [weight for weight in weights if weight.is_cpu and weight.numel() >= SMALLEST_WEIGHT]
+    for dtype in () if torch.are_deterministic_algorithms_enabled() else {weight.dtype for weight in large}:
+        native.start(dtype, cache)
+    return large
 
 
 def _measure(site: str, trials: Mapping[str, Callable[[], float | None]], costly: Collection[str]) -> Choice:

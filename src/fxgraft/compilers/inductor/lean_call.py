@@ -48,7 +48,7 @@ def lean_call(
     function: Any = ast.parse(found[0].lstrip()).body[0]
     writer = _Writer(kernels, runner)
     lines = writer.lines(list(_needed(function.body, trusts_inputs)))
-    scope.update(writer.plans, run_plan=runner.run)
+    scope = {**scope, **writer.plans, "run_plan": runner.run}  # Inductor gives equal pieces one module.
     text = "\n".join(lines).replace("\n", "\n ")
     exec(compile(f"def lean_call(args):\n {text}", "<piece>", "exec"), scope)
     return scope["lean_call"]

@@ -119,7 +119,7 @@ def _key(dtype: torch.dtype) -> str:
 
 
 def _build(dtype: torch.dtype, namespace: str, *flags: str) -> Callable[[], bytes]:
-    own = "-O2", "-ffp-contract=fast", "-fvisibility=hidden", f"-DNAMESPACE={namespace}"
+    own = "-O2", "-g0", "-ffp-contract=fast", "-fvisibility=hidden", f"-DNAMESPACE={namespace}"
     return native.build(_source(), machine(), (*own, *_FLAGS[dtype], *flags))
 
 
