@@ -90,8 +90,8 @@ def test_layers_side_by_side_give_what_each_gives(build):
             alone += [
                 ops.int8_linear(x, packed, scales, bias) if is_int8 else ops.packed_linear(x, packed, *layers[-2:])
             ]
-        flat = ops.side_by_side(x, *[*layers, None, None, None, 0][:12])
-        assert flat.equal(torch.cat([result.flatten() for result in alone]))
+        together = (ops.two_linears if count == 2 else ops.three_linears)(x, *layers)
+        torch.testing.assert_close(list(together), alone, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["plain", "causal", "boolean", "added"])

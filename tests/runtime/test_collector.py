@@ -15,11 +15,23 @@ def test_the_threshold_is_put_back_when_blocks_end_in_any_order_or_raise():
     assert gc.get_threshold() == before
 
 
-def test_young_collections_are_put_off_in_a_compile_alone():
-    young = gc.get_threshold()[0]
+@pytest.fixture
+def usual_thresholds():
+    before = gc.get_threshold()
+    gc.set_threshold(700, 10, 10)
+    yield
+    gc.set_threshold(*before)
+
+
+def test_young_collections_are_put_off_in_a_compile_alone(usual_thresholds):
     with young_collections_only():
-        assert run_compile(gc.get_threshold)[0] > 10 * young
-        assert gc.get_threshold()[0] == young
+        assert run_compile(gc.get_threshold)[0] > 7000
+        assert gc.get_threshold()[0] == 700
+
+
+def test_a_threshold_that_is_set_during_a_compile_stays(usual_thresholds):
+    run_compile(gc.set_threshold, 5000)
+    assert gc.get_threshold() == (5000, 10, 10)
 
 
 def test_what_the_program_has_frozen_stays_frozen():

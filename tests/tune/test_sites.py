@@ -94,27 +94,33 @@ def test_each_linear_kernel_is_right_at_any_size_and_after_a_write(seconds, name
 class Projections(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(128, 128 + 8 * at, bias=at != 1) for at in range(5))
+        self.layers = nn.ModuleList(nn.Linear(128, 129 + at, bias=at != 1) for at in range(7))
 
-    def forward(self, x):
-        first, second, third, returned, read_by_offset = (layer(x) for layer in self.layers)
-        mixed = (
-            first.view(-1, 128)[:, 1] + second.transpose(0, 1)[..., 2].T.flatten() + third[..., 3:].sum(-1).flatten()
+    def forward(self, x, written):
+        first, second, third, fourth, fifth = (layer(x) for layer in self.layers[:5])
+        before, after = self.layers[5](written), self.layers[6](written.mul_(2))
+        return (
+            first.sin(),
+            torch.view_as_complex(second.unflatten(2, (-1, 2))),
+            third.clone(),
+            fourth,
+            fifth,
+            before,
+            after,
         )
-        return mixed + read_by_offset.as_strided((1,), (1,), 2), returned
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
-def test_packed_layers_on_one_value_run_in_one_call_unless_their_storage_shows(seconds, compiler):
+def test_packed_layers_on_one_value_run_in_one_call(seconds, compiler):
     seconds.update(packed=0.1)
     model = Projections()
     fast, watch = compiled(model, dynamic=True, compiler=compiler)
     for batch, rows in [(2, 5), (3, 40)]:
         x = torch.randn(batch, rows, 128)
-        torch.testing.assert_close(result := fast(x), model(x), atol=1e-4, rtol=1e-4)
-        assert result[1].storage_offset() == 0
+        torch.testing.assert_close(results := fast(x, x.clone()), model(x, x.clone()), atol=1e-4, rtol=1e-4)
+        assert not any(result.storage_offset() for result in results)
         model.layers[1].weight.data.mul_(-1.5)
-    assert (watch.ops["side_by_side"], watch.ops["packed_linear"], watch.graphs) == (1, 2, 1)
+    assert [watch.ops[name] for name in ("three_linears", "two_linears", "packed_linear")] == [1, 1, 2]
 
 
 @pytest.mark.parametrize(

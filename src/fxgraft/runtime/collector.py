@@ -12,22 +12,21 @@ from contextlib import contextmanager
 from typing import Any
 
 _NEVER = 1 << 30
-_NEW_OBJECTS = 1_000_000
-"""How many a compile may make before they are walked. Dynamo collects them as it ends, so once is enough for most."""
+_NEW_OBJECTS = 100_000
+"""How many a compile may make before they are walked. With more, other threads' garbage would pile up."""
 
 _lock = threading.Lock()
 _open: list[int] = []
 """The young threshold that each block asks for, of those that are open in any thread."""
-_found: list[int] = []
+_found = [0, 0, 0]
 """The user's thresholds."""
+_ours = [-1, -1, -1]
 
 
 @contextmanager
 def young_collections_only(new_objects: int = 0) -> Iterator[None]:
     """Put off full collections for a block, and young ones until it has made `new_objects`."""
     with _lock:
-        if not _open:
-            _found[:] = gc.get_threshold()
         _open.append(new_objects)
         _set_thresholds()
     try:
@@ -39,8 +38,12 @@ def young_collections_only(new_objects: int = 0) -> Iterator[None]:
 
 
 def _set_thresholds() -> None:
+    for at, threshold in enumerate(gc.get_threshold()):
+        if threshold != _ours[at]:  # The user may set one in the middle of a block too.
+            _found[at] = threshold
     young, middle, full = _found
     gc.set_threshold(young and max([young, *_open]), middle, _NEVER if _open else full)
+    _ours[:] = gc.get_threshold()
 
 
 def run_compile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -117,7 +117,9 @@ class _Writer:
         return is_pure and _reads(statement).isdisjoint(self._values)
 
     def _keep(self, statement: ast.stmt) -> None:
-        if not isinstance(statement, ast.Delete) or ast.unparse(statement.targets[0]) not in self._unset:
+        if isinstance(statement, ast.Delete):
+            self._lines += [f"del {name}" for name in map(ast.unparse, statement.targets) if name not in self._unset]
+        else:
             self._lines.append(ast.unparse(statement))
 
     def _end(self, live: Sequence[str]) -> None:

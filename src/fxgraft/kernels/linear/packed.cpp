@@ -72,8 +72,8 @@ void multiply_job(const void* input, int64_t rows, const Packed& weight, const C
   }
 }
 
-// Up to three layers of one depth, whose results follow each other in `out`.
-void multiply_packed(const Tensor& x, int64_t rows, const Packed* layers, int count, Element* out) {
+// Up to three layers of one depth.
+void multiply_packed(const Tensor& x, int64_t rows, const Packed* layers, int count, Element* const* results) {
   Cut cuts[3];
   int64_t total = 0, work = 0;
   for (int at = 0; at < count; ++at) {
@@ -84,16 +84,16 @@ void multiply_packed(const Tensor& x, int64_t rows, const Packed* layers, int co
 #pragma omp parallel num_threads(jobs.threads)
   for (int64_t helped = 0, job; (job = jobs.take(helped)) >= 0;) {
     int at = 0;
-    Element* to = out;
-    for (; job >= cuts[at].jobs; ++at) job -= cuts[at].jobs, to += rows * layers[at].outputs;
+    for (; job >= cuts[at].jobs; ++at) job -= cuts[at].jobs;
     const int depths = layers[at].depths;
-    (depths == 1 ? multiply_job<1> : depths == 2 ? multiply_job<2> : multiply_job<4>)(wide.data, rows, layers[at], cuts[at], job, to);
+    (depths == 1 ? multiply_job<1> : depths == 2 ? multiply_job<2> : multiply_job<4>)(wide.data, rows, layers[at], cuts[at], job, results[at]);
   }
 }
 
 void run_packed(uint64_t* stack, const Tensor& x, const Packed& weight, const Tensor& bias) {
   const int64_t rows = rows_of(x, bias, weight.outputs, weight.depth);
-  multiply_packed(x, rows, &weight, 1, result_of(stack, x, weight.outputs));
+  Element* const out = result_of(stack, x, weight.outputs);
+  multiply_packed(x, rows, &weight, 1, &out);
 }
 
 // What precedes the panels. The weight's tensor shows only this, so that its size is the same in either format.

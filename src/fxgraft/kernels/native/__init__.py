@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
-import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from importlib.resources import files
@@ -43,13 +42,18 @@ def convolved(x: Tensor, channels: int, axes: Iterable[Sequence[int]]) -> Tensor
     return x.new_empty_strided(shape, channels_last(shape))
 
 
-_FAKES: dict[str, Callable[..., Tensor | None]] = {
+def _side_by_side(x: Tensor, *layers: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(*x.shape[:-1], outputs) for outputs in layers[3::4])
+
+
+_FAKES: dict[str, Callable[..., Any]] = {
     "conv": lambda x, packed, bias, addend, relu, *axes: convolved(x, len(bias), [axes[:4], axes[4:]]),
     "conv_onto": lambda *args: None,
     "few_rows": lambda x, weight, *rest: x.new_empty(*x.shape[:-1], len(weight)),
     "packed_linear": lambda x, packed, bias, outputs: x.new_empty(*x.shape[:-1], outputs),
     "int8_linear": lambda x, packed, scales, bias: x.new_empty(*x.shape[:-1], len(scales)),
-    "side_by_side": lambda x, *layers: x.new_empty(math.prod(x.shape[:-1]) * sum(layers[3::4])),
+    "two_linears": _side_by_side,
+    "three_linears": _side_by_side,
     "attention": lambda query, key, value, *rest: query.new_empty(*query.transpose(1, 2).shape[:3], value.shape[3]),
 }
 _loaded: dict[torch.dtype, Any] = {}
