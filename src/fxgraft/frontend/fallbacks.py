@@ -30,9 +30,10 @@ class Fallbacks:
         try:
             result, has_returned = run(*args, **kwargs), True
         finally:
-            for subject in watch.at_limit():
-                self._log.report_limit(subject)
-            self._report(watch, earlier)
+            if watch.has_news() or len(self._starts) != earlier:
+                for subject in watch.at_limit():
+                    self._log.report_limit(subject)
+                self._report(watch, earlier)
             if leave:
                 leave(has_returned)
         return result

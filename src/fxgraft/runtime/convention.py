@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxgraft._torch import aot_calls, fakes
+from fxgraft._torch import aot, aot_calls, fakes
 from fxgraft.cache.fingerprint import Unkeyable
 from fxgraft.graph import edit, effects
 from fxgraft.graph.codegen import PythonCode
@@ -77,6 +77,8 @@ def without_gradients(run: Run) -> Run:
     """Return what runs a lowered graph whatever the caller's grad mode and autocast are."""
 
     def call(inputs: list[Any]) -> Sequence[Any]:
+        if not (torch.is_grad_enabled() or aot.autocast_is_on()):
+            return run(inputs)
         with fakes.as_lowered():
             return run(inputs)
 

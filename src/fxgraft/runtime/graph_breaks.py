@@ -29,6 +29,9 @@ class BreakWatch:
     def __init__(self) -> None:
         self._mark = compiled_calls.latest_notes()
 
+    def has_news(self) -> bool:
+        return bool(compiled_calls.breaks_since(self._mark))
+
     def breaks(self) -> list[GraphBreak]:
         """Return one break for each line. Dynamo meets it again in each frame that leads there."""
         found: dict[Where, GraphBreak] = {}
