@@ -71,7 +71,7 @@ if __name__ == "__main__":
             inputs = torch.randint(1000, 20000, (batch, length)), torch.ones(batch, length, dtype=torch.int64)
             inputs[1][-1, -length // 4 :] = 0
             calls = {
-                "plain session": plain_session(model, inputs),
+                "plain session": plain_session(Encoder().eval(), inputs),  # The export leaves NumPy views of weights.
                 "frozen": offloaded(model, inputs, frozen=True),
                 "live": offloaded(model, inputs, frozen=False),
             }
