@@ -33,7 +33,8 @@ struct Slot {
     handle = nullptr;
   }
 
-  // A pointer that is only read through leaves the copy-on-write flag up, by which a prepared weight counts as unchanged.
+  // A pointer that is only read through leaves the copy-on-write flag up, by which a prepared weight counts as
+  // unchanged.
   uint64_t address(bool is_written, int64_t offset) const {
     if (scratch) return scratch + offset * item_size;
     void* data;
@@ -93,15 +94,18 @@ const int64_t* execute(const int64_t* at, Slot* slots, uint64_t* stack) {
       at = sizes + 2 * rank;
     } else if (step == kView) {
       const int64_t rank = own[3], *sizes = own + 4;
-      check(aoti_torch__reinterpret_tensor(slots[own[1]].handle, rank, sizes, sizes + rank, own[2], &slots[own[0]].handle));
+      check(aoti_torch__reinterpret_tensor(slots[own[1]].handle, rank, sizes, sizes + rank, own[2],
+                                           &slots[own[0]].handle));
       at = sizes + 2 * rank;
     } else if (step == kKernel) {
       at = push(own + 1, slots, stack);
       reinterpret_cast<void (*)(const uint64_t*)>(own[0])(stack);
     } else if (step == kOp) {
       at = push(own + 2, slots, stack);
-      check(aoti_torch_call_dispatcher(reinterpret_cast<const char*>(own[0]), reinterpret_cast<const char*>(own[1]), stack));
-      for (int64_t count = *at++, n = 0; n < count; ++n) slots[*at++].handle = reinterpret_cast<AtenTensorHandle>(stack[n]);
+      check(aoti_torch_call_dispatcher(reinterpret_cast<const char*>(own[0]), reinterpret_cast<const char*>(own[1]),
+                                       stack));
+      for (int64_t count = *at++, n = 0; n < count; ++n)
+        slots[*at++].handle = reinterpret_cast<AtenTensorHandle>(stack[n]);
     } else if (step == kCheck) {
       if (!slots[own[0]].has_layout(own[2], own + 3)) throw WrongLayout{reinterpret_cast<const char*>(own[1])};
       at = own + 3 + 2 * own[2];
@@ -187,7 +191,7 @@ PyMODINIT_FUNC PyInit_runner() {
   impl_name = PyUnicode_InternFromString("_cdata");
   PyObject* module = PyModule_Create(&definition);
 #define DTYPE(name) PyModule_AddIntConstant(module, #name, aoti_torch_dtype_##name());
-  DTYPE(float32) DTYPE(float64) DTYPE(float16) DTYPE(bfloat16) DTYPE(bool)
-  DTYPE(int8) DTYPE(uint8) DTYPE(int16) DTYPE(int32) DTYPE(int64)
-  return module;
+  DTYPE(float32)
+  DTYPE(float64) DTYPE(float16) DTYPE(bfloat16) DTYPE(bool) DTYPE(int8) DTYPE(uint8) DTYPE(int16) DTYPE(int32)
+      DTYPE(int64) return module;
 }

@@ -42,7 +42,8 @@ inline bool are_moderate(const void* factors, int64_t words) {
 inline Floats load_some(const uint8_t* kept, int count) {
   Bytes bytes = {};
   if (count >= kLanes) bytes = load<Bytes>(kept);
-  else for (int at = 0; at < count; ++at) bytes[at] = kept[at];
+  else
+    for (int at = 0; at < count; ++at) bytes[at] = kept[at];
 #ifdef __AVX512F__
   Ints wide;
   asm("vpmovzxbd %1, %0" : "=v"(wide) : "v"(bytes));  // GCC would take the bytes one by one.
@@ -74,7 +75,8 @@ template <class T>
 inline float softmax(float* scores, int64_t count, int64_t padded, float top) {
   Floats sums = {};
   for (int64_t at = 0; at < padded; at += kLanes) {
-    const Floats weights = at < count ? exponential(load<Floats>(scores + at) - (top == -kInfinity ? 0.0f : top)) : Floats{};
+    const Floats weights =
+        at < count ? exponential(load<Floats>(scores + at) - (top == -kInfinity ? 0.0f : top)) : Floats{};
     store_some(weights, reinterpret_cast<T*>(scores) + at, kLanes);
     sums += weights;
   }
@@ -111,10 +113,11 @@ struct Attention {
       int hidden = 1, open = 0;
       if (mask.dtype == kDtype) {
 #pragma omp simd simdlen(kLanes) reduction(& : hidden) reduction(| : open)
-        for (int64_t at = start; at < end; ++at) hidden &= widen(added[at]) < kMasked, open |= widen(added[at]) > kOpen;
+        for (int64_t at = start; at < end; ++at) hidden &= widen(added[at])<kMasked, open |= widen(added[at])> kOpen;
       } else {
         static const uint8_t none[kPanel] = {};
-        hidden = !(end - start == kPanel ? memcmp(kept + start, none, kPanel) : memcmp(kept + start, none, end - start));
+        hidden =
+            !(end - start == kPanel ? memcmp(kept + start, none, kPanel) : memcmp(kept + start, none, end - start));
         open = !hidden;
       }
       if (!hidden) return open ? end : keys;
@@ -125,7 +128,8 @@ struct Attention {
   int64_t seen_by(int64_t row, int64_t most) const { return seen_by(row) < most ? seen_by(row) : most; }
 
   float mask_row(float* scores, int64_t batch, int64_t head, int64_t row, int64_t count) const {
-    if (mask.handle && mask.dtype != kDtype) return with_mask(scores, count, scale, row_of<uint8_t>(mask, batch, head, row));
+    if (mask.handle && mask.dtype != kDtype)
+      return with_mask(scores, count, scale, row_of<uint8_t>(mask, batch, head, row));
     return with_mask(scores, count, scale, mask.handle ? row_of<Element>(mask, batch, head, row) : nullptr);
   }
 
@@ -136,16 +140,19 @@ struct Attention {
 
   // One query, against keys and values where they lie.
   void attend_in_place(int64_t batch, int64_t head, int64_t row, float* scores) const {
-    const Element *from = row_of<Element>(query, batch, head, row), *keys_at = row_of<Element>(key, batch, head / group, 0);
+    const Element *from = row_of<Element>(query, batch, head, row),
+                  *keys_at = row_of<Element>(key, batch, head / group, 0);
     const Element* values_at = row_of<Element>(value, batch, head / group, 0);
     const int64_t count = seen_by(row);
     float *sums = scores + in_panels(keys), *own = sums + in_panels(width);
     pack(from, own, depth);
     const Problem with_keys{own, nullptr, nullptr, nullptr, 1, count, depth, 0, 0};
     for (int64_t at = 0; at < count; at += kOutputs) {
-      const Tile<Element> tile{keys_at + at * key.strides[2], key.strides[2], at, int(count - at < kOutputs ? count - at : kOutputs)};
+      const Tile<Element> tile{keys_at + at * key.strides[2], key.strides[2], at,
+                               int(count - at < kOutputs ? count - at : kOutputs)};
       Quad four;
-      products<1>(with_keys, tile, 0, reinterpret_cast<uintptr_t>(tile.data + 4 * kOutputs * tile.stride), kOutputs * kLanes * 4, &four);
+      products<1>(with_keys, tile, 0, reinterpret_cast<uintptr_t>(tile.data + 4 * kOutputs * tile.stride),
+                  kOutputs * kLanes * 4, &four);
       memcpy(scores + at, &four, sizeof four);
     }
     const float share = softmax<float>(scores, count, count, mask_row(scores, batch, head, row, count));
@@ -160,7 +167,8 @@ struct Attention {
 
   void pack_keys_and_values(int64_t batch, int64_t head, uint32_t* panels) const {
     for (int64_t at = 0; at < keys; at += kPanel) {
-      pack_panel<kDepthsAStep>(row_of<Element>(key, batch, head, at), key.strides[2], 1, keys - at, depth, panels + at * steps);
+      pack_panel<kDepthsAStep>(row_of<Element>(key, batch, head, at), key.strides[2], 1, keys - at, depth,
+                               panels + at * steps);
     }
     panels += in_panels(keys) * steps;
     for (int64_t at = 0; at < width; at += kPanel) {
@@ -171,16 +179,20 @@ struct Attention {
 
   // Up to kQueryBlock queries, against what pack_keys_and_values gave. Masked keys are skipped only among moderate
   // numbers, since torch lets a NaN or an infinity through a mask.
-  void attend_packed(int64_t batch, int64_t head, int64_t first, const uint32_t* panels, bool may_skip, float* scores) const {
+  void attend_packed(int64_t batch, int64_t head, int64_t first, const uint32_t* panels, bool may_skip,
+                     float* scores) const {
     const int64_t rows = queries - first < kQueryBlock ? queries - first : kQueryBlock;
     const int64_t stride = in_panels(keys) + kLanes, sums_stride = in_panels(width);
-    float *sums = scores + kQueryBlock * stride, *own = sums + kQueryBlock * sums_stride, shares[kQueryBlock], tops[kQueryBlock];
-    const auto multiply = [&](const float* x, int64_t x_stride, const uint32_t* panel, int64_t length, float* to, int64_t to_stride) {
+    float *sums = scores + kQueryBlock * stride, *own = sums + kQueryBlock * sums_stride, shares[kQueryBlock],
+          tops[kQueryBlock];
+    const auto multiply = [&](const float* x, int64_t x_stride, const uint32_t* panel, int64_t length, float* to,
+                              int64_t to_stride) {
       const Inputs<kDepthsAStep> inputs{reinterpret_cast<const Factor*>(x), x_stride * kDepthsAStep};
       Ahead none{reinterpret_cast<uintptr_t>(panel), 0};
       for (int64_t row = 0; row < rows; row += kMostRows) {
         const int count = rows - row < kMostRows ? rows - row : kMostRows;
-        multiply_panel<kDepthsAStep>(inputs, row, count, panel, in_steps(length), to + row * to_stride, to_stride, none);
+        multiply_panel<kDepthsAStep>(inputs, row, count, panel, in_steps(length), to + row * to_stride, to_stride,
+                                     none);
       }
     };
     for (int64_t row = 0; row < rows; ++row) {
@@ -193,7 +205,8 @@ struct Attention {
       const int64_t left = left_by_mask(batch, head, first + row);
       count = left > count ? left : count;
     }
-    for (int64_t at = 0; at < count; at += kPanel) multiply(own, steps, panels + at * steps, depth, scores + at, stride);
+    for (int64_t at = 0; at < count; at += kPanel)
+      multiply(own, steps, panels + at * steps, depth, scores + at, stride);
     for (int64_t row = 0; row < rows; ++row) {
       tops[row] = mask_row(scores + row * stride, batch, head, first + row, seen_by(first + row, count));
     }
@@ -201,7 +214,8 @@ struct Attention {
       shares[row] = softmax<Factor>(scores + row * stride, seen_by(first + row, count), count, tops[row]);
     }
     panels += in_panels(keys) * steps;
-    for (int64_t at = 0; at < width; at += kPanel) multiply(scores, stride, panels + at * in_steps(keys), count, sums + at, sums_stride);
+    for (int64_t at = 0; at < width; at += kPanel)
+      multiply(scores, stride, panels + at * in_steps(keys), count, sums + at, sums_stride);
     for (int64_t row = 0; row < rows; ++row) store(sums + row * sums_stride, shares[row], batch, head, first + row);
   }
 

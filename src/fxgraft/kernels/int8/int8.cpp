@@ -8,9 +8,9 @@ inline Packed quantised(const Tensor& packed, const Tensor& scales, const Tensor
   return {packed.as<uint32_t>(), 4, scales.sizes[0], packed.sizes[1] * 4, scales.as<float>(), bias.as<Element>()};
 }
 
-const bool has_int8_linear = define(
-    "int8_linear", "int8_linear(Tensor x, Tensor packed, Tensor scales, Tensor? bias) -> Tensor",
-    [](uint64_t* stack, uint64_t, uint64_t) {
-      const Tensor x(stack[0]), packed(stack[1]), scales(stack[2]), bias(stack[3], true);
-      run_packed(stack, x, quantised(packed, scales, bias), bias);
-    });
+const bool has_int8_linear =
+    define("int8_linear", "int8_linear(Tensor x, Tensor packed, Tensor scales, Tensor? bias) -> Tensor",
+           [](uint64_t* stack, uint64_t, uint64_t) {
+             const Tensor x(stack[0]), packed(stack[1]), scales(stack[2]), bias(stack[3], true);
+             run_packed(stack, x, quantised(packed, scales, bias), bias);
+           });

@@ -18,8 +18,8 @@ inline void fetch_tile(const Element* tile, int64_t stride, int rows) {
 
 // Finishes the sums of the panel at `column`. `addend` lies as `to` does. The ReLU keeps NaN.
 template <bool Scales, bool Adds>
-__attribute__((noinline)) void store_tile(const Packed& weight, int64_t column, const float* sums, int rows, Element* to,
-                                          const Element* addend, bool relu) {
+__attribute__((noinline)) void store_tile(const Packed& weight, int64_t column, const float* sums, int rows,
+                                          Element* to, const Element* addend, bool relu) {
   const int columns = weight.outputs - column < kPanel ? weight.outputs - column : kPanel;
   const Floats floor = Floats{} + (relu ? 0.0f : -__builtin_inff());
   for (int first = 0; first < columns; first += kLanes) {
@@ -54,7 +54,8 @@ struct Cut {
 template <int Depths>
 void multiply_job(const void* input, int64_t rows, const Packed& weight, const Cut& cut, int64_t job, Element* out) {
   const Inputs<Depths> x{static_cast<const Input<Depths>*>(input), weight.depth};
-  const int64_t first = job % cut.blocks * cut.block, last = first + cut.block < cut.panels ? first + cut.block : cut.panels;
+  const int64_t first = job % cut.blocks * cut.block,
+                last = first + cut.block < cut.panels ? first + cut.block : cut.panels;
   const int64_t top = job / cut.blocks * cut.band, bottom = top + cut.band < rows ? top + cut.band : rows;
   const uint32_t* wanted = weight.panels + (cut.sweeps == 1 ? first * cut.words + 1536 : last * cut.words);
   Ahead next{reinterpret_cast<uintptr_t>(wanted), (kPanel * 4 + cut.sweeps - 1) / cut.sweeps};
@@ -63,10 +64,10 @@ void multiply_job(const void* input, int64_t rows, const Packed& weight, const C
     for (int64_t panel = first; panel < last; ++panel) {
       Element* to = out + row * weight.outputs + panel * kPanel;
       fetch_tile(to, weight.outputs, count);
-      if (Depths == 4) __builtin_prefetch(weight.scales + panel * kPanel), __builtin_prefetch(weight.scales + panel * kPanel + 16);
+      if (Depths == 4)
+        __builtin_prefetch(weight.scales + panel * kPanel), __builtin_prefetch(weight.scales + panel * kPanel + 16);
       alignas(kCacheLine) float sums[kMostRows * kPanel];
-      multiply_panel<Depths>(x, row, count, weight.panels + panel * cut.words,
-                             cut.words / kPanel, sums, kPanel, next);
+      multiply_panel<Depths>(x, row, count, weight.panels + panel * cut.words, cut.words / kPanel, sums, kPanel, next);
       store_tile<Depths == 4, false>(weight, panel * kPanel, sums, count, to, nullptr, false);
     }
   }
@@ -86,7 +87,9 @@ void multiply_packed(const Tensor& x, int64_t rows, const Packed* layers, int co
     int at = 0;
     for (; job >= cuts[at].jobs; ++at) job -= cuts[at].jobs;
     const int depths = layers[at].depths;
-    (depths == 1 ? multiply_job<1> : depths == 2 ? multiply_job<2> : multiply_job<4>)(wide.data, rows, layers[at], cuts[at], job, results[at]);
+    (depths == 1   ? multiply_job<1>
+     : depths == 2 ? multiply_job<2>
+                   : multiply_job<4>)(wide.data, rows, layers[at], cuts[at], job, results[at]);
   }
 }
 
@@ -112,7 +115,8 @@ inline Packed packed_in(const Tensor& packed, int64_t outputs, const Tensor& bia
   require(!offset && bytes >= int64_t(sizeof(Header)) && header->depths > 0 && bytes == packed_bytes(*header) &&
               header->outputs == outputs,
           "The weight is not what pack gave");
-  return {reinterpret_cast<const uint32_t*>(header + 1), header->depths, outputs, header->depth, {}, bias.as<Element>()};
+  return {
+      reinterpret_cast<const uint32_t*>(header + 1), header->depths, outputs, header->depth, {}, bias.as<Element>()};
 }
 
 template <int Depths>
@@ -123,7 +127,7 @@ bool pack_weight(uint64_t* stack, const Tensor& weight) {
   memcpy(to, &header, sizeof header);
   const int64_t steps = header.depth / Depths;
   uint32_t lost = 0, *panels = reinterpret_cast<uint32_t*>(to + sizeof header);
-#pragma omp parallel for reduction(| : lost) num_threads(threads_for(header.outputs * header.depth))
+#pragma omp parallel for reduction(| : lost) num_threads(threads_for(header.outputs* header.depth))
   for (int64_t column = 0; column < header.outputs; column += kPanel) {
     if (lost) continue;
     lost |= !pack_panel<Depths>(weight.as<Element>() + column * weight.strides[0], weight.strides[0], weight.strides[1],
@@ -140,9 +144,9 @@ const bool has_pack = define("pack", "pack(Tensor weight) -> Tensor", [](uint64_
   if (weight.sizes[1] % 2 || !pack_weight<2>(stack, weight)) pack_weight<1>(stack, weight);
 });
 
-const bool has_packed_linear = define(
-    "packed_linear", "packed_linear(Tensor x, Tensor packed, Tensor? bias, int outputs) -> Tensor",
-    [](uint64_t* stack, uint64_t, uint64_t) {
-      const Tensor x(stack[0]), packed(stack[1]), bias(stack[2], true);
-      run_packed(stack, x, packed_in(packed, stack[3], bias), bias);
-    });
+const bool has_packed_linear =
+    define("packed_linear", "packed_linear(Tensor x, Tensor packed, Tensor? bias, int outputs) -> Tensor",
+           [](uint64_t* stack, uint64_t, uint64_t) {
+             const Tensor x(stack[0]), packed(stack[1]), bias(stack[2], true);
+             run_packed(stack, x, packed_in(packed, stack[3], bias), bias);
+           });

@@ -25,4 +25,5 @@ void side_by_side(uint64_t* stack, uint64_t, uint64_t) {
 #define LAYER(n) ", Tensor packed" #n ", Tensor? scales" #n ", Tensor? bias" #n ", int outputs" #n
 const bool has_side_by_side =
     define("two_linears", "two_linears(Tensor x" LAYER(0) LAYER(1) ") -> (Tensor, Tensor)", side_by_side<2>) &&
-    define("three_linears", "three_linears(Tensor x" LAYER(0) LAYER(1) LAYER(2) ") -> (Tensor, Tensor, Tensor)", side_by_side<3>);
+    define("three_linears", "three_linears(Tensor x" LAYER(0) LAYER(1) LAYER(2) ") -> (Tensor, Tensor, Tensor)",
+           side_by_side<3>);

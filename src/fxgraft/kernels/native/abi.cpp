@@ -26,13 +26,15 @@ AOTITorchError torch_get_const_data_ptr(AtenTensorHandle, const void**), torch_g
 
 AOTITorchError aoti_torch_empty_strided(int64_t rank, const int64_t* sizes, const int64_t* strides, int32_t dtype,
                                         int32_t device_type, int32_t device_index, AtenTensorHandle* result);
-AOTITorchError aoti_torch__reinterpret_tensor(AtenTensorHandle, int64_t rank, const int64_t* sizes, const int64_t* strides,
-                                              int64_t more_offset, AtenTensorHandle* result);
+AOTITorchError aoti_torch__reinterpret_tensor(AtenTensorHandle, int64_t rank, const int64_t* sizes,
+                                              const int64_t* strides, int64_t more_offset, AtenTensorHandle* result);
 AOTITorchError aoti_torch_new_tensor_handle(AtenTensorHandle, AtenTensorHandle* result);
 AOTITorchError aoti_torch_delete_tensor_object(AtenTensorHandle);
 
-AOTITorchError aoti_torch_library_init_fragment(const char* space, const char* file, uint32_t line, TorchLibraryHandle*);
-AOTITorchError aoti_torch_library_init_impl(const char* space, const char* key, const char* file, uint32_t line, TorchLibraryHandle*);
+AOTITorchError aoti_torch_library_init_fragment(const char* space, const char* file, uint32_t line,
+                                                TorchLibraryHandle*);
+AOTITorchError aoti_torch_library_init_impl(const char* space, const char* key, const char* file, uint32_t line,
+                                            TorchLibraryHandle*);
 AOTITorchError aoti_torch_library_def(TorchLibraryHandle, const char* schema);
 AOTITorchError aoti_torch_library_impl(TorchLibraryHandle, const char* name, Kernel);
 AOTITorchError aoti_torch_call_dispatcher(const char* name, const char* overload, uint64_t* stack);
@@ -40,9 +42,10 @@ AOTITorchError aoti_torch_call_dispatcher(const char* name, const char* overload
 // This is there since torch 2.13,
 __attribute__((weak)) const char* torch_exception_get_what_without_backtrace();
 // and this where torch is built with oneDNN.
-__attribute__((weak)) AOTITorchError aoti_torch_cpu__linear_pointwise(
-    AtenTensorHandle x, AtenTensorHandle weight, AtenTensorHandle* bias, const char* activation, const double** scalars,
-    int64_t count, const char** algorithm, AtenTensorHandle* result);
+__attribute__((weak)) AOTITorchError aoti_torch_cpu__linear_pointwise(AtenTensorHandle x, AtenTensorHandle weight,
+                                                                      AtenTensorHandle* bias, const char* activation,
+                                                                      const double** scalars, int64_t count,
+                                                                      const char** algorithm, AtenTensorHandle* result);
 }
 
 // Python gets it as a RuntimeError.

@@ -28,8 +28,8 @@ struct Ahead {
   int64_t pace;
 };
 
-// Rows that lie `stride` apart, or else in `runs` pieces of equal length, of which `starts` has those of each row in turn.
-// It is passed by reference, as loading a copy would wait for the last tile's stores.
+// Rows that lie `stride` apart, or else in `runs` pieces of equal length, of which `starts` has those of each row in
+// turn. It is passed by reference, as loading a copy would wait for the last tile's stores.
 template <int Depths>
 struct Inputs {
   const Input<Depths>* first;
@@ -37,13 +37,15 @@ struct Inputs {
   const Input<Depths>* const* starts = nullptr;
   int64_t runs = 1;
 
-  const Input<Depths>* start(int64_t row, int64_t run) const { return starts ? starts[row * runs + run] : first + row * stride; }
+  const Input<Depths>* start(int64_t row, int64_t run) const {
+    return starts ? starts[row * runs + run] : first + row * stride;
+  }
 };
 
 // sums[row][column] = x[row] . panel[column], for `Vectors` vectors of columns. Each run of x has `steps` steps.
 template <int Depths, int Rows, int Vectors>
-inline void multiply_columns(const Inputs<Depths>& inputs, int64_t first, const uint32_t* panel, int64_t steps, float* sums,
-                             int64_t sums_stride, Ahead& next) {
+inline void multiply_columns(const Inputs<Depths>& inputs, int64_t first, const uint32_t* panel, int64_t steps,
+                             float* sums, int64_t sums_stride, Ahead& next) {
   constexpr int kTurns = kTakesPairs<Depths> ? 1 : Depths;
   constexpr int kChains = Rows == 1 && Vectors * kTurns <= 8 ? kTurns : 1;  // So that no sum waits for the last.
   Floats totals[Rows * kChains][Vectors] = {};
@@ -86,8 +88,8 @@ template <int Rows>
 constexpr int kVectors = Rows <= 2 && kLanes <= 8 ? 4 : 2;
 
 template <int Depths, int Rows>
-__attribute__((noinline)) void multiply_rows(const Inputs<Depths>& x, int64_t first, const uint32_t* panel, int64_t steps,
-                                             float* sums, int64_t sums_stride, Ahead& next) {
+__attribute__((noinline)) void multiply_rows(const Inputs<Depths>& x, int64_t first, const uint32_t* panel,
+                                             int64_t steps, float* sums, int64_t sums_stride, Ahead& next) {
 #pragma GCC unroll 1
   for (int column = 0; column < kPanel; column += kVectors<Rows> * kLanes) {
     multiply_columns<Depths, Rows, kVectors<Rows>>(x, first, panel + column, steps, sums + column, sums_stride, next);
@@ -125,8 +127,10 @@ void transpose(Steps from, int64_t rows, int64_t steps, float* to, int64_t to_st
       const Quad c = load<Quad>(from.at(row + 2, step)), d = load<Quad>(from.at(row + 3, step));
       const Quad ab{a[0], b[0], a[1], b[1]}, cd{c[0], d[0], c[1], d[1]};
       const Quad ba{a[2], b[2], a[3], b[3]}, dc{c[2], d[2], c[3], d[3]};
-      const Quad turned[4] = {{ab[0], ab[1], cd[0], cd[1]}, {ab[2], ab[3], cd[2], cd[3]},
-                              {ba[0], ba[1], dc[0], dc[1]}, {ba[2], ba[3], dc[2], dc[3]}};
+      const Quad turned[4] = {{ab[0], ab[1], cd[0], cd[1]},
+                              {ab[2], ab[3], cd[2], cd[3]},
+                              {ba[0], ba[1], dc[0], dc[1]},
+                              {ba[2], ba[3], dc[2], dc[3]}};
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) memcpy(to + (step + i) * to_stride + row, &turned[i], sizeof(Quad));
     }
@@ -155,7 +159,8 @@ bool pack_panel(const Element* from, int64_t column_stride, int64_t depth_stride
     const bool is_whole = k + Depths <= depth;
     for (int column = 0; column_stride == 1 && column < count; column += kLanes) {
       const Words first = (Words)load_some(from + column, count - column);
-      const Words last = Depths == 2 && is_whole ? (Words)load_some(from + depth_stride + column, count - column) : Words{};
+      const Words last =
+          Depths == 2 && is_whole ? (Words)load_some(from + depth_stride + column, count - column) : Words{};
       const Words words = Depths == 1 ? first : first >> 16 | (last & 0xffff0000u);
       memcpy(panel + column, &words, sizeof words);
       lost |= first | last;

@@ -75,7 +75,8 @@ inline Floats rounded(Floats values) {
 inline Floats load_some(const Element* from, int count) {
   Elements values = {};
   if (count >= kLanes) values = load<Elements>(from);
-  else for (int at = 0; at < count; ++at) values[at] = from[at];
+  else
+    for (int at = 0; at < count; ++at) values[at] = from[at];
   return (Floats)(__builtin_convertvector(values, Words) << 16);
 }
 
