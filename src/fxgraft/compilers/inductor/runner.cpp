@@ -190,8 +190,8 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "runner", nullptr, -1, methods}
 PyMODINIT_FUNC PyInit_runner() {
   impl_name = PyUnicode_InternFromString("_cdata");
   PyObject* module = PyModule_Create(&definition);
-#define DTYPE(name) PyModule_AddIntConstant(module, #name, aoti_torch_dtype_##name());
-  DTYPE(float32)
-  DTYPE(float64) DTYPE(float16) DTYPE(bfloat16) DTYPE(bool) DTYPE(int8) DTYPE(uint8) DTYPE(int16) DTYPE(int32)
-      DTYPE(int64) return module;
+#define DTYPE(name) PyModule_AddIntConstant(module, #name, aoti_torch_dtype_##name())
+  DTYPE(float32), DTYPE(float64), DTYPE(float16), DTYPE(bfloat16), DTYPE(bool);
+  DTYPE(int8), DTYPE(uint8), DTYPE(int16), DTYPE(int32), DTYPE(int64);
+  return module;
 }
