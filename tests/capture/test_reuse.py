@@ -515,6 +515,21 @@ def test_layers_that_pass_their_index_to_an_object(name):
     assert tally.traced == traced, tally
 
 
+class Signed(Holder):
+    def update(self, value, index, options):
+        return value * index * (1 if options["keeps_sign"] else -1)
+
+
+@pytest.mark.parametrize(("odd_one", "traced"), [(None, 1), (2, 2)])
+def test_a_flag_that_is_only_passed_on_with_the_index(odd_one, traced):
+    def body(layer, x, cache):
+        return x + cache.update(layer.linear(x), layer.index, {"keeps_sign": layer.keeps_sign})
+
+    model = Stack(body, lambda i: {"index": i, "keeps_sign": i != odd_one})
+    tally = same_as_eager(model, Signed(), change=lambda stack: setattr(stack.layers[3], "keeps_sign", False))
+    assert (tally.traced, tally.reused) == (traced, DEPTH - traced)
+
+
 class Pair:
     """Two sets of slots behind one object, as an encoder-decoder's cache has."""
 

@@ -24,8 +24,12 @@ from fxgraft.capture.reuse.mutations import Mutations, holds_attributes_only
 
 def is_index(variable: Any) -> bool:
     """Return whether a variable is an integer that was read from somewhere, and has not been looked at yet."""
+    return _is_unread(variable, int)
+
+
+def _is_unread(variable: Any, kind: type) -> bool:
     lazy = issubclass(type(variable), LazyVariableTracker) and not variable.is_realized()
-    return lazy and variable.peek_type() is int
+    return lazy and variable.peek_type() is kind
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +64,9 @@ class IndexedCall:
     ) -> None:
         self._function, self._args, self._kwargs, self.route = function, args, kwargs, route
         self.owner, self.indices = args[0].unwrap(), {id(index): index.source for index in indices}
+        for leaf in Arguments(args, kwargs, opens_dicts=True).leaves:
+            if _is_unread(leaf, bool):  # Such as a default that is passed on. Its guard makes it a constant.
+                leaf.realize()
         self._arguments = Arguments(args, kwargs, opens_dicts=True)
         self.examples: dict[fx.Node, Any] = {node: node.meta.get("example_value") for node in self._arguments.nodes}
 
