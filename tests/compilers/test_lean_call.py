@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -105,6 +106,23 @@ def test_a_cpp_op_that_fails_or_has_other_strides_than_its_fake_raises(affine):
             failing(torch.randn(3, 5))
         with pytest.raises(AssertionError, match=r"(?s)stride.*lean\.affine|lean\.affine.* strides"):
             turning(torch.randn(3, 5))
+
+
+def test_a_division_by_zero_raises_in_its_own_thread_alone():
+    fast, ones = fg.compile(lambda x, y: x // y), torch.ones(200_000, dtype=torch.int64)
+    fast(ones, ones.clone())
+
+    def failures(divisor):
+        count = 0
+        for _ in range(50):
+            try:
+                fast(ones, divisor)
+            except RuntimeError as error:
+                count += "ZeroDivisionError" in str(error)
+        return count
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(failures, [ones.clone(), ones * 0])) == [0, 50]
 
 
 @torch.library.custom_op("lean::turned", mutates_args=())

@@ -73,6 +73,12 @@ const int64_t* push(const int64_t* at, const Slot* slots, uint64_t* stack) {
   return at;
 }
 
+// Ops run so. Inductor's kernels need the GIL, as they share one global by which they report a division by zero.
+struct WithoutGil {
+  PyThreadState* const state = PyEval_SaveThread();
+  ~WithoutGil() { PyEval_RestoreThread(state); }
+};
+
 // Returns what follows the steps.
 const int64_t* execute(const int64_t* at, Slot* slots, uint64_t* stack) {
   // Small buffers that only kernels see lie here, as the allocator is slow once a matmul has emptied the cache.
@@ -102,6 +108,7 @@ const int64_t* execute(const int64_t* at, Slot* slots, uint64_t* stack) {
       reinterpret_cast<void (*)(const uint64_t*)>(own[0])(stack);
     } else if (step == kOp) {
       at = push(own + 2, slots, stack);
+      const WithoutGil released;
       check(aoti_torch_call_dispatcher(reinterpret_cast<const char*>(own[0]), reinterpret_cast<const char*>(own[1]),
                                        stack));
       for (int64_t count = *at++, n = 0; n < count; ++n)
@@ -114,11 +121,6 @@ const int64_t* execute(const int64_t* at, Slot* slots, uint64_t* stack) {
     }
   }
 }
-
-struct WithoutGil {
-  PyThreadState* const state = PyEval_SaveThread();
-  ~WithoutGil() { PyEval_RestoreThread(state); }
-};
 
 // The memory of one run: a copy of the plan, the slots and the stack.
 struct Frame {
@@ -157,10 +159,7 @@ PyObject* run_frame(Frame& frame, PyObject* const* args) {
     }
   }
   if (PyErr_Occurred()) return nullptr;
-  {
-    WithoutGil released;
-    at = execute(at, frame.slots, frame.stack);
-  }
+  at = execute(at, frame.slots, frame.stack);
   PyObject* results = PyTuple_New(*at++);
   for (Py_ssize_t n = 0; results && n < PyTuple_GET_SIZE(results); ++n) {
     PyObject* tensor = THPVariable_Wrap(*reinterpret_cast<const at::TensorBase*>(frame.slots[at[n]].handle));
