@@ -64,10 +64,10 @@ def test_a_users_op_runs_its_fastest_kernel_and_writes_once(clock, compiler, tun
     fast, watch = compiled(lambda x: bump_(x), compiler=compiler, tune=tune)
     x = torch.zeros(3)
     fast(x)
-    clock.ran.clear()
+    clock.ran, clock.trials = [], 0
     fast(x)
     assert x.tolist() == [2, 2, 2]
-    assert clock.ran == ["quick" if tune else "latest"]
+    assert (set(clock.ran), clock.trials) == ({"quick" if tune else "latest"}, 0)
     assert list(watch.chosen.values()) == ["quick"] * tune
 
 
